@@ -1,0 +1,1 @@
+"""TileLang macros, derived from the instruction rows."""

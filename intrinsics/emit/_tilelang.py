@@ -1,0 +1,77 @@
+"""Every TileLang and TVM internal that the emitters use. These move between releases."""
+
+import inspect
+from typing import Any, TypeAlias
+
+import tilelang.language as T
+from tilelang import tvm
+from tilelang.language.frame import get_let_value, has_let_value
+from tvm.script.ir_builder import IRBuilder
+
+Buffer: TypeAlias = Any
+Expr: TypeAlias = Any
+
+_tir = tvm.tirx
+
+
+def call(name: str, *arguments: Expr) -> None:
+    """Emits one of TileLang's intrinsics that has no function on `T`."""
+    T.evaluate(T.call_intrin("handle", _tir.op.Op.get(f"tl.{name}"), *arguments))
+
+
+def unpack(source: object) -> tuple[Buffer, list[Expr], list[Expr] | None] | None:
+    """The buffer, origin and extents of `buffer`, `buffer[a:b, c:d]` or, with no extents, `buffer[a, c]`."""
+    if isinstance(source, _tir.Var) and has_let_value(source):
+        source = get_let_value(source)
+    if isinstance(source, _tir.Buffer):
+        return source, [0] * len(source.shape), list(source.shape)
+    if isinstance(source, _tir.BufferRegion):
+        return source.buffer, [r.min for r in source.region], [r.extent for r in source.region]
+    if isinstance(source, _tir.BufferLoad):
+        return source.buffer, list(source.indices), None
+    return None
+
+
+def _inlined(value: Expr) -> Expr:
+    """The expression with what its variables were assigned."""
+    assigned: dict[Expr, Expr] = {}
+
+    def note(node: object) -> None:
+        if isinstance(node, _tir.Var) and has_let_value(node):
+            assigned[node] = _inlined(get_let_value(node))
+
+    _tir.stmt_functor.post_order_visit(value, note)
+    return _tir.stmt_functor.substitute(value, assigned) if assigned else value
+
+
+def constant(value: Expr) -> int | None:
+    """The value of an expression, if it has just one."""
+    if isinstance(value, int):
+        return value
+    simple = tvm.arith.Analyzer().simplify(_inlined(value))
+    return int(simple.value) if isinstance(simple, _tir.IntImm) else None
+
+
+def is_multiple(value: Expr, factor: int) -> bool:
+    """Whether that can be proved."""
+    return constant(value % factor) == 0
+
+
+def itemsize(buffer: Buffer) -> int:
+    return int(tvm.DataType(buffer.dtype).bits) // 8
+
+
+def word(registers: Buffer, at: Expr) -> Expr:
+    """The 32 bits of a local array that start at an element."""
+    count = 4 // itemsize(registers)
+    return T.reinterpret(registers[_tir.Ramp(at, 1, count) if count > 1 else at], "int32")
+
+
+def named(name: str, buffer: Buffer) -> Buffer:
+    """Names a buffer in the generated source. TileLang does that only for those that a macro assigns."""
+    return IRBuilder.name(name, buffer)
+
+
+def parameter_count(function: Any) -> int:
+    """Of a macro or a plain function."""
+    return len(inspect.signature(getattr(function, "orig_func", function)).parameters)

@@ -1,0 +1,178 @@
+"""What the emitters of all execution models share: the constructor, the accumulator and its way out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+from typing import ClassVar
+
+import tilelang.language as T
+
+from ..device import resolve_target
+from ..isa import find_mma
+from ..isa.dtypes import as_dtype
+from ..isa.rows import Mma, Unit
+from ..isa.targets import Target
+from ..layout.bits import power_of_two_in
+from ..layout.partition import Partition
+from ..layout.preshuffle import Preshuffle, preshuffle
+from ..layout.swizzle import Swizzle
+from ._tilelang import Buffer, unpack
+from .epilogue import Epilogue, Transform
+from .operand import Operand, tile_layout
+from .view import View
+
+
+def weight_order(target: Target, dtype: object, is_transpose: bool) -> Preshuffle:
+    """The order in which the emitters read a preshuffled B."""
+    row = find_mma(target, "warp", as_dtype(dtype))
+    assert row.b is not None
+    return preshuffle(row.b, row.dtype.itemsize, target.banks, is_transpose)
+
+
+def positive_ints(values: object, count: int, name: str) -> tuple[int, ...]:
+    if not isinstance(values, Sequence) or len(values) != count or any(type(value) is not int for value in values):
+        raise TypeError(f"{name} must be {count} ints, not {values!r}")
+    if min(values) < 1:
+        raise ValueError(f"{name} must be positive, not {values}")
+    return tuple(values)
+
+
+class Emitter(ABC):
+    """Multiplies a block's `tile` of (M, N, K), shared among a grid of (M, N) `warps`.
+
+    A is [M, K], or [K, M] if `a_transposed`. B is [N, K] if `b_transposed`, else [K, N]; with
+    `b_preshuffle` it is what `shuffle_weight` makes of that. A step covers `k_pack` instructions
+    along K. `instruction` picks a table row by name. `fast_accum` leaves fp8 sums in the tensor
+    cores' short accumulator, where they are otherwise promoted to fp32 as they go.
+    """
+
+    _unit: ClassVar[Unit]
+
+    def __init__(
+        self,
+        in_dtype: object,
+        accum_dtype: object,
+        *,
+        tile: tuple[int, int, int],
+        warps: tuple[int, int],
+        target: str | Target | None = None,
+        a_transposed: bool = False,
+        b_transposed: bool = True,
+        k_pack: int = 1,
+        b_preshuffle: bool = False,
+        instruction: str | None = None,
+        fast_accum: bool = False,
+    ) -> None:
+        m, n, k = self.tile = positive_ints(tile, 3, "tile")
+        self.warps = positive_ints(warps, 2, "warps")
+        if type(k_pack) is not int or k_pack < 1 or k_pack != power_of_two_in(k_pack):
+            raise ValueError(f"k_pack must be a power of two, not {k_pack!r}")
+        self._target = resolve_target(target)
+        self._row: Mma = find_mma(self._target, self._unit, as_dtype(in_dtype), as_dtype(accum_dtype), instruction)
+        self._promotes = self._row.truncates and not fast_accum
+        self._pack = k_pack
+        order = weight_order(self._target, in_dtype, b_transposed) if b_preshuffle else None
+        self._a = Operand("A", self._row.dtype, m, k, not a_transposed)
+        self._b = Operand("B", self._row.dtype, n, k, b_transposed or b_preshuffle, order)
+        self._partition = self._partitioned()
+        self._require(k % self._step == 0, f"K must be a multiple of {self._step} with k_pack={k_pack}")
+        if order:
+            self._require(k % order.cols == 0, f"K must be a multiple of {order.cols}, a preshuffled block's width")
+
+    @property
+    def threads(self) -> int:
+        """The threads that must make each call: the block's first."""
+        return self._partition.threads
+
+    @property
+    def k_steps(self) -> int:
+        return self.tile[2] // self._step
+
+    @property
+    def a_shape(self) -> tuple[int, ...]:
+        """The shape of a tile of A."""
+        return self._a.shape
+
+    @property
+    def b_shape(self) -> tuple[int, ...]:
+        """The shape of a tile of B. A preshuffled one counts blocks along N and K, then has the axes of a block."""
+        return self._b.shape
+
+    def swizzle_a(self, buffer: Buffer) -> T.Layout:
+        """The layout, for `T.annotate_layout`, of a shared buffer that holds one or more tiles of A."""
+        return self._layout(self._a, buffer)
+
+    def swizzle_b(self, buffer: Buffer) -> T.Layout:
+        """As `swizzle_a`, for B."""
+        return self._layout(self._b, buffer)
+
+    def alloc_acc(self) -> Buffer:
+        """An (M, N) fragment, which `T.clear`, `T.copy` and `T.Parallel` take too."""
+        acc = T.alloc_fragment(self._partition.shape, self._row.accum.storage)
+        T.annotate_layout({acc: T.Fragment(self._partition.shape, forward_fn=self._partition.owner)})
+        return acc
+
+    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None) -> None:
+        """Converts the accumulator to the dtype of `out`, a global or shared tile, and stores what lies inside it.
+
+        `epilogue(value)` or `epilogue(value, row, col)` returns what to store instead of each value;
+        `row` and `col` index the last two axes of `out`'s buffer.
+        """
+        self._check_acc(acc)
+        view = View.of(out, self._partition.shape, "the output tile")
+        writer = Epilogue(self._partition, self._target, view.itemsize)
+        writer.store(acc, view, epilogue)
+        writer.drain()
+
+    @property
+    def _step(self) -> int:
+        """The elements of K in a step."""
+        return self._row.shape[2] * self._pack
+
+    @abstractmethod
+    def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
+        """For a buffer whose last two axes are `shape`."""
+
+    def _layout(self, operand: Operand, buffer: Buffer) -> T.Layout:
+        parts = unpack(buffer)
+        if parts is None or not parts[0].scope().startswith("shared"):
+            raise TypeError(f"a swizzle is for a shared buffer, not for {buffer!r}")
+        whole = parts[0]
+        shape = tuple(map(int, whole.shape))
+        operand.view(whole[(0,) * len(shape)])
+        return tile_layout(shape, None if operand.order else self._swizzle(operand, (shape[-2], shape[-1])))
+
+    def _partitioned(self) -> Partition:
+        atom, target = self._row.c, self._target
+        together = atom.size("warp")
+        self._require(
+            self.warps[0] % together == 0,
+            f"warps counts single warps, and {together} of them along M make a warpgroup: try ({together * self.warps[0]}, {self.warps[1]})",
+        )
+        units = self.warps[0] // together, self.warps[1]
+        covered = [count * size for count, size in zip(units, atom.shape, strict=True)]
+        for axis, size, multiple in zip("MN", self.tile, covered, strict=False):
+            self._require(size % multiple == 0, f"{axis} must be a multiple of {multiple}")
+        partition = Partition(atom, units, (self.tile[0] // covered[0], self.tile[1] // covered[1]))
+        self._require(partition.threads <= target.max_threads, f"a block has at most {target.max_threads} threads")
+        needed = partition.registers * self._row.accum.itemsize // 4
+        available = min(target.thread_registers, target.registers // (prod(self.warps) * target.warp_size))
+        self._require(needed < available, f"a thread has {available} registers and its accumulator needs {needed}")
+        return partition
+
+    def _require(self, condition: bool, why: str) -> None:
+        if not condition:
+            raise ValueError(f"{self._row.name} cannot cover the tile {self.tile} with warps {self.warps}: {why}")
+
+    def _check_acc(self, acc: Buffer) -> None:
+        self._check_registers(acc, "the accumulator", "alloc_acc", self._partition.shape, self._row.accum.storage)
+
+    @staticmethod
+    def _check_registers(registers: Buffer, what: str, maker: str, shape: tuple[int, ...], dtype: str) -> None:
+        parts = unpack(registers)
+        if parts is None or parts[0] is not registers or not registers.scope().startswith("local"):
+            raise TypeError(f"{what} must come from {maker}(), not be {registers!r}")
+        if tuple(map(int, registers.shape)) != shape or str(registers.dtype) != dtype:
+            raise ValueError(
+                f"{what} must come from this emitter's {maker}(): {dtype} {list(shape)}, not {registers.dtype} {registers.shape}"
+            )

@@ -1,0 +1,151 @@
+"""From the accumulator to memory."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import tilelang.language as T
+
+from ..isa import matrix_copies
+from ..isa.rows import MatrixCopy
+from ..isa.targets import Target
+from ..layout.banks import VECTOR_BYTES, Access
+from ..layout.bits import rows
+from ..layout.moves import Moves, plan
+from ..layout.partition import Partition
+from ..layout.swizzle import panel_width, row_major_copy, solve
+from . import tma
+from ._tilelang import Buffer, Expr, named, parameter_count
+from .copies import copy_tile, store_fragment
+from .operand import tile_layout
+from .view import View
+
+Transform = Callable[..., Expr]
+
+
+class Epilogue:
+    """Each warp stores its part of the accumulator by itself, so no barrier is needed.
+
+    It goes a piece at a time: one instruction high, and up to a line of the banks wide. A piece for
+    global memory passes through the warp's own shared slot, from which it leaves in whole rows.
+    """
+
+    def __init__(self, partition: Partition, target: Target, itemsize: int) -> None:
+        self.partition, self.target, self.itemsize = partition, target, itemsize
+        atom = partition.warp_atom
+        width = panel_width(partition.unit_shape[1], itemsize, target.banks)
+        self.piece = atom.tile(width // atom.shape[1], along="col", by="reg")
+        self.pieces = partition.registers // self.piece.size("reg")
+        self.mode = os.environ.get("X_EPI", "")
+        self._has_tma = "tma" in target.features and (itemsize == 2 or self.mode == "tma")
+        # With two slots, a warp fills one while TMA empties the other. Pieces alternate, across tiles too.
+        self.slots = 2 if self._has_tma and self.pieces % 2 == 0 else 1
+        self._stores_pending = False
+
+    @property
+    def staging_shape(self) -> tuple[int, int]:
+        height, width = self.piece.shape
+        return self.partition.threads // self.partition.lanes * self.slots * height, width
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.staging_shape[0] * self.staging_shape[1] * self.itemsize
+
+    def store(self, acc: Buffer, out: View, transform: Transform | None = None) -> None:
+        """Call `drain` before the block ends or reuses its shared memory."""
+        if out.is_shared or self.mode == "direct":
+            send = partial(_to_shared, out, self._moves(out.vector, out.is_shared))
+        else:
+            moves = self._moves(VECTOR_BYTES // self.itemsize)
+            if self._has_tma and tma.addressable(out):
+                self._stores_pending = True
+                box = tma.Box(out, self.piece.shape, self.piece.shape[1] * self.itemsize)
+                staging = self._staging(out, Access(tuple(rows(8)), VECTOR_BYTES))
+                send = partial(_by_tma, self, box, staging, moves)
+            else:
+                reader = row_major_copy(self.piece.shape[1], self.itemsize, self.partition.lanes)
+                staging = self._staging(out, moves.access(self.itemsize), reader)
+                send = partial(_by_vectors, self, out, staging, moves)
+        _store(self, acc, out, _with_position(transform), send)
+
+    def drain(self) -> None:
+        if self._stores_pending:
+            T.evaluate(T.tma_store_wait(0))
+
+    def slot(self, staging: Buffer, piece: Expr) -> View:
+        warp = T.get_thread_binding() % self.partition.threads // self.partition.lanes
+        return View(staging, ((warp * self.slots + piece % self.slots) * self.piece.shape[0], 0), self.piece.shape)
+
+    def _moves(self, vector: int, shared=True) -> Moves[MatrixCopy]:
+        return plan(self.piece, self.itemsize, vector, matrix_copies(self.target, stores=True) if shared else ())
+
+    def _staging(self, out: View, *accesses: Access) -> Buffer:
+        staging = named("staging", T.alloc_shared(self.staging_shape, out.dtype))
+        swizzle = solve(self.staging_shape, self.itemsize, self.target.banks, accesses)
+        T.annotate_layout({staging: tile_layout(self.staging_shape, swizzle)})
+        return staging
+
+
+def _with_position(transform: Transform | None) -> Transform:
+    """As a function of (value, row, col)."""
+    if transform is None:
+        return lambda value, row, col: value
+    count = parameter_count(transform) if callable(transform) else 0
+    if count not in (1, 3):
+        raise TypeError("epilogue must be a macro or function of (value) or of (value, row, col)")
+
+    def apply(*arguments: Expr) -> Expr:
+        result = transform(*arguments[:count])
+        if result is None or isinstance(result, tuple):
+            raise TypeError("epilogue must return the value to store")
+        return result
+
+    return apply
+
+
+@T.macro
+def _store(epilogue: Epilogue, acc: Buffer, out: View, transform: Transform, send: Callable[..., None]) -> None:
+    partition, count = epilogue.partition, epilogue.piece.size("reg")
+    thread = T.get_thread_binding()
+    # Rounding to a narrow float is a second step, because pairs of fp32 convert in one instruction.
+    narrows = "float" in out.dtype and out.itemsize < 4
+    values = T.alloc_local((count,), "float32" if narrows else out.dtype)
+    converted = T.alloc_local((count,), out.dtype) if narrows else values
+    for piece in T.unroll(epilogue.pieces):
+        for r in T.unroll(count):
+            row, col = partition.element(thread, piece * count + r)
+            values[r] = T.cast(transform(acc[row, col], *out.index((row, col))[-2:]), values.dtype)
+        if narrows:
+            for pair in T.unroll(count // 2):
+                for v in T.vectorized(2):
+                    converted[pair * 2 + v] = T.cast(values[pair * 2 + v], out.dtype)
+        send(converted, piece, partition.warp_origin(thread, piece * count))
+
+
+def _to_shared(out: View, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]) -> None:
+    store_fragment(values, out, lambda row, col: (at[0] + row, at[1] + col), moves)
+
+
+@T.macro
+def _by_tma(
+    epilogue: Epilogue, box: tma.Box, staging: Buffer, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]
+) -> None:
+    slot = epilogue.slot(staging, piece)
+    T.tma_store_wait(epilogue.slots - 1)
+    T.sync_warp()
+    _to_shared(slot, moves, values, piece, (0, 0))
+    T.fence_proxy_async()
+    T.sync_warp()
+    if T.shuffle_elect(epilogue.partition.lanes):
+        box.store(at, slot.pointer((0, 0), "r", slot.shape[0] * slot.shape[1]))
+
+
+@T.macro
+def _by_vectors(
+    epilogue: Epilogue, out: View, staging: Buffer, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]
+) -> None:
+    slot = epilogue.slot(staging, piece)
+    T.sync_warp()
+    _to_shared(slot, moves, values, piece, (0, 0))
+    T.sync_warp()
+    copy_tile(slot, View(out.buffer, out.index(at), slot.shape), epilogue.partition.lanes)

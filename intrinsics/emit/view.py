@@ -1,0 +1,81 @@
+"""A tile of a buffer, however the caller wrote it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+import tilelang.language as T
+
+from ..layout.banks import VECTOR_BYTES
+from ..layout.bits import powers
+from ._tilelang import Buffer, Expr, constant, is_multiple, itemsize, unpack
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """`shape` elements of a buffer's last axes, from `origin` on. Leading axes choose a stage or a batch."""
+
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, source: object, shape: Sequence[int], what: str) -> "View":
+        """Takes a buffer, a slice of one, or the tile's first element."""
+        parts = (source.buffer, list(source.origin), None) if isinstance(source, View) else unpack(source)
+        if parts is None:
+            raise TypeError(f"{what} must be a buffer, a slice of one or its first element, not {source!r}")
+        buffer, origin, extents = parts
+        if not buffer.scope().startswith(("shared", "global")):
+            raise ValueError(f"{what} must be in shared or global memory, not in {buffer.scope()}")
+        leading = len(origin) - len(shape)
+        if leading < 0 or (extents is not None and list(map(constant, extents)) != [1] * leading + list(shape)):
+            raise ValueError(f"{what} must have the shape {tuple(shape)}, not {tuple(extents or buffer.shape)}")
+        view = cls(buffer, tuple(origin), tuple(shape))
+        for start, extent, size in zip(origin[leading:], shape, buffer.shape[leading:], strict=True):
+            if view.is_shared and (constant(start) or 0) + extent > int(size):
+                raise ValueError(f"{what}, of shape {tuple(shape)}, does not fit in its buffer of {buffer.shape}")
+        return view
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.buffer.scope().startswith("shared"))
+
+    @property
+    def dtype(self) -> str:
+        return str(self.buffer.dtype)
+
+    @property
+    def itemsize(self) -> int:
+        return itemsize(self.buffer)
+
+    @property
+    def strides(self) -> list[Expr]:
+        sizes = list(self.buffer.shape)
+        wide = [T.cast(size, "int64") for size in sizes]
+        return list(self.buffer.strides) or [prod(wide[axis + 1 :]) for axis in range(len(sizes))]
+
+    @property
+    def vector(self) -> int:
+        """The most elements that one access may take: aligned in every row, and never partly past an edge."""
+        *outer, inner = self.strides
+        if constant(inner) != 1:
+            return 1
+        steps = [*outer, self.origin[-1], self.shape[-1], self.buffer.shape[-1], self.buffer.elem_offset]
+        return max(v for v in powers(2 * VECTOR_BYTES // self.itemsize) if all(is_multiple(s, v) for s in steps))
+
+    def index(self, at: Sequence[Expr], step: Expr = 0) -> tuple[Expr, ...]:
+        """The buffer's indices of the tile's element `at`, or of one `step` further along its row."""
+        offsets = [0] * (len(self.origin) - len(at)) + list(at)
+        *outer, inner = (start + offset for start, offset in zip(self.origin, offsets, strict=True))
+        return *outer, inner + step
+
+    def pointer(self, at: Sequence[Expr], mode: str, count: int) -> Expr:
+        return T.access_ptr(self.buffer[self.index(at)], mode, extent=count)
+
+    def contains(self, at: Sequence[Expr]) -> Expr:
+        """Whether the buffer reaches as far as the tile's element `at`. A shared one always does."""
+        if self.is_shared:
+            return True
+        return reduce(T.And, (index < size for index, size in zip(self.index(at), self.buffer.shape, strict=True)))

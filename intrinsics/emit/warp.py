@@ -1,0 +1,145 @@
+"""The emitter for instructions that one warp runs on its registers."""
+
+from functools import partial
+from typing import Any
+
+import tilelang.language as T
+
+from ..isa import matrix_copies
+from ..isa.rows import MatrixCopy, Mma
+from ..layout.banks import VECTOR_BYTES
+from ..layout.bits import BitLayout, lane_map, power_of_two_in
+from ..layout.moves import Moves, plan
+from ..layout.preshuffle import contiguous_k
+from ..layout.swizzle import Swizzle, row_major_copy, solve
+from ._tilelang import Buffer, Expr, constant
+from .copies import load_fragment
+from .emitter import Emitter
+from .operand import Operand
+from .view import View
+
+
+class WarpEmitter(Emitter):
+    """Loads both operands into registers a step at a time, and multiplies them there.
+
+    `b_g2l_load` says that `ldmatrix_b` will read a preshuffled global tensor. A step then spans a
+    whole block, and both operands take K in the order that makes each lane's part of it one load.
+    """
+
+    _unit = "warp"
+
+    def __init__(self, in_dtype: object, accum_dtype: object, *, b_g2l_load: bool = False, **options: Any) -> None:
+        super().__init__(in_dtype, accum_dtype, **options)
+        self._wide = b_g2l_load
+        if b_g2l_load:
+            if self._b.order is None:
+                raise ValueError("b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers")
+            self._pack = max(self._pack, self._b.order.cols // self._row.shape[2])
+
+    def alloc_a(self) -> Buffer:
+        """Registers for one step of A."""
+        return self._alloc(self._a)
+
+    def alloc_b(self) -> Buffer:
+        """Registers for one step of B."""
+        return self._alloc(self._b)
+
+    def ldmatrix_a(self, a: Buffer, tile: object, step: Expr) -> None:
+        """Loads a step of a shared or global tile, by ldmatrix where that fits. Past a tensor's edges it loads zeros."""
+        self._load(self._a, a, tile, step)
+
+    def ldmatrix_b(self, b: Buffer, tile: object, step: Expr) -> None:
+        """As `ldmatrix_a`, for B."""
+        self._load(self._b, b, tile, step)
+
+    def mma(self, a: Buffer, b: Buffer, acc: Buffer) -> None:
+        """Adds the product of a step to the accumulator."""
+        self._check_operand(self._a, a)
+        self._check_operand(self._b, b)
+        self._check_acc(acc)
+        _multiply(self, a, b, acc)
+
+    def _alloc(self, operand: Operand) -> Buffer:
+        return T.alloc_local((self._elements(operand),), operand.dtype.storage)
+
+    def _axis(self, operand: Operand) -> int:
+        return 0 if operand is self._a else 1
+
+    def _atom(self, operand: Operand) -> BitLayout:
+        atom = (self._row.a, self._row.b)[self._axis(operand)]
+        assert atom is not None
+        return atom
+
+    def _elements(self, operand: Operand) -> int:
+        return self._register(operand, self._partition.repeats[self._axis(operand)], 0)
+
+    def _register(self, operand: Operand, repeat: Expr, packed: Expr) -> Expr:
+        """Where an instruction's operand starts: the packed instructions of a repeat lie together."""
+        return (repeat * self._pack + packed) * self._atom(operand).size("reg")
+
+    def _fragment(self, operand: Operand) -> BitLayout:
+        """A step of as many repeats as a bit layout can hold, onto (M or N, K)."""
+        fragment = self._atom(operand).tile(self._pack, along="col", by="reg")
+        if self._wide:
+            order = contiguous_k(self._atom(self._b).tile(self._pack, along="col", by="reg"), operand.dtype.itemsize)
+            fragment = lane_map(**order.bases).tile(fragment.shape[0], along="row", by="row").compose(fragment)
+        return fragment.tile(power_of_two_in(self._partition.repeats[self._axis(operand)]), along="row", by="reg")
+
+    def _moves(self, operand: Operand, vector: int, shared: bool) -> Moves[MatrixCopy]:
+        fragment = self._fragment(operand)
+        instructions = matrix_copies(self._target, stores=False) if shared else ()
+        return plan(fragment if operand.k_major else fragment.transpose(), operand.dtype.itemsize, vector, instructions)
+
+    def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
+        itemsize = operand.dtype.itemsize
+        writer = row_major_copy(shape[1], itemsize, self._target.warp_size)
+        reader = self._moves(operand, VECTOR_BYTES // itemsize, shared=True).access(itemsize)
+        return solve(shape, itemsize, self._target.banks, (writer, reader))
+
+    def _load(self, operand: Operand, registers: Buffer, tile: object, step: Expr) -> None:
+        self._check_operand(operand, registers)
+        if not 0 <= (constant(step) or 0) < self.k_steps:
+            raise ValueError(f"the tile has {self.k_steps} steps, so there is no step {step}")
+        _load(self, operand, registers, operand.view(tile), step)
+
+    def _check_operand(self, operand: Operand, registers: Buffer) -> None:
+        what, maker = f"the registers of {operand.name}", f"alloc_{operand.name.lower()}"
+        self._check_registers(registers, what, maker, (self._elements(operand),), operand.dtype.storage)
+
+
+def _locate(operand: Operand, mn: Expr, k: Expr, row: Expr, col: Expr) -> tuple[Expr, ...]:
+    down, along = (row, col) if operand.k_major else (col, row)
+    return operand.index(mn + down, k + along)
+
+
+@T.macro
+def _load(emitter: WarpEmitter, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
+    fragment, moves = emitter._fragment(operand), emitter._moves(operand, tile.vector, tile.is_shared)
+    start = emitter._partition.unit_origin(T.get_thread_binding())[emitter._axis(operand)]
+    for part in T.unroll(emitter._elements(operand) // fragment.size("reg")):
+        locate = partial(_locate, operand, start + part * fragment.shape[0], step * emitter._step)
+        load_fragment(registers, part * fragment.size("reg"), tile, locate, moves)
+
+
+def _mma(row: Mma, a: Buffer, a_at: Expr, b: Buffer, b_at: Expr, c: Buffer, c_at: Expr) -> Expr:
+    shape, dtype = "m{}n{}k{}".format(*row.shape), row.dtype.spelling
+    operands = a.data, a_at, b.data, b_at, c.data, c_at
+    return T.ptx_mma(row.accum.storage, shape, "row", "col", dtype, dtype, row.accum.spelling, *operands, T.bool(False))
+
+
+@T.macro
+def _multiply(emitter: WarpEmitter, a: Buffer, b: Buffer, acc: Buffer) -> None:
+    row, partition = emitter._row, emitter._partition
+    a_at, b_at = partial(emitter._register, emitter._a), partial(emitter._register, emitter._b)
+    for i in T.unroll(partition.repeats[0]):
+        for j in T.unroll(partition.repeats[1]):
+            if emitter._promotes:
+                short = T.alloc_local((row.c.size("reg"),), row.accum.storage)
+                T.clear(short)
+                for p in T.unroll(emitter._pack):
+                    _mma(row, a, a_at(i, p), b, b_at(j, p), short, 0)
+                for r in T.unroll(row.c.size("reg")):
+                    acc[partition.element(T.get_thread_binding(), partition.register(i, j) + r)] += short[r]
+            else:
+                for p in T.unroll(emitter._pack):
+                    _mma(row, a, a_at(i, p), b, b_at(j, p), acc, partition.register(i, j))

@@ -1,0 +1,100 @@
+"""The calls of tl_matmul that the tests build and run."""
+
+from itertools import product
+
+import pytest
+import torch
+from allpairspy import AllPairs
+
+from tl_ext import Config
+from tl_ext.intrinsics.isa.targets import TARGETS
+from tl_ext.trial.case import Case
+
+FP8 = ["e4m3", "e5m2"]
+DTYPES = ["fp16", "bf16", "tf32", "int8", *FP8]
+WEIGHTS = {"plain": (False, False), "shuffled": (True, False), "direct": (True, True)}
+FLAGS = [[False, True], [True, False], [1, 2], list(WEIGHTS)]
+
+WHOLE = 256, 512, 640
+RAGGED = 208, 336, 720  # Whole 16-byte vectors whichever way a matrix lies, but not whole tiles.
+ODD = 129, 257, 1000
+NAMED = [(1, 1, 1), (64, 64, 24), ODD]
+
+
+def skip_unless_runs(target):
+    if not TARGETS[target].runs_on(torch.cuda.get_device_capability()):
+        pytest.skip(f"this GPU does not run {target}")
+
+
+def oldest(dtype):
+    """The first target that has the dtype. Its source also runs on every later card."""
+    return "sm_89" if dtype in FP8 else "sm_80"
+
+
+def flagged(target, shape, dtype, a_transposed, b_transposed, k_pack, weight, out=None):
+    flags = a_transposed, b_transposed, k_pack, *WEIGHTS[weight]
+    return Case(*shape, dtype, out, None, *flags, target=target or oldest(dtype))
+
+
+def label(case):
+    flags = ["at"] * case.a_transposed + ["bt"] * case.b_transposed + [f"pack{case.k_pack}"]
+    flags += ["direct"] if case.b_g2l_load else ["shuffled"] * case.b_preshuffle
+    config = [f"{name}={value}".replace(" ", "") for name, value in vars(case.config).items() if value]
+    dtypes = ">".join(filter(None, [case.dtype, case.accum, case.out]))
+    return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", dtypes, *flags, *config])
+
+
+def params(sample, rest=()):
+    extra = [case for case in dict.fromkeys(rest) if case not in sample]
+    return [pytest.param(case, id=label(case)) for case in dict.fromkeys(sample)] + [
+        pytest.param(case, id=label(case), marks=pytest.mark.exhaustive) for case in extra
+    ]
+
+
+def pairwise(target):
+    """Every pair of values, of the dtype, the flags, the output's dtype and the kind of shape."""
+    rows = AllPairs([DTYPES, [WHOLE, RAGGED, ODD], *FLAGS, [None, "fp16", "fp32"]])
+    return [flagged(target, shape, dtype, *rest) for dtype, shape, *rest in rows]
+
+
+def every_flag(target):
+    return [flagged(target, RAGGED, *values) for values in product(DTYPES, *FLAGS)]
+
+
+def named(target):
+    return [Case(*shape, dtype, target=target or oldest(dtype)) for shape in NAMED for dtype in ("bf16", "int8", "e4m3")]
+
+
+def persistent(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), **config):
+    return Case(*shape, dtype, out, accum, *flags, target="sm_90a", config=Config(schedule="persistent", **config))
+
+
+def tiled(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), target=None, **config):
+    return Case(*shape, dtype, out, accum, *flags, target=target or oldest(dtype), config=Config(schedule="tiled", **config))
+
+
+BOTH_TRANSPOSED, SHUFFLED, SHUFFLED_KN = (True, False), (False, True, 1, True), (False, False, 2, True)
+TALL = 1168, 528, 320  # An odd number of rows of tiles, so a cluster has a block with nothing to store.
+
+# The large shapes' tiles at small sizes, few blocks with many tiles each, and tiles that are no powers of two.
+CONFIGURED = [
+    *(persistent(d, TALL, tile=(128, 256, k), cluster=2, blocks=4) for d, k in [("bf16", 64), ("int8", 128), ("e4m3", 128)]),
+    persistent("tf32", TALL, tile=(128, 128, 64), cluster=2, blocks=2, stages=2),
+    persistent("fp16", TALL, flags=BOTH_TRANSPOSED, tile=(128, 256, 64), cluster=2, blocks=6, panel=3),
+    persistent("bf16", TALL, flags=BOTH_TRANSPOSED, tile=(256, 96, 32), warps=(8, 1), cluster=1, blocks=3),
+    persistent("bf16", TALL, flags=SHUFFLED, tile=(128, 192, 128), cluster=2, blocks=4),
+    persistent("int8", TALL, flags=SHUFFLED_KN, tile=(64, 96, 64), warps=(4, 2), cluster=2, blocks=2),
+    persistent("e5m2", TALL, tile=(256, 128, 256), warps=(8, 1), blocks=3),
+    persistent("e4m3", TALL, tile=(128, 256, 128), fast_accum=True, blocks=5),
+    persistent("fp16", TALL, accum="fp16", tile=(128, 176, 16), blocks=1, stages=5),
+    persistent("bf16", (200, 257, 320), tile=(64, 24, 64), blocks=2),
+    persistent("int8", out="bf16", tile=(64, 512, 32), warps=(4, 2)),
+    tiled("bf16", TALL, tile=(128, 256, 32), warps=(2, 4), panel=3),
+    tiled("bf16", flags=BOTH_TRANSPOSED, tile=(96, 72, 48), warps=(2, 3), stages=2),
+    tiled("fp16", accum="fp16", tile=(16, 8, 16), warps=(1, 1), stages=5),
+    tiled("int8", ODD, flags=(False, True, 1, True, True), tile=(48, 96, 192), warps=(1, 4)),
+    tiled("e4m3", tile=(128, 128, 64), warps=(2, 2), fast_accum=True),
+    tiled("bf16", TALL, target="sm_90a", tile=(128, 128, 64), warps=(2, 2)),
+    tiled("tf32", (67, 35, 99), flags=BOTH_TRANSPOSED),
+    tiled("int8", (67, 35, 99)),
+]

@@ -1,0 +1,43 @@
+import os
+from contextlib import contextmanager
+
+import pytest
+import torch
+from filelock import FileLock
+
+# Two workers with a thread for each core would only get in each other's way.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the cases marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def pytest_runtest_setup(item):
+    present = torch.cuda.is_available()
+    if item.get_closest_marker("cuda") and not (present and torch.version.hip is None):
+        pytest.skip("needs an NVIDIA GPU, and torch sees none")
+    if item.get_closest_marker("rocm") and not (present and torch.version.hip):
+        pytest.skip("needs an AMD GPU and a ROCm build of torch")
+
+
+@pytest.fixture
+def whole_gpu(tmp_path_factory):
+    """A lock for tests whose tensors take gigabytes, so that the workers run them one at a time."""
+
+    @contextmanager
+    def hold():
+        with FileLock(tmp_path_factory.getbasetemp().parent / "whole-gpu.lock"):
+            if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+                pytest.skip("needs 24 GiB of free GPU memory")
+            yield
+            torch.cuda.empty_cache()
+
+    return hold

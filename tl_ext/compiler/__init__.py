@@ -1,0 +1,1 @@
+"""From a PrimFunc to source, assembly and something to call."""

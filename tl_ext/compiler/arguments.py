@@ -1,0 +1,73 @@
+"""Refuses a call that the kernel would get wrong, before the launch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..intrinsics.layout.banks import VECTOR_BYTES
+from ._tilelang import Parameter
+from .program import Stamp
+
+
+def check(parameters: Sequence[Parameter], arguments: Sequence[object], stamp: Stamp) -> dict[str, torch.Tensor]:
+    """Checks all but the device, and gives the tensors by name."""
+    if len(arguments) != len(parameters):
+        names = ", ".join(parameter.name for parameter in parameters)
+        raise TypeError(f"the kernel takes {len(parameters)} arguments ({names}), not {len(arguments)}")
+    tensors: dict[str, torch.Tensor] = {}
+    symbols: dict[str, int] = {}
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        if parameter.shape is not None:
+            tensors[parameter.name] = _checked(parameter, argument, symbols, stamp.hints.get(parameter.name))
+    if stamp.output:
+        for name, tensor in tensors.items():
+            if name != stamp.output and _overlap(tensor, tensors[stamp.output]):
+                raise ValueError(f"{stamp.output} overlaps {name} in memory; give the output a tensor of its own")
+    return tensors
+
+
+def gpu_of(tensors: dict[str, torch.Tensor]) -> torch.device | None:
+    """The one GPU that the tensors are on."""
+    for name, tensor in tensors.items():
+        if not tensor.is_cuda:
+            raise ValueError(f"{name} is on {tensor.device}, and the kernel takes GPU tensors; move it with .cuda()")
+    devices = {tensor.device for tensor in tensors.values()}
+    if len(devices) > 1:
+        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
+        raise ValueError(f"the tensors must be on one GPU, not {places}")
+    return next(iter(devices), None)
+
+
+def _checked(parameter: Parameter, tensor: object, symbols: dict[str, int], hint: str | None) -> torch.Tensor:
+    name, shape = parameter.name, parameter.shape or ()
+
+    def fits(wanted: int | str, actual: int) -> bool:
+        return (symbols.setdefault(wanted, actual) if isinstance(wanted, str) else wanted) == actual
+
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+    if tensor.dtype != parameter.dtype:
+        raise TypeError(f"{name} must be {parameter.dtype}, not {tensor.dtype}")
+    if tensor.layout != torch.strided or tensor.is_neg():
+        raise ValueError(f"{name} must hold its values as they are: call .to_dense().resolve_neg() on it")
+    if tensor.dim() != len(shape) or not all(map(fits, shape, tensor.shape)):
+        wanted = ", ".join(str(symbols.get(str(size), size)) for size in shape)
+        raise ValueError(f"{name} must have the shape [{wanted}], not {list(tensor.shape)}" + (f"; {hint}" if hint else ""))
+    if parameter.strides:
+        axes = zip(parameter.strides, tensor.stride(), tensor.shape, strict=True)
+        right = tensor.numel() == 0 or all(size == 1 or fits(wanted, actual) for wanted, actual, size in axes)
+    else:
+        right = tensor.is_contiguous()
+    if not right:
+        wanted = f"have the strides {list(parameter.strides)}" if parameter.strides else "be contiguous"
+        raise ValueError(f"{name} must {wanted}, and has the strides {list(tensor.stride())}; try .contiguous()")
+    if tensor.data_ptr() % VECTOR_BYTES:
+        raise ValueError(f"{name} must start at an address aligned to {VECTOR_BYTES} bytes; a .clone() of it does")
+    return tensor
+
+
+def _overlap(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Of two contiguous tensors."""
+    if left.device != right.device or left.is_meta:
+        return False
+    return left.data_ptr() < right.data_ptr() + right.nbytes and right.data_ptr() < left.data_ptr() + left.nbytes

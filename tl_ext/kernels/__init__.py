@@ -1,0 +1,1 @@
+"""`tl_matmul`: its schedules, and the choice among their configurations."""

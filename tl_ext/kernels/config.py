@@ -1,0 +1,47 @@
+"""The choices that do not follow from a problem."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..intrinsics.emit.emitter import positive_ints
+
+SCHEDULES = "persistent", "tiled"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Overrides parts of `tl_matmul`'s configuration. A field left out is chosen for you."""
+
+    schedule: Literal["persistent", "tiled"] | None = None
+    """"persistent" is TMA and wgmma, on sm_90a; "tiled" is cp.async and mma.sync, anywhere."""
+    tile: tuple[int, int, int] | None = None
+    """A block's (M, N, K)."""
+    warps: tuple[int, int] | None = None
+    """The multiplying warps along M and N. The persistent schedule takes them in fours along M."""
+    stages: int | None = None
+    """The tiles of each operand that shared memory holds, at least 2."""
+    panel: int | None = None
+    """Blocks walk down this many rows of tiles before they move across, so that they share operands in L2."""
+    cluster: int | None = None
+    """Persistent only: 2 pairs blocks along M, and each loads half of their B for both."""
+    blocks: int | None = None
+    """Persistent only: the most blocks to launch."""
+    fast_accum: bool = False
+    """Leaves fp8 sums in the tensor cores' accumulator, which keeps about 14 bits, instead of promoting them."""
+
+    def __post_init__(self) -> None:
+        if self.schedule not in (None, *SCHEDULES):
+            raise ValueError(f"schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}")
+        for name, count in (("tile", 3), ("warps", 2)):
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, positive_ints(values, count, name))
+        for name, least in (("stages", 2), ("panel", 1), ("cluster", 1), ("blocks", 1)):
+            value = getattr(self, name)
+            if value is not None and type(value) is not int:
+                raise TypeError(f"{name} must be an int, not {value!r}")
+            if value is not None and value < least:
+                raise ValueError(f"{name} must be at least {least}, not {value}")
+        if self.cluster not in (None, 1, 2):
+            raise ValueError(f"cluster must be 1 or 2, not {self.cluster}")
+        if type(self.fast_accum) is not bool:
+            raise TypeError(f"fast_accum must be True or False, not {self.fast_accum!r}")

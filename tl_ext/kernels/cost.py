@@ -1,0 +1,63 @@
+"""A model of the machine, good enough to rank the plans for one problem. Rates are for one SM and one clock."""
+
+from math import ceil
+from typing import Any
+
+from ..intrinsics import WarpEmitter, WarpgroupEmitter
+from .plan import Plan
+
+_WGMMA_BYTES = 4096
+"""Multiply-adds, times the bytes of an element. Warp-level instructions reach half of it."""
+_TENSOR_CORES = 4
+_L2_BYTES = 56
+_STORE_BYTES = 32
+_LATENCY = 900
+"""The clocks from asking for a tile to having it."""
+_BARRIER = 60
+_CLUSTER_START = 600
+_SPARE_REGISTERS = 56
+"""What a warp-level kernel needs for addresses and loads in flight."""
+
+
+def cycles(plan: Plan[Any]) -> float:
+    """The busiest SM's clocks. In each step along K it waits for the slowest of its parts, and a little for the rest."""
+    problem, emitter = plan.problem, plan.emitter
+    m, n, k = emitter.tile
+    depth = k * problem.dtype.itemsize
+    multiplying, reading = (_warpgroup if isinstance(emitter, WarpgroupEmitter) else _warp)(plan)
+    loading = (m + n / plan.cluster) * depth / _L2_BYTES
+    parts = multiplying, reading / problem.target.banks.line, loading, _LATENCY / (plan.stages - 1)
+    step = max(parts) + sum(parts) / 10
+    waves = ceil(plan.raster.count / (plan.blocks // plan.cluster))
+    start = _CLUSTER_START if plan.cluster > 1 else 0
+    return start + waves * (plan.k_tiles * step + m * n * problem.out.itemsize / _STORE_BYTES + _LATENCY / 2)
+
+
+def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float]:
+    """The clocks that a step multiplies for, and the bytes that it reads from shared memory."""
+    emitter = plan.emitter
+    m, n, k = emitter.tile
+    depth, height = k * plan.problem.dtype.itemsize, emitter._row.shape[0]
+    multiplying = m * n * depth / _WGMMA_BYTES
+    if emitter.threads == emitter._partition.unit_threads:  # No other warpgroup fills its pauses.
+        multiplying = multiplying * 1.5 if emitter._promotes else multiplying + _BARRIER
+    return multiplying, m // height * n // emitter._width * (height + emitter._width) * depth
+
+
+def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float]:
+    problem, emitter = plan.problem, plan.emitter
+    m, n, k = emitter.tile
+    depth, warps = k * problem.dtype.itemsize, emitter.threads // problem.target.warp_size
+    multiplying = m * n * depth / (_WGMMA_BYTES / 2) * max(1, _TENSOR_CORES / warps) + _BARRIER
+    reading, registers = 0.0, emitter._partition.registers * problem.accum.itemsize / 4
+    for operand, extent in zip((emitter._a, emitter._b), emitter._partition.unit_shape, strict=True):
+        gathered = not operand.k_major and operand.dtype.itemsize == 1  # A byte at a time, a register for each.
+        direct = problem.b_g2l_load and operand is emitter._b
+        reading += warps * extent * depth * (4 if gathered or direct else 1)
+        held = emitter._elements(operand) * (emitter.k_steps if direct else 1)
+        registers += held * (2 if gathered else operand.dtype.itemsize) / 4
+    if not problem.rows_are_aligned:  # Narrow copies, each with an address of its own.
+        registers += plan.stage_bytes / emitter.threads / 4
+    available = min(problem.target.thread_registers, problem.target.registers // emitter.threads)
+    spills = registers + _SPARE_REGISTERS > available
+    return multiplying * (10 if spills else 1), reading

@@ -1,0 +1,73 @@
+"""The factory."""
+
+import operator
+from typing import Any
+
+import tilelang.language as T
+
+from ..compiler.program import stamp
+from ..intrinsics import WarpgroupEmitter
+from ..intrinsics.device import as_installed, resolve_target
+from ..intrinsics.isa.dtypes import as_dtype
+from .config import Config
+from .persistent import persistent
+from .problem import Problem
+from .select import select
+from .tiled import tiled
+
+
+def tl_matmul(
+    M: int,
+    N: int,
+    K: int,
+    in_dtype: object,
+    out_dtype: object,
+    accum_dtype: object,
+    a_transposed: bool = False,
+    b_transposed: bool = True,
+    k_pack: int = 1,
+    b_preshuffle: bool = False,
+    b_g2l_load: bool = False,
+    *,
+    target: str | None = None,
+    config: Config | None = None,
+) -> T.PrimFunc:
+    """A PrimFunc of (A, B, C) that writes the [M, N] product of A and B to C.
+
+    A is [M, K], or [K, M] if `a_transposed`. B is [N, K] if `b_transposed`, else [K, N]. With
+    `b_preshuffle`, B is `shuffle_weight(B, k_pack=k_pack, is_transpose=b_transposed)`, and
+    `b_g2l_load` then takes it from global memory straight to registers. `k_pack` (1 or 2) is the
+    number of instructions along K for each load of the operands. `target=None` is the current GPU.
+    """
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"config must be a tl_ext.Config, not {config!r}")
+    problem = Problem(
+        m=_integer("M", M),
+        n=_integer("N", N),
+        k=_integer("K", K),
+        dtype=as_dtype(in_dtype),
+        out=as_dtype(out_dtype),
+        accum=as_dtype(accum_dtype),
+        a_transposed=_flag("a_transposed", a_transposed),
+        b_transposed=_flag("b_transposed", b_transposed),
+        k_pack=_integer("k_pack", k_pack),
+        b_preshuffle=_flag("b_preshuffle", b_preshuffle),
+        b_g2l_load=_flag("b_g2l_load", b_g2l_load),
+        target=as_installed(resolve_target(target)),
+    )
+    plan = select(problem, config or Config())
+    program = persistent(plan) if isinstance(plan.emitter, WarpgroupEmitter) else tiled(plan)
+    shuffle = f"shuffle_weight(B, k_pack={k_pack}, is_transpose={problem.b_transposed})"
+    return stamp(program, problem.target, output="C", hints={"B": f"pass {shuffle}"} if b_preshuffle else {})
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    return operator.index(value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

@@ -1,0 +1,55 @@
+"""A problem with every choice made."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ..intrinsics.emit.emitter import Emitter
+from ..intrinsics.emit.epilogue import Epilogue
+from .problem import Problem
+from .raster import Raster
+
+E = TypeVar("E", bound=Emitter, covariant=True)
+
+_BARRIERS_AND_PADDING = 3 * 1024
+"""Each of the three buffers may start at the next multiple of 1024 bytes."""
+
+
+@dataclass(frozen=True)
+class Plan(Generic[E]):
+    problem: Problem
+    emitter: E
+    stages: int
+    panel: int
+    cluster: int
+    blocks: int
+
+    @property
+    def k_tiles(self) -> int:
+        return -(-self.problem.k // self.emitter.tile[2])
+
+    @property
+    def raster(self) -> Raster:
+        """Of clusters' tiles, each `cluster` of the blocks' tiles high."""
+        m, n, _ = self.emitter.tile
+        return Raster(-(-self.problem.m // (m * self.cluster)), -(-self.problem.n // n), -(-self.panel // self.cluster))
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.emitter._a.bytes + (0 if self.problem.b_g2l_load else self.emitter._b.bytes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.epilogue().shared_bytes + _BARRIERS_AND_PADDING
+
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.emitter._partition, self.problem.target, self.problem.out.itemsize)
+
+    @property
+    def pass_configs(self) -> dict[str, object]:
+        """The schedules place every barrier themselves, so TileLang must add none, and overlay no shared buffers."""
+        return {
+            "tl.disable_warp_specialized": True,
+            "tl.disable_thread_storage_sync": True,
+            "tl.disable_shared_memory_reuse": True,
+            "tl.disable_safe_memory_legalize": True,
+        }

@@ -1,0 +1,1 @@
+"""Weights in the orders that the kernels read."""

@@ -1,10 +1,9 @@
 """The calls of tl_matmul that the tests build and run."""
 
-from itertools import product
+from itertools import combinations, product
 
 import pytest
 import torch
-from allpairspy import AllPairs
 
 from tl_ext import Config
 from tl_ext.intrinsics.isa.targets import TARGETS
@@ -51,9 +50,19 @@ def params(sample, rest=()):
     ]
 
 
+def covering(axes):
+    """A few of the axes' combinations, among which every pair of values occurs."""
+    candidates = {row: set(combinations(enumerate(row), 2)) for row in product(*axes)}
+    missing = set().union(*candidates.values())
+    while missing:
+        best = max(candidates, key=lambda row: len(candidates[row] & missing))
+        missing -= candidates[best]
+        yield best
+
+
 def pairwise(target):
     """Every pair of values, of the dtype, the flags, the output's dtype and the kind of shape."""
-    rows = AllPairs([DTYPES, [WHOLE, RAGGED, ODD], *FLAGS, [None, "fp16", "fp32"]])
+    rows = covering([DTYPES, [WHOLE, RAGGED, ODD], *FLAGS, [None, "fp16", "fp32"]])
     return [flagged(target, shape, dtype, *rest) for dtype, shape, *rest in rows]
 
 

@@ -1,6 +1,7 @@
 """Every TileLang and TVM internal that the emitters use. These move between releases."""
 
 import inspect
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import tilelang.language as T
@@ -65,6 +66,35 @@ def word(registers: Buffer, at: Expr) -> Expr:
     """The 32 bits of a local array that start at an element."""
     count = 4 // itemsize(registers)
     return T.reinterpret(registers[_tir.Ramp(at, 1, count) if count > 1 else at], "int32")
+
+
+def keep_threads_in_place() -> None:
+    """Stops TileLang from putting a producer warp ahead of the kernel's threads, by saying that it has its own roles.
+
+    A fragment with an annotated layout would stay behind on the old threads, and loops over it would do nothing.
+    """
+    with T.attr(0, "warp_specialize", 1):
+        T.evaluate(0)
+
+
+def active_warps(warp_size: int) -> list[int]:
+    """The warps that reach the statement being built, as far as the enclosing conditions on the thread index say."""
+    frames, thread = list(IRBuilder.current().frames), T.get_thread_binding()
+    branches = [(_inlined(f.condition), type(g).__name__) for f, g in pairwise(frames) if hasattr(f, "then_stmts")]
+
+    def reaches(lane: int) -> bool:
+        at = {thread: T.cast(lane, thread.dtype)}
+        return all(
+            constant(_tir.stmt_functor.substitute(condition, at)) != (branch == "ElseFrame")
+            for condition, branch in branches
+        )
+
+    return [first // warp_size for first in range(0, int(T.get_thread_extent()), warp_size) if reaches(first)]
+
+
+def mention(buffer: Buffer) -> None:
+    """Does nothing, but counts as a read for TileLang's pipelines and barriers."""
+    T.evaluate(T.access_ptr(buffer, "r"))
 
 
 def named(name: str, buffer: Buffer) -> Buffer:

@@ -16,7 +16,7 @@ from ..layout.bits import power_of_two_in
 from ..layout.partition import Partition
 from ..layout.preshuffle import Preshuffle, preshuffle
 from ..layout.swizzle import Swizzle
-from ._tilelang import Buffer, unpack
+from ._tilelang import Buffer, active_warps, keep_threads_in_place, unpack
 from .epilogue import Epilogue, Transform
 from .operand import Operand, tile_layout
 from .view import View
@@ -110,6 +110,7 @@ class Emitter(ABC):
         """An (M, N) fragment, which `T.clear`, `T.copy` and `T.Parallel` take too."""
         acc = T.alloc_fragment(self._partition.shape, self._row.accum.storage)
         T.annotate_layout({acc: T.Fragment(self._partition.shape, forward_fn=self._partition.owner)})
+        keep_threads_in_place()
         return acc
 
     def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None) -> None:
@@ -166,6 +167,13 @@ class Emitter(ABC):
 
     def _check_acc(self, acc: Buffer) -> None:
         self._check_registers(acc, "the accumulator", "alloc_acc", self._partition.shape, self._row.accum.storage)
+        size = self._target.warp_size
+        if (warps := active_warps(size)) != list(range(self.threads // size)):
+            here = f"threads {warps[0] * size} to {(warps[-1] + 1) * size - 1}" if warps else "no whole warp"
+            raise ValueError(
+                f"the emitter works on a block's first {self.threads} threads, and {here} would make this call; "
+                "launch threads=emitter.threads, or call it under `if T.get_thread_binding() < emitter.threads`"
+            )
 
     @staticmethod
     def _check_registers(registers: Buffer, what: str, maker: str, shape: tuple[int, ...], dtype: str) -> None:

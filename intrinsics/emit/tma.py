@@ -68,6 +68,6 @@ class Box:
             *[1] * rank,
             _NO_INTERLEAVE,
             _SWIZZLE_MODES[self.span],
-            _L2_PROMOTION,
+            int(__import__("os").environ.get("X_L2", 2)),
             _ZERO_FILL,
         )

@@ -9,7 +9,7 @@ import tilelang.language as T
 from ..layout.banks import VECTOR_BYTES, Access
 from ..layout.bits import rows
 from ..layout.swizzle import Swizzle, panel_width, solve
-from ._tilelang import Buffer, Expr, is_multiple, named
+from ._tilelang import Buffer, Expr, is_multiple, mention, named
 from .emitter import Emitter
 from .operand import Operand
 from .view import View
@@ -56,6 +56,8 @@ class _Matrix:
         else:
             leading, stride = 1, int(self.tile.buffer.shape[1 - rank]) * CORE_ROWS * span
         pointer = T.access_ptr(stage, "r", extent=self.operand.extent * self.operand.depth)
+        # TileLang sets a descriptor field by field. Cleared first, it folds to a shift and an OR.
+        T.buffer_store(descriptor, T.uint64(0), [0])
         T.initialize_wgmma_descriptor(descriptor, pointer, _SWIZZLE_MODES[self.span], leading, stride)
 
 
@@ -77,6 +79,7 @@ class WarpgroupEmitter(Emitter):
         fitting = [width for width in fitting if self._b.k_major or width % 16 == 0]
         self._require(bool(fitting), "no registers are left for the partial sums that it promotes")
         self._width = max(fitting)
+        self._in_use: dict[Buffer, list[Buffer]] = {}
 
     def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
         """Starts adding the tiles' product to the accumulator or, where `clear` holds, replacing it.
@@ -91,6 +94,8 @@ class WarpgroupEmitter(Emitter):
         b.describe(b_descriptor)
         multiply = _multiply_promoting if self._promotes else _multiply
         multiply(_Product(self, a, b, a_descriptor, b_descriptor), acc, clear)
+        if not isinstance(a_tile, View):  # Views come from our own schedules, which hand their stages back themselves.
+            self._in_use.setdefault(acc, []).extend((a.tile.buffer, b.tile.buffer))
 
     def wait(self, acc: Buffer, pending: int = 0) -> None:
         """Waits until at most `pending` of this warpgroup's latest `mma` calls are unfinished."""
@@ -98,6 +103,9 @@ class WarpgroupEmitter(Emitter):
         if not self._promotes:
             T.evaluate(T.warpgroup_wait(pending))
             _fence(acc, self._partition.registers, self._row.accum.itemsize)
+        # T.Pipelined refills a tile right after the last statement that names it, and wgmma names only descriptors.
+        for buffer in self._in_use.pop(acc, ()):
+            mention(buffer)
 
     def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
         itemsize, banks = operand.dtype.itemsize, self._target.banks

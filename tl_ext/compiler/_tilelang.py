@@ -90,7 +90,7 @@ def launcher(program: PrimFunc, target: Target, card: tuple[int, int]) -> Callab
     return kernel
 
 
-def nvcc_path() -> Path | None:
+def find_nvcc() -> Path | None:
     """The one that TileLang builds with."""
     try:
         path = Path(nvcc.get_nvcc_compiler())
@@ -99,6 +99,6 @@ def nvcc_path() -> Path | None:
     return path if path.is_file() else None
 
 
-def host_compiler() -> str | None:
+def find_host_compiler() -> str | None:
     compiler: str | None = cc.get_cplus_compiler()
     return compiler

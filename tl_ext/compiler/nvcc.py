@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..intrinsics.isa.targets import Target
-from ._tilelang import Lowered, host_compiler, nvcc_path
-
-NVCC_REMEDY = "run `pip install 'tilelang[nvcc]'`, or set CUDA_HOME to a CUDA toolkit"
-CXX_REMEDY = "install g++ or clang++, which nvcc needs"
+from ._tilelang import Lowered, find_host_compiler, find_nvcc
 
 
 @dataclass(frozen=True)
@@ -31,23 +28,29 @@ class Assembly:
     resources: Resources
 
 
+def nvcc() -> Path:
+    if path := find_nvcc():
+        return path
+    raise RuntimeError("nvcc not found: run `pip install 'tilelang[nvcc]'`, or set CUDA_HOME to a CUDA toolkit")
+
+
+def host_compiler() -> str:
+    if path := find_host_compiler():
+        return path
+    raise RuntimeError("no host C++ compiler found: install g++ or clang++")
+
+
 def require_toolchain() -> tuple[Path, str]:
-    nvcc, cxx = nvcc_path(), host_compiler()
-    if nvcc is None:
-        raise RuntimeError(f"nvcc not found: {NVCC_REMEDY}")
-    if cxx is None:
-        raise RuntimeError(f"no host C++ compiler found: {CXX_REMEDY}")
-    return nvcc, cxx
+    return nvcc(), host_compiler()
 
 
 def assemble(lowered: Lowered, target: Target) -> Assembly:
     """Compiles to PTX and on to machine code, with the options that a launched kernel is built with."""
-    nvcc, cxx = require_toolchain()
     architecture = f"arch={target.name.replace('sm', 'compute')},code={target.name}"
     with tempfile.TemporaryDirectory(prefix="tl-ext-") as folder:
         Path(folder, "kernel.cu").write_text(lowered.source)
         options = ["--cubin", "-O3", "-gencode", architecture, "--keep", "--resource-usage", *lowered.flags]
-        command = [str(nvcc), f"-ccbin={cxx}", *options, "kernel.cu"]
+        command = [str(nvcc()), f"-ccbin={host_compiler()}", *options, "kernel.cu"]
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
         if done.returncode:
             raise RuntimeError(f"nvcc could not build the kernel for {target}:\n{done.stdout}")

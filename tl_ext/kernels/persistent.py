@@ -42,9 +42,11 @@ def persistent(plan: Plan[WarpgroupEmitter]) -> T.PrimFunc:
     def consume(block: Expr, pipeline: Pipeline, a_ring: Ring, b_ring: Ring, C: Buffer) -> None:
         acc, epilogue = emitter.alloc_acc(), plan.epilogue()
         for turn in T.serial(turns(block)):
+            if emitter._promotes:  # Its sums are in software, where clearing on the way would cost a select each.
+                T.clear(acc)
             for k in T.serial(plan.k_tiles):
                 pipeline.wait()
-                emitter.mma(a_ring[pipeline.stage], b_ring[pipeline.stage], acc, clear=k == 0)
+                emitter.mma(a_ring[pipeline.stage], b_ring[pipeline.stage], acc, clear=not emitter._promotes and k == 0)
                 if lag:
                     emitter.wait(acc, 1)
                     if k > 0:
@@ -68,7 +70,7 @@ def persistent(plan: Plan[WarpgroupEmitter]) -> T.PrimFunc:
         T.annotate_pass_configs(plan.pass_configs)
         with T.Kernel(clusters * cluster, threads=emitter.threads + WARPGROUP, cluster_dims=cluster) as block:
             a_ring, b_ring = alloc_ring(emitter, emitter._a, plan.stages), alloc_ring(emitter, emitter._b, plan.stages)
-            pipeline = Pipeline(plan.stages, consumers, WARPGROUP, cluster)
+            pipeline = Pipeline(plan.stages, emitter.threads // int(os.environ.get("X_REL", 32)), int(os.environ.get("X_REL", 32)), cluster)
             if pdl:
                 T.pdl_trigger()
                 T.pdl_sync()

@@ -1,0 +1,30 @@
+"""The `tl-ext` command."""
+
+import sys
+
+import typer
+
+from .bench import bench
+from .doctor import doctor
+from .dump import dump
+from .report import quiet_tilelang
+from .run import run
+
+_app = typer.Typer(
+    help="Build, read, check and time tensor-core matmuls.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (dump, run, bench, doctor):
+    _app.command()(_command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 2 for bad arguments, and with 1 for a wrong result or a missing device or toolchain."""
+    quiet_tilelang()
+    try:
+        _app(arguments, prog_name="tl-ext")
+    except (ValueError, TypeError, RuntimeError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, RuntimeError) else 2)

@@ -1,0 +1,15 @@
+"""The options that several commands take."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ..intrinsics.isa.targets import TARGETS
+
+Target = Annotated[str | None, Option(help=f"One of {', '.join(TARGETS)}.", show_default="the current GPU")]
+M = Annotated[int, Option("-m", help="The rows of A and C.")]
+N = Annotated[int, Option("-n", help="The rows of the [N, K] weight B, and the columns of C.")]
+K = Annotated[int, Option("-k", help="The columns of A and B.")]
+DType = Annotated[str, Option(help="Of A and B: fp16, bf16, tf32, int8, e4m3 or e5m2.")]
+Preshuffle = Annotated[bool, Option("--preshuffle", help="Read B in the order of shuffle_weight.")]
+FastAccum = Annotated[bool, Option("--fast-accum", help="Leave fp8 sums in the tensor cores' short accumulator.")]

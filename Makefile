@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all lint setup
+.PHONY: demo test test-all memcheck lint setup
 
 demo: $(READY)
 	$(BIN)/python -m tl_ext.cli.demo
@@ -13,6 +13,12 @@ test: $(READY)
 
 test-all: $(READY)
 	$(BIN)/pytest --all
+
+# Needs a GPU. Without torch's caching, each tensor is an allocation of its own, with edges that the tool can see.
+RAGGED := $(BIN)/pytest tests/test_matmul_cuda.py -k 'test_product and not 256x512x640'
+memcheck: $(READY)
+	$(RAGGED)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=tl_matmul $(RAGGED) -n 0
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,7 +18,9 @@ def linear_relu(M, N, K):
     emitter = WarpgroupEmitter(BF16, "float32", tile=(128, 128, 64), warps=(8, 1), target="sm_90a")
 
     @T.prim_func
-    def main(X: T.Tensor((M, K), BF16), W: T.Tensor((N, K), BF16), bias: T.Tensor((N,), BF16), Y: T.Tensor((M, N), BF16)):
+    def main(
+        X: T.Tensor((M, K), BF16), W: T.Tensor((N, K), BF16), bias: T.Tensor((N,), BF16), Y: T.Tensor((M, N), BF16)
+    ):
         with T.Kernel(T.ceildiv(N, 128), T.ceildiv(M, 128), threads=emitter.threads) as (col, row):
             x_tile, w_tile = T.alloc_shared(emitter.a_shape, BF16), T.alloc_shared(emitter.b_shape, BF16)
             T.annotate_layout({x_tile: emitter.swizzle_a(x_tile), w_tile: emitter.swizzle_b(w_tile)})
@@ -38,7 +40,9 @@ if __name__ == "__main__":
     kernel = tl_ext.compile(linear_relu(300, 520, 512), "sm_90a")
     print(kernel.get_kernel_source())
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
-        x, w, bias = (torch.randint(-2, 3, shape, device="cuda").bfloat16() for shape in [(300, 512), (520, 512), (520,)])
+        x, w, bias = (
+            torch.randint(-2, 3, shape, device="cuda").bfloat16() for shape in [(300, 512), (520, 512), (520,)]
+        )
         kernel(x, w, bias, y := torch.full((300, 520), torch.nan, device="cuda").bfloat16())
         assert torch.equal(y, (x.double() @ w.double().T + bias).relu().bfloat16())
         print("The result equals torch's.")

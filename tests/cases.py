@@ -71,7 +71,9 @@ def every_flag(target):
 
 
 def named(target):
-    return [Case(*shape, dtype, target=target or oldest(dtype)) for shape in NAMED for dtype in ("bf16", "int8", "e4m3")]
+    return [
+        Case(*shape, dtype, target=target or oldest(dtype)) for shape in NAMED for dtype in ("bf16", "int8", "e4m3")
+    ]
 
 
 def persistent(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), **config):
@@ -79,20 +81,22 @@ def persistent(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), **config)
 
 
 def tiled(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), target=None, **config):
-    return Case(*shape, dtype, out, accum, *flags, target=target or oldest(dtype), config=Config(schedule="tiled", **config))
+    return Case(
+        *shape, dtype, out, accum, *flags, target=target or oldest(dtype), config=Config(schedule="tiled", **config)
+    )
 
 
 BOTH_TRANSPOSED, SHUFFLED, SHUFFLED_KN = (True, False), (False, True, 1, True), (False, False, 2, True)
-TALL = 1168, 528, 320  # An odd number of rows of tiles, so a cluster has a block with nothing to store.
+TALL = 1168, 528, 320  # Several panels of tiles, of which the last is lower.
 
 # The large shapes' tiles at small sizes, few blocks with many tiles each, and tiles that are no powers of two.
 CONFIGURED = [
-    *(persistent(d, TALL, tile=(128, 256, k), cluster=2, blocks=4) for d, k in [("bf16", 64), ("int8", 128), ("e4m3", 128)]),
-    persistent("tf32", TALL, tile=(128, 128, 64), cluster=2, blocks=2, stages=2),
-    persistent("fp16", TALL, flags=BOTH_TRANSPOSED, tile=(128, 256, 64), cluster=2, blocks=6, panel=3),
-    persistent("bf16", TALL, flags=BOTH_TRANSPOSED, tile=(256, 96, 32), warps=(8, 1), cluster=1, blocks=3),
-    persistent("bf16", TALL, flags=SHUFFLED, tile=(128, 192, 128), cluster=2, blocks=4),
-    persistent("int8", TALL, flags=SHUFFLED_KN, tile=(64, 96, 64), warps=(4, 2), cluster=2, blocks=2),
+    *(persistent(d, TALL, tile=(128, 256, k), blocks=4) for d, k in [("bf16", 64), ("int8", 128), ("e4m3", 128)]),
+    persistent("tf32", TALL, tile=(128, 128, 64), blocks=2, stages=2),
+    persistent("fp16", TALL, flags=BOTH_TRANSPOSED, tile=(128, 256, 64), blocks=6, panel=3),
+    persistent("bf16", TALL, flags=BOTH_TRANSPOSED, tile=(256, 96, 32), warps=(8, 1), blocks=3),
+    persistent("bf16", TALL, flags=SHUFFLED, tile=(128, 192, 128), blocks=4),
+    persistent("int8", TALL, flags=SHUFFLED_KN, tile=(64, 96, 64), warps=(4, 2), blocks=2),
     persistent("e5m2", TALL, tile=(256, 128, 256), warps=(8, 1), blocks=3),
     persistent("e4m3", TALL, tile=(128, 256, 128), fast_accum=True, blocks=5),
     persistent("fp16", TALL, accum="fp16", tile=(128, 176, 16), blocks=1, stages=5),

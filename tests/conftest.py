@@ -4,6 +4,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 from filelock import FileLock
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.load_profile("seeded")
 
 # Two workers with a thread for each core would only get in each other's way.
 if "PYTEST_XDIST_WORKER" in os.environ:

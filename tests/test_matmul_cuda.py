@@ -30,7 +30,12 @@ def test_product(case):
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize(
     ("shape", "out"),
-    [((32769, 65536, 32), "int32"), ((32769, 65536, 32), "bf16"), ((2**21 + 8, 8, 1024), "int32"), ((8, 2**21 + 8, 1024), "int32")],
+    [
+        ((32769, 65536, 32), "int32"),
+        ((32769, 65536, 32), "bf16"),
+        ((2**21 + 8, 8, 1024), "int32"),
+        ((8, 2**21 + 8, 1024), "int32"),
+    ],
     ids=["C", "C-16-bit", "A", "B"],
 )
 def test_offsets_past_2_to_the_31(target, shape, out, whole_gpu):
@@ -46,7 +51,9 @@ def test_offsets_past_2_to_the_31(target, shape, out, whole_gpu):
 @pytest.mark.parametrize(("k", "k_pack"), [(512, 2), (256, 1)])
 @pytest.mark.parametrize("b_transposed", [True, False])
 def test_tilelang_compiles_it_as_any_prim_func(k, k_pack, b_transposed):
-    program = tl_ext.tl_matmul(256, 256, k, "int8", "int32", "int32", b_transposed=b_transposed, k_pack=k_pack, b_preshuffle=True)
+    program = tl_ext.tl_matmul(
+        256, 256, k, "int8", "int32", "int32", b_transposed=b_transposed, k_pack=k_pack, b_preshuffle=True
+    )
     kernel = tilelang.compile(program)
     a, b = (torch.randint(-128, 128, shape, dtype=torch.int8, device="cuda") for shape in [(256, k), (k, 256)])
     c = torch.full((256, 256), -(2**31), dtype=torch.int32, device="cuda")

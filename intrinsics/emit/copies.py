@@ -88,7 +88,9 @@ def copy_tile(source: View, target: View, threads: int) -> None:
         at = _unravel(vector * width, source.shape)
         if vector < vectors:
             if asynchronous:
-                T.ptx_cp_async(target.pointer(at, "w", width), source.pointer(at, "r", width), width, source.contains(at))
+                T.ptx_cp_async(
+                    target.pointer(at, "w", width), source.pointer(at, "r", width), width, source.contains(at)
+                )
             elif target.contains(at):
                 values = T.alloc_local((width,), source.dtype)
                 _load_vector(values, 0, source, at, width)

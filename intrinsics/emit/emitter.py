@@ -148,7 +148,8 @@ class Emitter(ABC):
         together = atom.size("warp")
         self._require(
             self.warps[0] % together == 0,
-            f"warps counts single warps, and {together} of them along M make a warpgroup: try ({together * self.warps[0]}, {self.warps[1]})",
+            f"warps counts single warps, and {together} of them along M make a warpgroup: "
+            f"try ({together * self.warps[0]}, {self.warps[1]})",
         )
         units = self.warps[0] // together, self.warps[1]
         covered = [count * size for count, size in zip(units, atom.shape, strict=True)]
@@ -182,5 +183,6 @@ class Emitter(ABC):
             raise TypeError(f"{what} must come from {maker}(), not be {registers!r}")
         if tuple(map(int, registers.shape)) != shape or str(registers.dtype) != dtype:
             raise ValueError(
-                f"{what} must come from this emitter's {maker}(): {dtype} {list(shape)}, not {registers.dtype} {registers.shape}"
+                f"{what} must come from this emitter's {maker}(): "
+                f"{dtype} {list(shape)}, not {registers.dtype} {registers.shape}"
             )

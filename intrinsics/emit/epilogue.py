@@ -1,6 +1,5 @@
 """From the accumulator to memory."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -36,8 +35,7 @@ class Epilogue:
         width = panel_width(partition.unit_shape[1], itemsize, target.banks)
         self.piece = atom.tile(width // atom.shape[1], along="col", by="reg")
         self.pieces = partition.registers // self.piece.size("reg")
-        self.mode = os.environ.get("X_EPI", "")
-        self._has_tma = "tma" in target.features and (itemsize == 2 or self.mode == "tma")
+        self._has_tma = "tma" in target.features and itemsize == 2
         # With two slots, a warp fills one while TMA empties the other. Pieces alternate, across tiles too.
         self.slots = 2 if self._has_tma and self.pieces % 2 == 0 else 1
         self._stores_pending = False
@@ -53,8 +51,8 @@ class Epilogue:
 
     def store(self, acc: Buffer, out: View, transform: Transform | None = None) -> None:
         """Call `drain` before the block ends or reuses its shared memory."""
-        if out.is_shared or self.mode == "direct":
-            send = partial(_to_shared, out, self._moves(out.vector, out.is_shared))
+        if out.is_shared:
+            send = partial(_to_shared, out, self._moves(out.vector))
         else:
             moves = self._moves(VECTOR_BYTES // self.itemsize)
             if self._has_tma and tma.addressable(out):
@@ -76,8 +74,8 @@ class Epilogue:
         warp = T.get_thread_binding() % self.partition.threads // self.partition.lanes
         return View(staging, ((warp * self.slots + piece % self.slots) * self.piece.shape[0], 0), self.piece.shape)
 
-    def _moves(self, vector: int, shared=True) -> Moves[MatrixCopy]:
-        return plan(self.piece, self.itemsize, vector, matrix_copies(self.target, stores=True) if shared else ())
+    def _moves(self, vector: int) -> Moves[MatrixCopy]:
+        return plan(self.piece, self.itemsize, vector, matrix_copies(self.target, stores=True))
 
     def _staging(self, out: View, *accesses: Access) -> Buffer:
         staging = named("staging", T.alloc_shared(self.staging_shape, out.dtype))
@@ -128,7 +126,13 @@ def _to_shared(out: View, moves: Moves[MatrixCopy], values: Buffer, piece: Expr,
 
 @T.macro
 def _by_tma(
-    epilogue: Epilogue, box: tma.Box, staging: Buffer, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]
+    epilogue: Epilogue,
+    box: tma.Box,
+    staging: Buffer,
+    moves: Moves[MatrixCopy],
+    values: Buffer,
+    piece: Expr,
+    at: tuple[Expr, Expr],
 ) -> None:
     slot = epilogue.slot(staging, piece)
     T.tma_store_wait(epilogue.slots - 1)
@@ -142,7 +146,13 @@ def _by_tma(
 
 @T.macro
 def _by_vectors(
-    epilogue: Epilogue, out: View, staging: Buffer, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]
+    epilogue: Epilogue,
+    out: View,
+    staging: Buffer,
+    moves: Moves[MatrixCopy],
+    values: Buffer,
+    piece: Expr,
+    at: tuple[Expr, Expr],
 ) -> None:
     slot = epilogue.slot(staging, piece)
     T.sync_warp()

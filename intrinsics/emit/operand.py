@@ -54,7 +54,7 @@ class Operand:
 
 @cache
 def tile_layout(shape: tuple[int, ...], swizzle: Swizzle | None) -> T.Layout:
-    """For `T.annotate_layout`; leading axes stay in place. Equal layouts are one object, which TileLang lets us repeat."""
+    """For `T.annotate_layout`; leading axes stay in place. Equal layouts are one object, so they can be repeated."""
     if swizzle is None:
         return T.Layout(shape, lambda *indices: list(indices))
     return T.Layout(shape, lambda *indices: [*indices[:-2], *swizzle.split(*indices[-2:])])

@@ -26,7 +26,7 @@ def addressable(tensor: View) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    """Moves pieces of `shape` between a global tile and shared memory, where they lie in rows swizzled over `span` bytes.
+    """Moves pieces of `shape` between a global tile and shared memory, where rows are swizzled over `span` bytes.
 
     Loads give zeros past the tensor's edges, and stores drop what lies there. One thread issues each.
     """
@@ -35,14 +35,9 @@ class Box:
     shape: tuple[int, ...]
     span: int | None
 
-    def load(self, at: Sequence[Expr], shared: Expr, barrier: Expr, blocks: int = 1) -> None:
-        """Loads the piece at `at` into each of a cluster's first `blocks` blocks, and counts its bytes at their barrier."""
-        coordinates = self._in_words(self.tensor.index(at))
-        if blocks == 1:
-            call("tma_load", self._descriptor(), barrier, shared, *coordinates, _EVICT_NORMAL)
-        else:
-            mask = (1 << blocks) - 1
-            call("tma_load_multicast", self._descriptor(), barrier, shared, mask, *coordinates, _EVICT_NORMAL)
+    def load(self, at: Sequence[Expr], shared: Expr, barrier: Expr) -> None:
+        """Starts loading the piece at `at`, whose bytes the barrier counts as they land."""
+        call("tma_load", self._descriptor(), barrier, shared, *self._in_words(self.tensor.index(at)), _EVICT_NORMAL)
 
     def store(self, at: Sequence[Expr], shared: Expr) -> None:
         """Starts a store, as a group of its own for `T.tma_store_wait`."""
@@ -68,6 +63,6 @@ class Box:
             *[1] * rank,
             _NO_INTERLEAVE,
             _SWIZZLE_MODES[self.span],
-            int(__import__("os").environ.get("X_L2", 2)),
+            _L2_PROMOTION,
             _ZERO_FILL,
         )

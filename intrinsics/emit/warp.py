@@ -33,7 +33,9 @@ class WarpEmitter(Emitter):
         self._wide = b_g2l_load
         if b_g2l_load:
             if self._b.order is None:
-                raise ValueError("b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers")
+                raise ValueError(
+                    "b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers"
+                )
             self._pack = max(self._pack, self._b.order.cols // self._row.shape[2])
 
     def alloc_a(self) -> Buffer:
@@ -45,7 +47,7 @@ class WarpEmitter(Emitter):
         return self._alloc(self._b)
 
     def ldmatrix_a(self, a: Buffer, tile: object, step: Expr) -> None:
-        """Loads a step of a shared or global tile, by ldmatrix where that fits. Past a tensor's edges it loads zeros."""
+        """Loads a step of a shared or global tile, by ldmatrix where that fits. Past a tensor's edges are zeros."""
         self._load(self._a, a, tile, step)
 
     def ldmatrix_b(self, b: Buffer, tile: object, step: Expr) -> None:
@@ -71,7 +73,7 @@ class WarpEmitter(Emitter):
         return atom
 
     def _elements(self, operand: Operand) -> int:
-        return self._register(operand, self._partition.repeats[self._axis(operand)], 0)
+        return self._partition.repeats[self._axis(operand)] * self._pack * self._atom(operand).size("reg")
 
     def _register(self, operand: Operand, repeat: Expr, packed: Expr) -> Expr:
         """Where an instruction's operand starts: the packed instructions of a repeat lie together."""

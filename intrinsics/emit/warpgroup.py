@@ -72,14 +72,26 @@ class WarpgroupEmitter(Emitter):
         columns = partition.unit_shape[1]
         for operand, extent in zip((self._a, self._b), partition.unit_shape, strict=True):
             if not operand.k_major:
-                self._require(row.transposes, f"it reads {row.dtype} only with K contiguous, unlike {operand.name}; use WarpEmitter")
+                self._require(
+                    row.transposes,
+                    f"it reads {row.dtype} only with K contiguous, unlike {operand.name}; use WarpEmitter",
+                )
                 self._require(extent % 16 == 0, f"a warpgroup's part of {operand.name} must be a multiple of 16 wide")
         spare = _SUM_REGISTERS - partition.registers if self._promotes else partition.registers
         fitting = [w for w in row.widths if columns % w == 0 and w * row.shape[0] // partition.unit_threads <= spare]
         fitting = [width for width in fitting if self._b.k_major or width % 16 == 0]
         self._require(bool(fitting), "no registers are left for the partial sums that it promotes")
         self._width = max(fitting)
+        self._short_registers = self._width * row.shape[0] // partition.unit_threads
+        self._shorts: dict[Buffer, Buffer] = {}
         self._in_use: dict[Buffer, list[Buffer]] = {}
+
+    def alloc_acc(self) -> Buffer:
+        acc = super().alloc_acc()
+        if self._promotes:
+            self._shorts[acc] = named("partial_sum", T.alloc_local((self._short_registers,), acc.dtype))
+            T.evaluate(T.clear(self._shorts[acc]))
+        return acc
 
     def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
         """Starts adding the tiles' product to the accumulator or, where `clear` holds, replacing it.
@@ -92,8 +104,11 @@ class WarpgroupEmitter(Emitter):
         a_descriptor, b_descriptor = (named(f"{name}_descriptor", T.alloc_wgmma_desc()) for name in "ab")
         a.describe(a_descriptor)
         b.describe(b_descriptor)
-        multiply = _multiply_promoting if self._promotes else _multiply
-        multiply(_Product(self, a, b, a_descriptor, b_descriptor), acc, clear)
+        product = _Product(self, a, b, a_descriptor, b_descriptor)
+        if self._promotes:
+            _multiply_promoting(product, self._short(acc), acc, clear)
+        else:
+            _multiply(product, acc, clear)
         if not isinstance(a_tile, View):  # Views come from our own schedules, which hand their stages back themselves.
             self._in_use.setdefault(acc, []).extend((a.tile.buffer, b.tile.buffer))
 
@@ -103,9 +118,18 @@ class WarpgroupEmitter(Emitter):
         if not self._promotes:
             T.evaluate(T.warpgroup_wait(pending))
             _fence(acc, self._partition.registers, self._row.accum.itemsize)
+        elif not pending:  # Each mma has waited for the one before it.
+            _promote(self, self._short(acc), acc, self._partition.registers - self._short_registers)
+            T.evaluate(T.clear(self._short(acc)))
         # T.Pipelined refills a tile right after the last statement that names it, and wgmma names only descriptors.
         for buffer in self._in_use.pop(acc, ()):
             mention(buffer)
+
+    def _short(self, acc: Buffer) -> Buffer:
+        """The registers in which the tensor cores sum for an accumulator that is promoted."""
+        if acc not in self._shorts:
+            raise ValueError("the accumulator must come from this emitter's alloc_acc()")
+        return self._shorts[acc]
 
     def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
         itemsize, banks = operand.dtype.itemsize, self._target.banks
@@ -119,18 +143,24 @@ class WarpgroupEmitter(Emitter):
     def _matrix(self, operand: Operand, source: object) -> _Matrix:
         tile = operand.view(source)
         if not tile.is_shared:
-            raise ValueError(f"wgmma reads {operand.name} from shared memory; WarpEmitter can read it from global memory")
+            raise ValueError(
+                f"wgmma reads {operand.name} from shared memory; WarpEmitter can read it from global memory"
+            )
         layout = self._layout(operand, tile.buffer)
         try:
             T.annotate_layout({tile.buffer: layout})
         except ValueError:
-            raise ValueError(f"wgmma needs the layout of swizzle_{operand.name.lower()} on {tile.buffer.name}, which has another") from None
+            raise ValueError(
+                f"wgmma needs the layout of swizzle_{operand.name.lower()} on {tile.buffer.name}, which has another"
+            ) from None
         if operand.order:
             return _Matrix(operand, tile, None)
         swizzle = self._swizzle(operand, (int(tile.buffer.shape[-2]), int(tile.buffer.shape[-1])))
         multiples = (CORE_ROWS, self._row.shape[2]) if operand.k_major else (CORE_ROWS, swizzle.panel)
         if not all(map(is_multiple, tile.origin[-2:], multiples)):
-            raise ValueError(f"a slice of {operand.name} must start at multiples of {multiples}, not at {tile.origin[-2:]}")
+            raise ValueError(
+                f"a slice of {operand.name} must start at multiples of {multiples}, not at {tile.origin[-2:]}"
+            )
         return _Matrix(operand, tile, swizzle)
 
 
@@ -194,22 +224,31 @@ def _multiply(product: _Product, acc: Buffer, clear: Expr) -> None:
 
 
 @T.macro
-def _multiply_promoting(product: _Product, acc: Buffer, clear: Expr) -> None:
-    """Sums a few instructions at a time on the tensor cores, and adds each such sum to the accumulator in fp32."""
-    down, across, deep = product.grid
-    partition, count, batch = product.emitter._partition, product.register(0, 1), gcd(deep, _PROMOTED_INSTRUCTIONS)
-    short = T.alloc_local((count,), acc.dtype)
+def _promote(emitter: WarpgroupEmitter, short: Buffer, acc: Buffer, first: Expr) -> None:
+    """Waits for a partial sum, and adds it in fp32 to the accumulator's registers from `first` on."""
+    T.warpgroup_wait(0)
+    _fence(short, emitter._short_registers, 4)
+    for r in T.unroll(emitter._short_registers):
+        acc[emitter._partition.element(T.get_thread_binding(), first + r)] += short[r]
+
+
+@T.macro
+def _multiply_promoting(product: _Product, short: Buffer, acc: Buffer, clear: Expr) -> None:
+    """Sums a few instructions at a time on the tensor cores, and promotes each such sum before it starts the next.
+
+    The last is left running for the next `mma` or `wait`, which hides the caller's barriers behind it.
+    """
+    emitter, (down, across, deep) = product.emitter, product.grid
+    batch, count = gcd(deep, _PROMOTED_INSTRUCTIONS), emitter._short_registers
+    _promote(emitter, short, acc, emitter._partition.registers - count)
     if clear:
         T.clear(acc)
-    for part in T.unroll(deep // batch):
-        for i in T.unroll(down):
-            for j in T.unroll(across):
-                _fence(short, count, 4)
-                T.warpgroup_arrive()
-                for p in T.unroll(batch):
-                    product.instruction(i, j, part * batch + p, short, 0, p == 0)
-                T.warpgroup_commit_batch()
-                T.warpgroup_wait(0)
-                _fence(short, count, 4)
-                for r in T.unroll(count):
-                    acc[partition.element(T.get_thread_binding(), product.register(i, j) + r)] += short[r]
+    for turn in T.unroll(deep // batch * down * across):
+        part, piece = turn // (down * across), turn % (down * across)
+        if turn > 0:
+            _promote(emitter, short, acc, (turn - 1) % (down * across) * count)
+        _fence(short, count, 4)
+        T.warpgroup_arrive()
+        for p in T.unroll(batch):
+            product.instruction(piece // across, piece % across, part * batch + p, short, 0, p == 0)
+        T.warpgroup_commit_batch()

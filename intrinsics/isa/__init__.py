@@ -29,7 +29,9 @@ def find_mma(target: Target, unit: Unit, dtype: DType, accum: DType | None = Non
         raise ValueError(f"{dtype} accumulates in {' or '.join(str(row.accum) for row in found)}, not in {accum}")
     named = [row for row in summing if name in (None, row.name)]
     if not named:
-        raise ValueError(f"no instruction {name!r} for these dtypes on {target}; use {' or '.join(r.name for r in summing)}")
+        raise ValueError(
+            f"no instruction {name!r} for these dtypes on {target}; use {' or '.join(r.name for r in summing)}"
+        )
     return named[0]
 
 

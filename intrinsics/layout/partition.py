@@ -33,7 +33,7 @@ class Partition:
     @property
     def registers(self) -> int:
         """The elements of one thread."""
-        return self.register(self.repeats[0], 0)
+        return self.repeats[0] * self.repeats[1] * self.atom.size("reg")
 
     @property
     def unit_shape(self) -> tuple[int, int]:

@@ -41,7 +41,9 @@ def bench(
     with ThreadPoolExecutor() as pool:
         kernels = list(pool.map(compile, [case.program() for case in cases]))
     timings = {}
-    for case, kernel in track(list(zip(cases, kernels, strict=True)), "Timing", console=Console(stderr=True), transient=True):
+    for case, kernel in track(
+        list(zip(cases, kernels, strict=True)), "Timing", console=Console(stderr=True), transient=True
+    ):
         verified(case, kernel)
         timings[case] = time_beside_peer(case, kernel)
     show(timings, torch.cuda.get_device_name())

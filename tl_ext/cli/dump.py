@@ -28,7 +28,9 @@ def dump(
     emit: Annotated[Emit, Option(help="What to print.")] = Emit.source,
 ) -> None:
     """Print a matmul's source, TIR or assembly. Needs no GPU, given a target."""
-    program = Case(m, n, k, dtype, b_preshuffle=preshuffle, target=target, config=Config(fast_accum=fast_accum)).program()
+    program = Case(
+        m, n, k, dtype, b_preshuffle=preshuffle, target=target, config=Config(fast_accum=fast_accum)
+    ).program()
     if emit is Emit.tir:
         print(program.script())
     elif emit is Emit.source:

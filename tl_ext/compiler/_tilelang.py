@@ -47,7 +47,9 @@ def parameters(program: PrimFunc) -> list[Parameter]:
         if buffer is None or tvm.DataType(buffer.dtype).bits < 8:  # TileLang checks packed tensors itself.
             found.append(Parameter(variable.name, None, None))
         else:
-            found.append(Parameter(buffer.name, T.dtype(buffer.dtype).as_torch(), plain(buffer.shape), plain(buffer.strides)))
+            found.append(
+                Parameter(buffer.name, T.dtype(buffer.dtype).as_torch(), plain(buffer.shape), plain(buffer.strides))
+            )
     return found
 
 

@@ -52,7 +52,9 @@ def _checked(parameter: Parameter, tensor: object, symbols: dict[str, int], hint
         raise ValueError(f"{name} must hold its values as they are: call .to_dense().resolve_neg() on it")
     if tensor.dim() != len(shape) or not all(map(fits, shape, tensor.shape)):
         wanted = ", ".join(str(symbols.get(str(size), size)) for size in shape)
-        raise ValueError(f"{name} must have the shape [{wanted}], not {list(tensor.shape)}" + (f"; {hint}" if hint else ""))
+        raise ValueError(
+            f"{name} must have the shape [{wanted}], not {list(tensor.shape)}" + (f"; {hint}" if hint else "")
+        )
     if parameter.strides:
         axes = zip(parameter.strides, tensor.stride(), tensor.shape, strict=True)
         right = tensor.numel() == 0 or all(size == 1 or fits(wanted, actual) for wanted, actual, size in axes)

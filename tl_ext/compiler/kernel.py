@@ -25,7 +25,9 @@ class Kernel:
     def __call__(self, *values: object) -> Any:
         """Launches on the current stream of the tensors' GPU."""
         device = arguments.gpu_of(arguments.check(self._parameters, values, self._stamp))
-        detached = (value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value for value in values)
+        detached = (
+            value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value for value in values
+        )
         return self._launcher(torch.cuda.get_device_capability(device))(*detached)
 
     def get_kernel_source(self) -> str:
@@ -51,7 +53,8 @@ class Kernel:
         if card not in self._launchers:
             if not self._target.runs_on(card):
                 raise RuntimeError(
-                    f"this kernel is for {self._target}, and the GPU is sm_{card[0]}{card[1]}; make it again with target=None"
+                    f"this kernel is for {self._target}, and the GPU is sm_{card[0]}{card[1]}; "
+                    "make it again with target=None"
                 )
             require_toolchain()
             self._launchers[card] = _tilelang.launcher(self._program, self._target, card)
@@ -69,7 +72,9 @@ def compile(program: PrimFunc, target: str | None = None) -> Kernel:
     made_for = stamp_of(program).target
     chosen = resolve_target(made_for if target is None else target)
     if made_for and not target_named(made_for).runs_on(chosen.capability):
-        raise ValueError(f"the program was made for {made_for}, not for {chosen}; make it again with target={chosen.name!r}")
+        raise ValueError(
+            f"the program was made for {made_for}, not for {chosen}; make it again with target={chosen.name!r}"
+        )
     kernel = Kernel(program, chosen)
     if has_gpu() and chosen.runs_on(card := torch.cuda.get_device_capability()):
         kernel._launcher(card)

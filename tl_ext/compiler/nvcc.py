@@ -51,7 +51,9 @@ def assemble(lowered: Lowered, target: Target) -> Assembly:
         Path(folder, "kernel.cu").write_text(lowered.source)
         options = ["--cubin", "-O3", "-gencode", architecture, "--keep", "--resource-usage", *lowered.flags]
         command = [str(nvcc()), f"-ccbin={host_compiler()}", *options, "kernel.cu"]
-        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+        done = subprocess.run(
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+        )
         if done.returncode:
             raise RuntimeError(f"nvcc could not build the kernel for {target}:\n{done.stdout}")
         ptx = Path(folder, "kernel.ptx").read_text()

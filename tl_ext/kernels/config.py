@@ -13,7 +13,7 @@ class Config:
     """Overrides parts of `tl_matmul`'s configuration. A field left out is chosen for you."""
 
     schedule: Literal["persistent", "tiled"] | None = None
-    """"persistent" is TMA and wgmma, on sm_90a; "tiled" is cp.async and mma.sync, anywhere."""
+    """The persistent one is TMA and wgmma, on sm_90a. The tiled one is cp.async and mma.sync, anywhere."""
     tile: tuple[int, int, int] | None = None
     """A block's (M, N, K)."""
     warps: tuple[int, int] | None = None
@@ -22,8 +22,6 @@ class Config:
     """The tiles of each operand that shared memory holds, at least 2."""
     panel: int | None = None
     """Blocks walk down this many rows of tiles before they move across, so that they share operands in L2."""
-    cluster: int | None = None
-    """Persistent only: 2 pairs blocks along M, and each loads half of their B for both."""
     blocks: int | None = None
     """Persistent only: the most blocks to launch."""
     fast_accum: bool = False
@@ -35,13 +33,11 @@ class Config:
         for name, count in (("tile", 3), ("warps", 2)):
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, positive_ints(values, count, name))
-        for name, least in (("stages", 2), ("panel", 1), ("cluster", 1), ("blocks", 1)):
+        for name, least in (("stages", 2), ("panel", 1), ("blocks", 1)):
             value = getattr(self, name)
             if value is not None and type(value) is not int:
                 raise TypeError(f"{name} must be an int, not {value!r}")
             if value is not None and value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value}")
-        if self.cluster not in (None, 1, 2):
-            raise ValueError(f"cluster must be 1 or 2, not {self.cluster}")
         if type(self.fast_accum) is not bool:
             raise TypeError(f"fast_accum must be True or False, not {self.fast_accum!r}")

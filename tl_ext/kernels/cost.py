@@ -14,23 +14,25 @@ _STORE_BYTES = 32
 _LATENCY = 900
 """The clocks from asking for a tile to having it."""
 _BARRIER = 60
-_CLUSTER_START = 600
+_POWER_SAVING = 0.03
+"""At the power limit, SMs that idle in the last wave give up to this share of the time back as clock speed."""
 _SPARE_REGISTERS = 56
 """What a warp-level kernel needs for addresses and loads in flight."""
 
 
 def cycles(plan: Plan[Any]) -> float:
-    """The busiest SM's clocks. In each step along K it waits for the slowest of its parts, and a little for the rest."""
+    """The busiest SM's clocks. Each step along K waits for the slowest of its parts, and a little for the rest."""
     problem, emitter = plan.problem, plan.emitter
     m, n, k = emitter.tile
     depth = k * problem.dtype.itemsize
     multiplying, reading = (_warpgroup if isinstance(emitter, WarpgroupEmitter) else _warp)(plan)
-    loading = (m + n / plan.cluster) * depth / _L2_BYTES
+    loading = (m + n) * depth / _L2_BYTES
     parts = multiplying, reading / problem.target.banks.line, loading, _LATENCY / (plan.stages - 1)
-    step = max(parts) + sum(parts) / 10
-    waves = ceil(plan.raster.count / (plan.blocks // plan.cluster))
-    start = _CLUSTER_START if plan.cluster > 1 else 0
-    return start + waves * (plan.k_tiles * step + m * n * problem.out.itemsize / _STORE_BYTES + _LATENCY / 2)
+    step = max(parts) + sum(parts) / 8
+    share = max(1, plan.raster.count / plan.blocks)
+    waves = ceil(share) - min(ceil(share) - share, _POWER_SAVING * share)
+    total: float = waves * (plan.k_tiles * step + m * n * problem.out.itemsize / _STORE_BYTES + _LATENCY / 2)
+    return total
 
 
 def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float]:
@@ -39,8 +41,9 @@ def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float]:
     m, n, k = emitter.tile
     depth, height = k * plan.problem.dtype.itemsize, emitter._row.shape[0]
     multiplying = m * n * depth / _WGMMA_BYTES
-    if emitter.threads == emitter._partition.unit_threads:  # No other warpgroup fills its pauses.
-        multiplying = multiplying * 1.5 if emitter._promotes else multiplying + _BARRIER
+    if emitter._promotes:  # A warpgroup pauses to add. A second one fills the pause, and fully only on large tiles.
+        alone = emitter.threads == emitter._partition.unit_threads
+        multiplying *= 1.5 if alone else 1.25 if m * n < 128 * 256 else 1
     return multiplying, m // height * n // emitter._width * (height + emitter._width) * depth
 
 

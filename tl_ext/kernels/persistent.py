@@ -1,6 +1,5 @@
 """A block for each SM, which takes tile after tile: one thread loads by TMA, and warpgroups multiply."""
 
-import os
 import tilelang.language as T
 
 from ..intrinsics import WarpgroupEmitter
@@ -16,49 +15,35 @@ PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
 def persistent(plan: Plan[WarpgroupEmitter]) -> T.PrimFunc:
-    problem, emitter, raster, cluster = plan.problem, plan.emitter, plan.raster, plan.cluster
-    consumers, clusters = emitter.threads // WARPGROUP, min(plan.blocks // cluster, raster.count)
-    lag = int(os.environ.get("X_LAG", 0)) and not emitter._promotes
-    pdl = int(os.environ.get("X_PDL", 1))
-
-    def turns(block: Expr) -> Expr:
-        return T.ceildiv(raster.count - block // cluster, clusters)
-
-    def position(block: Expr, turn: Expr) -> tuple[Expr, Expr]:
-        row, col = raster.position(turn * clusters + block // cluster)
-        return row * cluster + block % cluster, col
+    problem, emitter, raster = plan.problem, plan.emitter, plan.raster
+    consumers, blocks = emitter.threads // WARPGROUP, min(plan.blocks, raster.count)
 
     @T.macro
     def produce(block: Expr, pipeline: Pipeline, a: Tiles, b: Tiles, a_ring: Ring, b_ring: Ring) -> None:
-        for turn in T.serial(turns(block)):
-            row, col = position(block, turn)
+        for turn in T.serial(T.ceildiv(raster.count - block, blocks)):
+            row, col = raster.position(turn * blocks + block)
             for k in T.serial(plan.k_tiles):
-                pipeline.acquire(a.operand.bytes + b.operand.bytes)
-                load_tile(emitter, a[row, k], a_ring, pipeline.stage, pipeline.full[pipeline.stage])
-                load_tile(emitter, b[col, k], b_ring, pipeline.stage, pipeline.full[pipeline.stage], cluster)
+                pipeline.acquire(plan.stage_bytes)
+                load_tile(emitter, a[row, k], a_ring, pipeline)
+                load_tile(emitter, b[col, k], b_ring, pipeline)
                 pipeline.advance()
 
     @T.macro
     def consume(block: Expr, pipeline: Pipeline, a_ring: Ring, b_ring: Ring, C: Buffer) -> None:
         acc, epilogue = emitter.alloc_acc(), plan.epilogue()
-        for turn in T.serial(turns(block)):
+        for turn in T.serial(T.ceildiv(raster.count - block, blocks)):
             if emitter._promotes:  # Its sums are in software, where clearing on the way would cost a select each.
                 T.clear(acc)
             for k in T.serial(plan.k_tiles):
                 pipeline.wait()
                 emitter.mma(a_ring[pipeline.stage], b_ring[pipeline.stage], acc, clear=not emitter._promotes and k == 0)
-                if lag:
-                    emitter.wait(acc, 1)
-                    if k > 0:
-                        pipeline.release(pipeline.previous)
-                else:
-                    emitter.wait(acc)
-                    pipeline.release(pipeline.stage)
+                emitter.wait(acc, pending=1)
+                if k > 0:
+                    pipeline.release_previous()
                 pipeline.advance()
-            if lag:
-                emitter.wait(acc)
-                pipeline.release(pipeline.previous)
-            epilogue.store(acc, output_tile(emitter, C, *position(block, turn)))
+            emitter.wait(acc)
+            pipeline.release_previous()
+            epilogue.store(acc, output_tile(emitter, C, *raster.position(turn * blocks + block)))
         epilogue.drain()
 
     @T.prim_func
@@ -68,12 +53,11 @@ def persistent(plan: Plan[WarpgroupEmitter]) -> T.PrimFunc:
         C: T.Tensor(problem.c_shape, problem.out.storage),
     ) -> None:
         T.annotate_pass_configs(plan.pass_configs)
-        with T.Kernel(clusters * cluster, threads=emitter.threads + WARPGROUP, cluster_dims=cluster) as block:
+        with T.Kernel(blocks, threads=emitter.threads + WARPGROUP) as block:
             a_ring, b_ring = alloc_ring(emitter, emitter._a, plan.stages), alloc_ring(emitter, emitter._b, plan.stages)
-            pipeline = Pipeline(plan.stages, emitter.threads // int(os.environ.get("X_REL", 32)), int(os.environ.get("X_REL", 32)), cluster)
-            if pdl:
-                T.pdl_trigger()
-                T.pdl_sync()
+            pipeline = Pipeline(plan.stages, emitter.threads, problem.target.warp_size)
+            T.pdl_trigger()  # The next kernel may start to set up, and this one waits here for the one before it.
+            T.pdl_sync()
             if T.get_thread_binding() >= emitter.threads:
                 if consumers > 1:
                     T.dec_max_nreg(PRODUCER_REGISTERS)
@@ -83,7 +67,5 @@ def persistent(plan: Plan[WarpgroupEmitter]) -> T.PrimFunc:
                 if consumers > 1:
                     T.inc_max_nreg(CONSUMER_REGISTERS)
                 consume(block, pipeline, a_ring, b_ring, C)
-            if cluster > 1:
-                T.cluster_sync()  # A block's barriers must outlive the other's last release.
 
     return tl_matmul

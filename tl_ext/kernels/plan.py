@@ -20,7 +20,6 @@ class Plan(Generic[E]):
     emitter: E
     stages: int
     panel: int
-    cluster: int
     blocks: int
 
     @property
@@ -29,9 +28,8 @@ class Plan(Generic[E]):
 
     @property
     def raster(self) -> Raster:
-        """Of clusters' tiles, each `cluster` of the blocks' tiles high."""
         m, n, _ = self.emitter.tile
-        return Raster(-(-self.problem.m // (m * self.cluster)), -(-self.problem.n // n), -(-self.panel // self.cluster))
+        return Raster(-(-self.problem.m // m), -(-self.problem.n // n), self.panel)
 
     @property
     def stage_bytes(self) -> int:

@@ -11,7 +11,6 @@ from ..intrinsics.isa import find_mma
 from .config import Config
 from .cost import cycles
 from .persistent import CONSUMER_REGISTERS, MOST_CONSUMERS, WARPGROUP
-from .pipeline import box_rows
 from .plan import Plan
 from .problem import Problem
 
@@ -23,7 +22,6 @@ class _Space:
     tiles: list[tuple[int, int]]
     depth_bytes: list[int]
     warps: list[tuple[int, int]]
-    clusters: list[int]
     most_stages: int
 
 
@@ -32,14 +30,12 @@ _SPACES = {
         tiles=[*product((128, 64), (256, 192, 128, 96, 64, 32, 16)), (256, 128), (256, 64)],
         depth_bytes=[128],
         warps=[(8, 1), (4, 1), (4, 2)],
-        clusters=[1, 2],
         most_stages=8,
     ),
     "tiled": _Space(
         tiles=[(128, 256), *product((128, 64, 32, 16), (128, 64, 32))],
         depth_bytes=[128, 64],
         warps=[(2, 2), (2, 4), (1, 4), (4, 1), (4, 2), (1, 2), (2, 1), (1, 1), (4, 4)],
-        clusters=[1],
         most_stages=4,
     ),
 }
@@ -55,13 +51,10 @@ def select(problem: Problem, config: Config) -> Plan[Any]:
     for schedule in _schedules(problem, config):
         space, plans = _SPACES[schedule], []
         tiles = [(*tile, size // problem.dtype.itemsize) for tile, size in product(space.tiles, space.depth_bytes)]
-        for tile, warps, cluster in product(
-            [config.tile] if config.tile else tiles,
-            [config.warps] if config.warps else space.warps,
-            [config.cluster] if config.cluster else space.clusters,
-        ):
+        grids = [config.warps] if config.warps else space.warps
+        for tile, warps in product([config.tile] if config.tile else tiles, grids):
             try:
-                plans.append(_plan(problem, replace(config, schedule=schedule, tile=tile, warps=warps, cluster=cluster)))
+                plans.append(_plan(problem, replace(config, schedule=schedule, tile=tile, warps=warps)))
             except ValueError as error:
                 errors.append(error)
         if plans:
@@ -71,13 +64,12 @@ def select(problem: Problem, config: Config) -> Plan[Any]:
 
 def _schedules(problem: Problem, config: Config) -> list[Any]:
     """Those to try, in order."""
-    needs_persistent = config.cluster not in (None, 1) or config.blocks is not None
     if config.schedule == "tiled":
-        if needs_persistent:
-            raise ValueError("cluster and blocks are for the persistent schedule, not the tiled one")
+        if config.blocks:
+            raise ValueError("blocks is for the persistent schedule, not the tiled one")
         return ["tiled"]
     obstacle = _why_not_persistent(problem)
-    if config.schedule == "persistent" or needs_persistent:
+    if config.schedule == "persistent" or config.blocks:
         if obstacle:
             raise ValueError(f"the persistent schedule cannot serve this problem: {obstacle}")
         return ["persistent"]
@@ -98,8 +90,8 @@ def _why_not_persistent(problem: Problem) -> str | None:
 
 
 def _plan(problem: Problem, config: Config) -> Plan[Any]:
-    """For a configuration whose schedule, tile, warps and cluster are given."""
-    assert config.schedule and config.cluster
+    """For a configuration whose schedule, tile and warps are given."""
+    assert config.schedule
     options: dict[str, Any] = {name: getattr(config, name) for name in ("tile", "warps", "fast_accum")}
     options |= {n: getattr(problem, n) for n in ("target", "a_transposed", "b_transposed", "k_pack", "b_preshuffle")}
     emitter: Any
@@ -108,7 +100,7 @@ def _plan(problem: Problem, config: Config) -> Plan[Any]:
     else:
         emitter = WarpEmitter(problem.dtype, problem.accum, b_g2l_load=problem.b_g2l_load, **options)
     blocks = config.blocks or problem.target.processors
-    plan = Plan(problem, emitter, config.stages or 2, config.panel or _PANEL, config.cluster, blocks)
+    plan = Plan(problem, emitter, config.stages or 2, config.panel or _PANEL, blocks)
     if config.schedule == "persistent":
         _check_persistent(plan)
     spare = problem.target.shared_bytes - plan.shared_bytes
@@ -133,6 +125,3 @@ def _check_persistent(plan: Plan[WarpgroupEmitter]) -> None:
     for operand in (emitter._a, emitter._b):
         if not operand.order:
             emitter._swizzle(operand, (operand.shape[0], operand.shape[1]))
-    box_rows(emitter._b, plan.cluster)
-    if plan.blocks < plan.cluster:
-        raise ValueError(f"a cluster of {plan.cluster} needs as many blocks, not {plan.blocks}")

@@ -47,7 +47,8 @@ class Case:
 
     def program(self) -> Any:
         flags = self.a_transposed, self.b_transposed, self.k_pack, self.b_preshuffle, self.b_g2l_load
-        return tl_matmul(self.m, self.n, self.k, *self.dtypes, *flags, target=self.target, config=self.config)
+        dtype, out, accum = self.dtypes
+        return tl_matmul(self.m, self.n, self.k, dtype, out, accum, *flags, target=self.target, config=self.config)
 
     def operands(self, device: str = "cuda", *, whole: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """Random, signed [M, K] and [K, N] matrices: views of contiguous tensors, transposed as the flags say.

@@ -19,7 +19,7 @@ _ROUNDS = 16
 
 
 def race(entrants: Mapping[str, Sequence[Call]], rounds: int = _ROUNDS) -> dict[str, float]:
-    """The median microseconds of a call. Each entrant's calls are one CUDA graph, and the graphs take turns to go first."""
+    """The median microseconds of a call. Each entrant's calls are one CUDA graph, and they take turns to go first."""
     graphs = []
     for name, calls in entrants.items():
         calls[0]()
@@ -54,7 +54,9 @@ def peer(case: Case, a: torch.Tensor, c: torch.Tensor) -> tuple[str, Callable[[t
         return "torch._int_mm", lambda b: torch._int_mm(a, b, out=c)
     if dtype in (E4M3, E5M2):
         one, fast = torch.ones((), device=a.device), case.config.fast_accum
-        return "torch._scaled_mm", lambda b: torch._scaled_mm(a, b, one, one, out_dtype=c.dtype, use_fast_accum=fast, out=c)
+        return "torch._scaled_mm", lambda b: torch._scaled_mm(
+            a, b, one, one, out_dtype=c.dtype, use_fast_accum=fast, out=c
+        )
     if c.dtype != a.dtype:
         return "cuBLAS", lambda b: torch.mm(a, b, c.dtype, out=c)
     return "cuBLAS", lambda b: torch.mm(a, b, out=c)

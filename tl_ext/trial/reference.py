@@ -53,7 +53,7 @@ def compare(
     fast_accum: bool = False,
     exact: bool = False,
 ) -> Verdict:
-    """Compares `c` with a @ b. Integer sums, and those that the caller knows to be `exact`, may only be rounded once."""
+    """Compares `c` with a @ b. Integer sums, and those known to be `exact`, may only be rounded once."""
     share = 0 if exact else summation_error(dtype, accum, a.shape[1], fast_accum)
     b, step = b.double(), max(1, _CHUNK_ELEMENTS // max(b.shape))
     wrong, worst, first = 0, 0.0, None
@@ -62,7 +62,9 @@ def compare(
         expected = rows @ b
         if share:
             limits, summing = torch.finfo(c.dtype), share * (rows.abs() @ b.abs())
-            tiniest = max(torch.finfo(t).smallest_normal * torch.finfo(t).eps for t in (c.dtype, getattr(torch, accum.storage)))
+            tiniest = max(
+                torch.finfo(t).smallest_normal * torch.finfo(t).eps for t in (c.dtype, getattr(torch, accum.storage))
+            )
             bound = summing + limits.eps / 2 * (expected.abs() + summing) + tiniest
             errors = (got - expected).abs() / bound
             worst, outside = max(worst, errors.nan_to_num(torch.inf).max().item()), ~(errors <= 1)

@@ -50,7 +50,8 @@ def unshuffle_weight(
     shuffled = order.shape(n, k)
     if B.shape != shuffled:
         raise ValueError(
-            f"a {list(shape)} weight with is_transpose={is_transpose} shuffles to {list(shuffled)}, not to {list(B.shape)}"
+            f"a {list(shape)} weight with is_transpose={is_transpose} "
+            f"shuffles to {list(shuffled)}, not to {list(B.shape)}"
         )
     row, col = torch.arange(order.rows, device=B.device)[:, None], torch.arange(order.cols, device=B.device)
     blocks = B.detach().resolve_neg().view(_INTEGERS[B.itemsize]).flatten(2)[:, :, order.block(row=row, col=col)[0]]

@@ -1,0 +1,118 @@
+"""The command, the demo and the examples, as a user runs them."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from tl_ext.cli import main
+from tl_ext.cli.bench import show
+from tl_ext.cli.demo import demo
+from tl_ext.compiler import nvcc
+from tl_ext.trial.case import Case
+from tl_ext.trial.race import Timing
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+
+
+@pytest.fixture
+def command(capsys):
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(("emit", "text"), [("source", "__global__"), ("tir", "T.prim_func"), ("assembly", "mma.sync")])
+def test_dump(command, emit, text):
+    status, out, _ = command(f"dump --target sm_80 -m 64 -n 64 -k 64 --dtype int8 --preshuffle --emit {emit}")
+    assert status == 0
+    assert text in out
+    assert "TileLang:" not in out
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("dump --target sm_70", 2, "unsupported target 'sm_70'"),
+        ("dump --target sm_80 --dtype float32", 2, "tf32"),
+        ("run --target sm_80 -m 0", 2, "M must be from 1"),
+        ("bench -m 4", 2, "all of -m, -n and -k"),
+        pytest.param("dump", 1, "name a target", marks=without_gpu),
+        pytest.param("run --target sm_90a", 1, "no GPU found", marks=without_gpu),
+        pytest.param("bench", 1, "no GPU found", marks=without_gpu),
+    ],
+)
+def test_an_error_is_one_line(command, line, status, message):
+    code, out, err = command(line)
+    assert (code, out, err.count("\n")) == (status, "", 1)
+    assert message in err
+
+
+def test_doctor_fails_only_if_nothing_can_be_built(command, monkeypatch):
+    status, out, _ = command("doctor")
+    assert status == 0
+    assert "ok      nvcc" in out
+    monkeypatch.setattr(nvcc, "find_nvcc", lambda: None)
+    status, out, _ = command("doctor")
+    assert status == 1
+    assert "tilelang[nvcc]" in out
+
+
+def test_benchs_summary_leaves_out_what_the_peer_refuses(capsys):
+    timings = [Timing(10, "peer", 20, None), Timing(10, "peer", 5, None), Timing(10, "peer", None, "too small")]
+    show({Case(m, 64, 64, "int8"): timing for m, timing in enumerate(timings, 1)}, "a card")
+    out = capsys.readouterr().out
+    assert "geometric mean 1.000, minimum 0.500" in out
+    assert "cannot compute 3x64x64: too small" in out
+
+
+@without_gpu
+def test_the_demo_without_a_gpu(capsys):
+    demo()
+    out = capsys.readouterr().out
+    assert [text for text in ("__global__", "0 bytes spilled", "not run") if text not in out] == []
+
+
+@without_gpu
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_without_a_gpu(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
+    out = capsys.readouterr().out
+    assert "__global__" in out
+    assert "not run" in out
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("run -m 100 -n 200 -k 320 --dtype int8 --preshuffle", "equals torch exactly"),
+        ("bench -m 512 -n 512 -k 512 --dtype fp16", "Speed-up over cuBLAS"),
+    ],
+)
+def test_commands_on_a_gpu(command, line, text):
+    status, out, _ = command(line)
+    assert status == 0
+    assert text in out
+
+
+@pytest.mark.cuda
+def test_the_demo_on_a_gpu(capsys):
+    demo()
+    out = capsys.readouterr().out
+    assert "matches torch" in out
+    assert "cuBLAS takes" in out
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_on_a_gpu(path, capsys):
+    if "sm_90a" in path.read_text() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    runpy.run_path(str(path), run_name="__main__")
+    assert "equals torch's" in capsys.readouterr().out

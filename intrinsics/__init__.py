@@ -1,6 +1,13 @@
 """Tensor-core emitters, for people who write TileLang kernels. Only the names in `__all__` are public."""
 
+from .emit.matrix_core import MatrixCoreIntrinEmitter, MatrixCorePreshuffleIntrinEmitter, make_mfma_swizzle_layout
 from .emit.warp import WarpEmitter
 from .emit.warpgroup import WarpgroupEmitter
 
-__all__ = ["WarpEmitter", "WarpgroupEmitter"]
+__all__ = [
+    "MatrixCoreIntrinEmitter",
+    "MatrixCorePreshuffleIntrinEmitter",
+    "WarpEmitter",
+    "WarpgroupEmitter",
+    "make_mfma_swizzle_layout",
+]

@@ -7,9 +7,17 @@ import torch
 from .isa.targets import TARGETS, Target, target_for, target_named
 
 
-def has_gpu() -> bool:
-    """Whether torch sees an NVIDIA card. A ROCm build of torch calls its cards "cuda" too."""
-    return torch.version.hip is None and torch.cuda.is_available()
+def card(device: torch.device | None = None) -> str | None:
+    """The architecture of a GPU, or of the current one if there is any. A ROCm build of torch calls AMD's "cuda" too."""
+    if not torch.cuda.is_available():
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return str(properties.gcnArchName).split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+
+
+def can_run(target: Target) -> bool:
+    """Whether there is a current GPU, and it runs the target."""
+    return (current := card()) is not None and target.runs_on(current)
 
 
 def resolve_target(target: str | Target | None, device: torch.device | None = None) -> Target:
@@ -18,17 +26,16 @@ def resolve_target(target: str | Target | None, device: torch.device | None = No
         return target
     if target is not None:
         return target_named(target)
-    if not has_gpu():
-        raise RuntimeError(f"no NVIDIA GPU found, so name a target: one of {', '.join(TARGETS)}")
-    card = torch.cuda.get_device_properties(device)
-    found = target_for((card.major, card.minor))
+    name = card(device)
+    found = target_for(name) if name else None
     if found is None:
-        raise RuntimeError(f"{card.name} is sm_{card.major}{card.minor}, and tl-ext needs sm_80 or newer")
+        cause = f"the GPU is {name}, which tl-ext does not support" if name else "no GPU found"
+        raise RuntimeError(f"{cause}, so name a target: one of {', '.join(TARGETS)}")
     return found
 
 
 def as_installed(target: Target) -> Target:
     """The target with the SM count of the current GPU, if that is one of its kind."""
-    if has_gpu() and torch.cuda.get_device_capability() == target.capability:
+    if card() == target.card:
         return replace(target, processors=torch.cuda.get_device_properties(None).multi_processor_count)
     return target

@@ -3,9 +3,9 @@
 from itertools import combinations, product
 
 import pytest
-import torch
 
 from tl_ext import Config
+from tl_ext.intrinsics.device import can_run
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.trial.case import Case
 
@@ -21,7 +21,7 @@ NAMED = [(1, 1, 1), (64, 64, 24), ODD]
 
 
 def skip_unless_runs(target):
-    if not TARGETS[target].runs_on(torch.cuda.get_device_capability()):
+    if not can_run(TARGETS[target]):
         pytest.skip(f"this GPU does not run {target}")
 
 

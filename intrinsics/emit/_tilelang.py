@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 import tilelang.language as T
 from tilelang import tvm
 from tilelang.language.frame import get_let_value, has_let_value
+from tilelang.rocm.language import tvm_mfma as tvm_mfma
 from tvm.script.ir_builder import IRBuilder
 
 Buffer: TypeAlias = Any
 Expr: TypeAlias = Any
 
 _tir = tvm.tirx
+_TARGET_NOTE = "tl_ext.target."
 
 
 def call(name: str, *arguments: Expr) -> None:
@@ -75,6 +77,37 @@ def keep_threads_in_place() -> None:
     """
     with T.attr(0, "warp_specialize", 1):
         T.evaluate(0)
+
+
+def import_source(source: str) -> None:
+    """As `T.import_source`, which a kernel can call only once, and that call is the user's."""
+    with T.attr(0, "pragma_import_c", source):
+        T.evaluate(T.call_extern("handle", "(void)", 0))  # An empty body would be dropped, and the source with it.
+
+
+def note_target(name: str) -> None:
+    """Records in the kernel being built that it holds instructions of this target."""
+    T.sblock_attr({_TARGET_NOTE + name: 1})
+
+
+def noted_targets(program: Any) -> list[str]:
+    names: list[str] = []
+
+    def visit(node: Any) -> bool:
+        keys = map(str, node.annotations) if isinstance(node, _tir.SBlock) else ()
+        names.extend(key.removeprefix(_TARGET_NOTE) for key in keys if key.startswith(_TARGET_NOTE))
+        return isinstance(node, _tir.Stmt)
+
+    _tir.stmt_functor.pre_order_visit(program.body, visit)
+    return names
+
+
+def enclosing_architecture(target: object = None) -> str | None:
+    """The name in a TVM target, or in the one that encloses this call."""
+    target = target or tvm.target.Target.current(allow_none=True)
+    if not isinstance(target, tvm.target.Target):
+        return None
+    return str(target.attrs.get("mcpu") or target.attrs.get("arch") or target.kind.name)
 
 
 def active_warps(warp_size: int) -> list[int]:

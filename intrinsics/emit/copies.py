@@ -1,6 +1,8 @@
 """Copies between memory and a warp's registers, and between tiles."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
 
 import tilelang.language as T
@@ -13,7 +15,8 @@ from .view import View
 Locate = Callable[[Expr, Expr], Sequence[Expr]]
 """From the (row, col) of a fragment to an element of a view."""
 
-_CP_ASYNC_MIN_BYTES = 4
+MOST_UNROLLED = 16
+"""Turns of a tile's copy. Only an unrolled one can keep its vectors in registers."""
 
 
 @T.macro
@@ -72,27 +75,62 @@ def _unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
 
 
 @T.macro
-def copy_tile(source: View, target: View, threads: int) -> None:
+def _store_vector(registers: Buffer, first: Expr, target: View, at: Sequence[Expr], width: int) -> None:
+    for v in T.vectorized(width):
+        target.buffer[target.index(at, v)] = registers[first + v]
+
+
+@dataclass(frozen=True, eq=False)
+class TileCopy:
     """Copies in the widest vectors that both tiles allow, with consecutive threads along the rows.
 
-    Past the source's edges it reads zeros, and past the target's it writes nothing. Into shared
-    memory it uses cp.async, which the caller must commit and wait for, unless the rows are so
-    ragged that a vector is under 4 bytes.
+    Past the source's edges it reads zeros, and past the target's it writes nothing.
     """
-    width = min(source.vector, target.vector)
-    vectors = prod(source.shape) // width
-    asynchronous = target.is_shared and width * source.itemsize >= _CP_ASYNC_MIN_BYTES
-    turns = -(-vectors // threads)
-    for turn in T.unroll(turns) if turns <= 16 else T.serial(turns):
-        vector = turn * threads + T.get_thread_binding() % threads
-        at = _unravel(vector * width, source.shape)
-        if vector < vectors:
-            if asynchronous:
-                T.ptx_cp_async(
-                    target.pointer(at, "w", width), source.pointer(at, "r", width), width, source.contains(at)
-                )
-            elif target.contains(at):
-                values = T.alloc_local((width,), source.dtype)
-                _load_vector(values, 0, source, at, width)
-                for v in T.vectorized(width):
-                    target.buffer[target.index(at, v)] = values[v]
+
+    source: View
+    target: View
+    threads: int
+
+    @cached_property
+    def width(self) -> int:
+        return min(self.source.vector, self.target.vector)
+
+    @property
+    def turns(self) -> int:
+        return -(-prod(self.source.shape) // (self.width * self.threads))
+
+    def run(self) -> None:
+        _each_vector(self, partial(_copy_vector, self))
+
+    def start(self) -> None:
+        """By cp.async, which the caller must commit and wait for."""
+
+        def start_vector(turn: Expr, at: Sequence[Expr]) -> Expr:
+            pointers = self.target.pointer(at, "w", self.width), self.source.pointer(at, "r", self.width)
+            return T.ptx_cp_async(*pointers, self.width, self.source.contains(at))
+
+        _each_vector(self, start_vector)
+
+    def load(self, registers: Buffer) -> None:
+        """The first half of a copy through `turns * width` registers of each thread, into a shared tile."""
+        _each_vector(self, lambda turn, at: _load_vector(registers, turn * self.width, self.source, at, self.width))
+
+    def store(self, registers: Buffer) -> None:
+        """The second half."""
+        _each_vector(self, lambda turn, at: _store_vector(registers, turn * self.width, self.target, at, self.width))
+
+
+@T.macro
+def _each_vector(copy: TileCopy, move: Callable[[Expr, Sequence[Expr]], object]) -> None:
+    for turn in T.unroll(copy.turns) if copy.turns <= MOST_UNROLLED else T.serial(copy.turns):
+        first = (turn * copy.threads + T.get_thread_binding() % copy.threads) * copy.width
+        if first < prod(copy.source.shape):
+            move(turn, _unravel(first, copy.source.shape))
+
+
+@T.macro
+def _copy_vector(copy: TileCopy, turn: Expr, at: Sequence[Expr]) -> None:
+    if copy.target.contains(at):
+        values = T.alloc_local((copy.width,), copy.source.dtype)
+        _load_vector(values, 0, copy.source, at, copy.width)
+        _store_vector(values, 0, copy.target, at, copy.width)

@@ -8,25 +8,30 @@ from typing import ClassVar
 import tilelang.language as T
 
 from ..device import resolve_target
-from ..isa import find_mma
-from ..isa.dtypes import as_dtype
+from ..isa import find_mma, mmas_on
+from ..isa.dtypes import FP32, as_dtype
 from ..isa.rows import Mma, Unit
 from ..isa.targets import Target
 from ..layout.bits import power_of_two_in
 from ..layout.partition import Partition
-from ..layout.preshuffle import Preshuffle, preshuffle
+from ..layout.preshuffle import Preshuffle, swizzled_blocks
 from ..layout.swizzle import Swizzle
-from ._tilelang import Buffer, active_warps, keep_threads_in_place, unpack
+from ._tilelang import Buffer, active_warps, keep_threads_in_place, note_target, unpack
 from .epilogue import Epilogue, Transform
 from .operand import Operand, tile_layout
 from .view import View
 
 
-def weight_order(target: Target, dtype: object, is_transpose: bool) -> Preshuffle:
-    """The order in which the emitters read a preshuffled B."""
-    row = find_mma(target, "warp", as_dtype(dtype))
+def weight_order(target: Target, dtype: object, k_pack: int, is_transpose: bool) -> Preshuffle:
+    """The order in which the emitters read a preshuffled B, whichever instruction they use."""
+    # tf32 and float32 weights are the same tensors, so they share the first one's order.
+    wanted = as_dtype(dtype)
+    alike = (row for row in mmas_on(target, "warp") if row.dtype.storage == wanted.storage)
+    row = min(alike, key=lambda row: row.dtype is FP32, default=None) or find_mma(target, "warp", wanted)
     assert row.b is not None
-    return preshuffle(row.b, row.dtype.itemsize, target.banks, is_transpose)
+    if target.is_amd:
+        return Preshuffle(row.shape[1], row.shape[2] * k_pack, is_transpose)
+    return swizzled_blocks(row.b, row.dtype.itemsize, target.banks, is_transpose)
 
 
 def positive_ints(values: object, count: int, name: str) -> tuple[int, ...]:
@@ -41,9 +46,10 @@ class Emitter(ABC):
     """Multiplies a block's `tile` of (M, N, K), shared among a grid of (M, N) `warps`.
 
     A is [M, K], or [K, M] if `a_transposed`. B is [N, K] if `b_transposed`, else [K, N]; with
-    `b_preshuffle` it is what `shuffle_weight` makes of that. A step covers `k_pack` instructions
-    along K. `instruction` picks a table row by name. `fast_accum` leaves fp8 sums in the tensor
-    cores' short accumulator, where they are otherwise promoted to fp32 as they go.
+    `b_preshuffle` it is what `shuffle_weight` makes of that. A step covers at least `k_pack`
+    instructions along K. `instruction` picks a table row by name, and B's dtype with it.
+    `fast_accum` leaves fp8 sums in NVIDIA's short accumulator, where they are otherwise promoted
+    to fp32 as they go.
     """
 
     _unit: ClassVar[Unit]
@@ -59,7 +65,7 @@ class Emitter(ABC):
         a_transposed: bool = False,
         b_transposed: bool = True,
         k_pack: int = 1,
-        b_preshuffle: bool = False,
+        b_preshuffle: bool | Preshuffle = False,
         instruction: str | None = None,
         fast_accum: bool = False,
     ) -> None:
@@ -71,12 +77,15 @@ class Emitter(ABC):
         self._row: Mma = find_mma(self._target, self._unit, as_dtype(in_dtype), as_dtype(accum_dtype), instruction)
         self._promotes = self._row.truncates and not fast_accum
         self._pack = k_pack
-        order = weight_order(self._target, in_dtype, b_transposed) if b_preshuffle else None
+        order = b_preshuffle if isinstance(b_preshuffle, Preshuffle) else None
+        if b_preshuffle and not order:
+            order = weight_order(self._target, self._row.b_dtype, k_pack, b_transposed)
         self._a = Operand("A", self._row.dtype, m, k, not a_transposed)
-        self._b = Operand("B", self._row.dtype, n, k, b_transposed or b_preshuffle, order)
+        self._b = Operand("B", self._row.b_dtype, n, k, order.k_major if order else b_transposed, order)
         self._partition = self._partitioned()
         self._require(k % self._step == 0, f"K must be a multiple of {self._step} with k_pack={k_pack}")
         if order:
+            self._require(n % order.rows == 0, f"N must be a multiple of {order.rows}, a preshuffled block's height")
             self._require(k % order.cols == 0, f"K must be a multiple of {order.cols}, a preshuffled block's width")
 
     @property
@@ -130,6 +139,12 @@ class Emitter(ABC):
         """The elements of K in a step."""
         return self._row.shape[2] * self._pack
 
+    @property
+    def _swaps(self) -> bool:
+        """Whether B is the instruction's first operand. Then a lane's sums run along N, as stores want them."""
+        row = self._row
+        return row.c.bases["reg"][0] == (1, 0) and row.dtype is row.b_dtype
+
     @abstractmethod
     def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
         """For a buffer whose last two axes are `shape`."""
@@ -141,10 +156,10 @@ class Emitter(ABC):
         whole = parts[0]
         shape = tuple(map(int, whole.shape))
         operand.view(whole[(0,) * len(shape)])
-        return tile_layout(shape, None if operand.order else self._swizzle(operand, (shape[-2], shape[-1])))
+        return tile_layout(shape, None if operand.is_swizzled else self._swizzle(operand, (shape[-2], shape[-1])))
 
     def _partitioned(self) -> Partition:
-        atom, target = self._row.c, self._target
+        atom, target = self._row.c.transpose() if self._swaps else self._row.c, self._target
         together = atom.size("warp")
         self._require(
             self.warps[0] % together == 0,
@@ -168,6 +183,10 @@ class Emitter(ABC):
 
     def _check_acc(self, acc: Buffer) -> None:
         self._check_registers(acc, "the accumulator", "alloc_acc", self._partition.shape, self._row.accum.storage)
+        self._check_threads()
+
+    def _check_threads(self) -> None:
+        note_target(self._target.name)
         size = self._target.warp_size
         if (warps := active_warps(size)) != list(range(self.threads // size)):
             here = f"threads {warps[0] * size} to {(warps[-1] + 1) * size - 1}" if warps else "no whole warp"

@@ -15,7 +15,8 @@ from ..layout.partition import Partition
 from ..layout.swizzle import panel_width, row_major_copy, solve
 from . import tma
 from ._tilelang import Buffer, Expr, named, parameter_count
-from .copies import copy_tile, store_fragment
+from .copies import TileCopy, store_fragment
+from .instruction import sync_warp
 from .operand import tile_layout
 from .view import View
 
@@ -27,10 +28,11 @@ class Epilogue:
 
     It goes a piece at a time: one instruction high, and up to a line of the banks wide. A piece for
     global memory passes through the warp's own shared slot, from which it leaves in whole rows.
+    Without `staged`, which is for targets that have no stmatrix, it takes no shared memory.
     """
 
-    def __init__(self, partition: Partition, target: Target, itemsize: int) -> None:
-        self.partition, self.target, self.itemsize = partition, target, itemsize
+    def __init__(self, partition: Partition, target: Target, itemsize: int, *, staged: bool = True) -> None:
+        self.partition, self.target, self.itemsize, self.staged = partition, target, itemsize, staged
         atom = partition.warp_atom
         width = panel_width(partition.unit_shape[1], itemsize, target.banks)
         self.piece = atom.tile(width // atom.shape[1], along="col", by="reg")
@@ -51,8 +53,8 @@ class Epilogue:
 
     def store(self, acc: Buffer, out: View, transform: Transform | None = None) -> None:
         """Call `drain` before the block ends or reuses its shared memory."""
-        if out.is_shared:
-            send = partial(_to_shared, out, self._moves(out.vector))
+        if out.is_shared or not self.staged:
+            send = partial(_directly, out, self._moves(out.vector))
         else:
             moves = self._moves(VECTOR_BYTES // self.itemsize)
             if self._has_tma and tma.addressable(out):
@@ -61,8 +63,8 @@ class Epilogue:
                 staging = self._staging(out, Access(tuple(rows(8)), VECTOR_BYTES))
                 send = partial(_by_tma, self, box, staging, moves)
             else:
-                reader = row_major_copy(self.piece.shape[1], self.itemsize, self.partition.lanes)
-                staging = self._staging(out, moves.access(self.itemsize), reader)
+                reader = row_major_copy(self.piece.shape[1], self.itemsize, self.partition.lanes, writes=False)
+                staging = self._staging(out, moves.access(self.itemsize, writes=True), reader)
                 send = partial(_by_vectors, self, out, staging, moves)
         _store(self, acc, out, _with_position(transform), send)
 
@@ -112,7 +114,8 @@ def _store(epilogue: Epilogue, acc: Buffer, out: View, transform: Transform, sen
     for piece in T.unroll(epilogue.pieces):
         for r in T.unroll(count):
             row, col = partition.element(thread, piece * count + r)
-            values[r] = T.cast(transform(acc[row, col], *out.index((row, col))[-2:]), values.dtype)
+            held = (row, col) if len(acc.shape) == 2 else (piece * count + r,)  # A fragment, or a plain local array.
+            values[r] = T.cast(transform(acc[held], *out.index((row, col))[-2:]), values.dtype)
         if narrows:
             for pair in T.unroll(count // 2):
                 for v in T.vectorized(2):
@@ -120,7 +123,7 @@ def _store(epilogue: Epilogue, acc: Buffer, out: View, transform: Transform, sen
         send(converted, piece, partition.warp_origin(thread, piece * count))
 
 
-def _to_shared(out: View, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]) -> None:
+def _directly(out: View, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]) -> None:
     store_fragment(values, out, lambda row, col: (at[0] + row, at[1] + col), moves)
 
 
@@ -137,7 +140,7 @@ def _by_tma(
     slot = epilogue.slot(staging, piece)
     T.tma_store_wait(epilogue.slots - 1)
     T.sync_warp()
-    _to_shared(slot, moves, values, piece, (0, 0))
+    _directly(slot, moves, values, piece, (0, 0))
     T.fence_proxy_async()
     T.sync_warp()
     if T.shuffle_elect(epilogue.partition.lanes):
@@ -155,7 +158,7 @@ def _by_vectors(
     at: tuple[Expr, Expr],
 ) -> None:
     slot = epilogue.slot(staging, piece)
-    T.sync_warp()
-    _to_shared(slot, moves, values, piece, (0, 0))
-    T.sync_warp()
-    copy_tile(slot, View(out.buffer, out.index(at), slot.shape), epilogue.partition.lanes)
+    sync_warp(epilogue.target)
+    _directly(slot, moves, values, piece, (0, 0))
+    sync_warp(epilogue.target)
+    TileCopy(slot, View(out.buffer, out.index(at), slot.shape), epilogue.partition.lanes).run()

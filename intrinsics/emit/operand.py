@@ -30,6 +30,11 @@ class Operand:
         return self.index(self.extent, self.depth)
 
     @property
+    def is_swizzled(self) -> bool:
+        """Whether the order itself is, so that a shared tile is a plain copy."""
+        return self.order is not None and self.order.swizzle is not None
+
+    @property
     def bytes(self) -> int:
         return self.extent * self.depth * self.dtype.itemsize
 

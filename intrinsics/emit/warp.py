@@ -1,17 +1,20 @@
 """The emitter for instructions that one warp runs on its registers."""
 
+from dataclasses import replace
 from functools import partial
+from math import gcd
 from typing import Any
 
 import tilelang.language as T
 
 from ..isa import matrix_copies
-from ..isa.rows import MatrixCopy, Mma
+from ..isa.rows import MatrixCopy
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import BitLayout, lane_map, power_of_two_in
 from ..layout.moves import Moves, plan
 from ..layout.preshuffle import contiguous_k
 from ..layout.swizzle import Swizzle, row_major_copy, solve
+from . import instruction
 from ._tilelang import Buffer, Expr, constant
 from .copies import load_fragment
 from .emitter import Emitter
@@ -24,19 +27,23 @@ class WarpEmitter(Emitter):
 
     `b_g2l_load` says that `ldmatrix_b` will read a preshuffled global tensor. A step then spans a
     whole block, and both operands take K in the order that makes each lane's part of it one load.
+    A target without ldmatrix always takes K so, in steps of 16 bytes a lane if the tile is that deep.
     """
 
     _unit = "warp"
 
     def __init__(self, in_dtype: object, accum_dtype: object, *, b_g2l_load: bool = False, **options: Any) -> None:
         super().__init__(in_dtype, accum_dtype, **options)
-        self._wide = b_g2l_load
-        if b_g2l_load:
-            if self._b.order is None:
-                raise ValueError(
-                    "b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers"
-                )
-            self._pack = max(self._pack, self._b.order.cols // self._row.shape[2])
+        if b_g2l_load and self._b.order is None:
+            raise ValueError("b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers")
+        self._wide = b_g2l_load or "ldmatrix" not in self._target.features
+        if self._wide:
+            filling = -(-VECTOR_BYTES // (self._atom(self._b).size("reg") * self._b.dtype.itemsize))
+            self._pack = max(self._pack, gcd(filling, self.tile[2] // self._row.shape[2]))
+
+    def alloc_acc(self) -> Buffer:
+        instruction.declare(self._row)
+        return super().alloc_acc()
 
     def alloc_a(self) -> Buffer:
         """Registers for one step of A."""
@@ -59,7 +66,7 @@ class WarpEmitter(Emitter):
         self._check_operand(self._a, a)
         self._check_operand(self._b, b)
         self._check_acc(acc)
-        _multiply(self, a, b, acc)
+        multiply_step(self, a, b, acc)
 
     def _alloc(self, operand: Operand) -> Buffer:
         return T.alloc_local((self._elements(operand),), operand.dtype.storage)
@@ -68,7 +75,7 @@ class WarpEmitter(Emitter):
         return 0 if operand is self._a else 1
 
     def _atom(self, operand: Operand) -> BitLayout:
-        atom = (self._row.a, self._row.b)[self._axis(operand)]
+        atom = (self._row.a, self._row.b)[self._axis(operand) ^ self._swaps]
         assert atom is not None
         return atom
 
@@ -94,15 +101,18 @@ class WarpEmitter(Emitter):
 
     def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
         itemsize = operand.dtype.itemsize
-        writer = row_major_copy(shape[1], itemsize, self._target.warp_size)
-        reader = self._moves(operand, VECTOR_BYTES // itemsize, shared=True).access(itemsize)
+        writer = row_major_copy(shape[1], itemsize, self._target.warp_size, writes=True)
+        reader = self._moves(operand, VECTOR_BYTES // itemsize, shared=True).access(itemsize, writes=False)
+        if operand.order:  # The swizzle is of one block. Further blocks count as lower rows.
+            lanes = [(row + col // shape[1] * shape[0], col % shape[1]) for row, col in reader.lanes]
+            reader = replace(reader, lanes=tuple(lanes))
         return solve(shape, itemsize, self._target.banks, (writer, reader))
 
     def _load(self, operand: Operand, registers: Buffer, tile: object, step: Expr) -> None:
         self._check_operand(operand, registers)
         if not 0 <= (constant(step) or 0) < self.k_steps:
             raise ValueError(f"the tile has {self.k_steps} steps, so there is no step {step}")
-        _load(self, operand, registers, operand.view(tile), step)
+        load_step(self, operand, registers, operand.view(tile), step)
 
     def _check_operand(self, operand: Operand, registers: Buffer) -> None:
         what, maker = f"the registers of {operand.name}", f"alloc_{operand.name.lower()}"
@@ -115,7 +125,7 @@ def _locate(operand: Operand, mn: Expr, k: Expr, row: Expr, col: Expr) -> tuple[
 
 
 @T.macro
-def _load(emitter: WarpEmitter, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
+def load_step(emitter: WarpEmitter, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
     fragment, moves = emitter._fragment(operand), emitter._moves(operand, tile.vector, tile.is_shared)
     start = emitter._partition.unit_origin(T.get_thread_binding())[emitter._axis(operand)]
     for part in T.unroll(emitter._elements(operand) // fragment.size("reg")):
@@ -123,25 +133,23 @@ def _load(emitter: WarpEmitter, operand: Operand, registers: Buffer, tile: View,
         load_fragment(registers, part * fragment.size("reg"), tile, locate, moves)
 
 
-def _mma(row: Mma, a: Buffer, a_at: Expr, b: Buffer, b_at: Expr, c: Buffer, c_at: Expr) -> Expr:
-    shape, dtype = "m{}n{}k{}".format(*row.shape), row.dtype.spelling
-    operands = a.data, a_at, b.data, b_at, c.data, c_at
-    return T.ptx_mma(row.accum.storage, shape, "row", "col", dtype, dtype, row.accum.spelling, *operands, T.bool(False))
+def _mma(emitter: WarpEmitter, a: Buffer, b: Buffer, i: Expr, j: Expr, p: Expr, into: instruction.Registers) -> Expr:
+    operands = (a, emitter._register(emitter._a, i, p)), (b, emitter._register(emitter._b, j, p))
+    return instruction.multiply(emitter._row, operands[emitter._swaps], operands[not emitter._swaps], into)
 
 
 @T.macro
-def _multiply(emitter: WarpEmitter, a: Buffer, b: Buffer, acc: Buffer) -> None:
+def multiply_step(emitter: WarpEmitter, a: Buffer, b: Buffer, acc: Buffer) -> None:
     row, partition = emitter._row, emitter._partition
-    a_at, b_at = partial(emitter._register, emitter._a), partial(emitter._register, emitter._b)
     for i in T.unroll(partition.repeats[0]):
         for j in T.unroll(partition.repeats[1]):
             if emitter._promotes:
                 short = T.alloc_local((row.c.size("reg"),), row.accum.storage)
                 T.clear(short)
                 for p in T.unroll(emitter._pack):
-                    _mma(row, a, a_at(i, p), b, b_at(j, p), short, 0)
+                    _mma(emitter, a, b, i, j, p, (short, 0))
                 for r in T.unroll(row.c.size("reg")):
                     acc[partition.element(T.get_thread_binding(), partition.register(i, j) + r)] += short[r]
             else:
                 for p in T.unroll(emitter._pack):
-                    _mma(row, a, a_at(i, p), b, b_at(j, p), acc, partition.register(i, j))
+                    _mma(emitter, a, b, i, j, p, (acc, partition.register(i, j)))

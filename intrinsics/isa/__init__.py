@@ -1,38 +1,59 @@
 """Instruction rows and target limits, and how to look them up. No TileLang here."""
 
-from . import nvidia
-from .dtypes import FP32, DType
+from . import amd, nvidia
+from .dtypes import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP32, DType
 from .rows import MatrixCopy, Mma, Unit
 from .targets import TARGETS, Target
 
-MMAS = nvidia.MMAS
+MMAS = nvidia.MMAS + amd.MMAS
 COPIES = nvidia.COPIES
+
+FLOAT32_REFUSAL = (
+    "most tensor cores do not multiply float32 at full precision; "
+    'ask for "tf32" to multiply float32 tensors with 10 bits of their mantissas'
+)
+_TO_FNUZ = "convert with (x.float() / 2).to(torch.{}), and double its scale"
+_FROM_FNUZ = "convert with x.float().to(torch.{})"
+_OTHER_FP8 = {
+    E4M3: (E4M3FNUZ, _TO_FNUZ),
+    E5M2: (E5M2FNUZ, _TO_FNUZ),
+    E4M3FNUZ: (E4M3, _FROM_FNUZ),
+    E5M2FNUZ: (E5M2, _FROM_FNUZ),
+}
+
+
+def mmas_on(target: Target, unit: Unit) -> list[Mma]:
+    return [row for row in MMAS if row.unit == unit and row.exists_on(target)]
 
 
 def find_mma(target: Target, unit: Unit, dtype: DType, accum: DType | None = None, name: str | None = None) -> Mma:
-    """The first row that fits, or an error that says what would."""
-    if dtype is FP32:
-        raise ValueError(
-            "tensor cores do not multiply float32 at full precision; "
-            'ask for "tf32" to multiply float32 tensors with 10 bits of their mantissas'
-        )
-    of_unit = [row for row in MMAS if row.unit == unit]
-    here = [row for row in of_unit if row.exists_on(target)]
-    found = [row for row in here if row.dtype is dtype]
+    """The first row that fits, or an error that says what would. A row whose B has another dtype must be named."""
+    found = [row for row in mmas_on(target, unit) if row.dtype is dtype and (name or row.b_dtype is dtype)]
     if not found:
-        others = [t.name for t in TARGETS.values() if any(r.dtype is dtype and r.exists_on(t) for r in of_unit)]
-        remedies = [f"it has {', '.join(dict.fromkeys(str(row.dtype) for row in here))}"] if here else []
-        remedies += [f"targets that have one: {', '.join(others)}"] if others else []
-        raise ValueError("; ".join([f"{target} has no {unit}-level instruction for {dtype}", *remedies]))
+        raise ValueError(FLOAT32_REFUSAL if dtype is FP32 else _no_instruction(target, unit, dtype))
     summing = [row for row in found if accum in (None, row.accum)]
     if not summing:
-        raise ValueError(f"{dtype} accumulates in {' or '.join(str(row.accum) for row in found)}, not in {accum}")
+        accums = " or ".join(dict.fromkeys(str(row.accum) for row in found))
+        raise ValueError(f"on {target}, {dtype} accumulates in {accums}, not in {accum}")
     named = [row for row in summing if name in (None, row.name)]
     if not named:
-        raise ValueError(
-            f"no instruction {name!r} for these dtypes on {target}; use {' or '.join(r.name for r in summing)}"
-        )
+        names = " or ".join(row.name for row in summing)
+        raise ValueError(f"no instruction {name!r} for these dtypes on {target}; use {names}")
     return named[0]
+
+
+def _no_instruction(target: Target, unit: Unit, dtype: DType) -> str:
+    here = dict.fromkeys(row.dtype for row in mmas_on(target, unit))
+    others = [t.name for t in TARGETS.values() if any(row.dtype is dtype for row in mmas_on(t, unit))]
+    other, conversion = _OTHER_FP8.get(dtype, (None, ""))
+    parts = [f"{target} has no {unit}-level instruction for {dtype}"]
+    if other in here:
+        parts.append(f"it computes in {other}: {conversion.format(other)}")
+    elif here:
+        parts.append(f"it has {', '.join(map(str, here))}")
+    if others:
+        parts.append(f"targets that have one: {', '.join(others)}")
+    return "; ".join(parts)
 
 
 def matrix_copies(target: Target, *, stores: bool) -> tuple[MatrixCopy, ...]:

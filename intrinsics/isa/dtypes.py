@@ -24,8 +24,11 @@ INT8 = DType("int8", "int8", "int8", 1)
 INT32 = DType("int32", "int32", "int32", 4)
 E4M3 = DType("float8_e4m3fn", "float8_e4m3fn", "e4m3", 1)
 E5M2 = DType("float8_e5m2", "float8_e5m2", "e5m2", 1)
+E4M3FNUZ = DType("float8_e4m3fnuz", "float8_e4m3fnuz", "e4m3fnuz", 1)
+E5M2FNUZ = DType("float8_e5m2fnuz", "float8_e5m2fnuz", "e5m2fnuz", 1)
+FP8 = E4M3, E5M2, E4M3FNUZ, E5M2FNUZ
 
-_ALL = (FP16, BF16, FP32, TF32, INT8, INT32, E4M3, E5M2)
+_ALL = (FP16, BF16, FP32, TF32, INT8, INT32, *FP8)
 _BY_NAME = {name: dtype for dtype in _ALL for name in (dtype.name, dtype.spelling)} | {
     "f16": FP16,
     "half": FP16,

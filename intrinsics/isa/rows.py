@@ -41,10 +41,15 @@ class Mma(Row):
     unit: Unit
     shape: tuple[int, int, int]
     dtype: DType
+    b_dtype: DType
     accum: DType
     a: BitLayout | None
     b: BitLayout | None
     c: BitLayout
+    builtin: str = ""
+    """AMD's name for it in clang, after `__builtin_amdgcn_`."""
+    c_stride: int = 1
+    """2 where each 16-bit sum has a whole register."""
     widths: tuple[int, ...] = ()
     transposes: bool = False
     """Whether it can read shared operands whose K is not contiguous."""
@@ -53,8 +58,8 @@ class Mma(Row):
 
     def __post_init__(self) -> None:
         m, n, k = self.shape
-        maps = ("A", self.a, (m, k), self.dtype), ("B", self.b, (n, k), self.dtype), ("C", self.c, (m, n), self.accum)
-        for what, layout, shape, dtype in maps:
+        inputs = ("A", self.a, (m, k), self.dtype), ("B", self.b, (n, k), self.b_dtype)
+        for what, layout, shape, dtype in (*inputs, ("C", self.c, (m, n), self.accum)):
             if layout is None:
                 if self.unit == "warp":
                     raise ValueError(f"{self.name}: a warp's instruction needs a map of {what}")

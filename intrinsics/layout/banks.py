@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .bits import Point, rank
+from .bits import Point, lane_map, powers, rank
 
 VECTOR_BYTES = 16
 """The widest load or store of one lane. Swizzles move pieces of this size whole."""
+_BANK_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -15,26 +16,35 @@ class Access:
 
     lanes: tuple[Point, ...]
     size: int
+    writes: bool = False
 
 
 @dataclass(frozen=True)
 class Banks:
-    """Shared memory serves one word of `width` bytes from each of `count` banks in a pass."""
+    """Shared memory serves one word from each of `count` banks in a pass, to as many consecutive lanes as fill it."""
 
     count: int
-    width: int
+    wide_read: tuple[int, ...] = ()
+    """Where 16-byte reads group the lanes otherwise: those in lane 0's pass are the XORs of these."""
+    write_count: int | None = None
+    """Where a write sees fewer banks."""
 
     @property
     def line(self) -> int:
-        """The bytes that one pass can move."""
-        return self.count * self.width
+        """The bytes that one pass can read."""
+        return self.count * _BANK_BYTES
 
-    def served_together(self, access: Access) -> tuple[Point, ...]:
-        """The bases of the lanes that share a pass: as many consecutive ones as fill a line."""
-        lanes = self.line // max(access.size, self.width)
-        return access.lanes[: lanes.bit_length() - 1]
+    def served_together(self, access: Access) -> list[Point]:
+        """Bases for the places of the lanes that share a pass."""
+        is_wide_read = access.size == VECTOR_BYTES and not access.writes
+        consecutive = powers(self._line(access) // max(access.size, _BANK_BYTES))
+        place = lane_map(lane=access.lanes)
+        return [place(lane=lane) for lane in (is_wide_read and self.wide_read) or consecutive]
 
-    def passes(self, offsets: Sequence[int], size: int) -> int:
+    def passes(self, offsets: Sequence[int], access: Access) -> int:
         """The passes that lanes served together need, given the byte offset of each of their bases. The best is 1."""
-        unit = max(size, self.width)
-        return 1 << rank([at // unit for at in offsets]) - rank([at % self.line // unit for at in offsets])
+        unit, line = max(access.size, _BANK_BYTES), self._line(access)
+        return 1 << rank([at // unit for at in offsets]) - rank([at % line // unit for at in offsets])
+
+    def _line(self, access: Access) -> int:
+        return self.write_count * _BANK_BYTES if access.writes and self.write_count else self.line

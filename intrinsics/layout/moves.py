@@ -46,8 +46,8 @@ class Moves(Generic[Copy]):
         in_place = takewhile(lambda pair: pair[1] == (1 << pair[0],), enumerate(self.registers.bases["element"]))
         return 1 << len(list(in_place))
 
-    def access(self, itemsize: int) -> Access:
-        return Access(self.address.bases["lane"], self.width * itemsize)
+    def access(self, itemsize: int, *, writes: bool) -> Access:
+        return Access(self.address.bases["lane"], self.width * itemsize, writes)
 
 
 def plan(fragment: BitLayout, itemsize: int, vector: int, instructions: Sequence[Copy] = ()) -> Moves[Copy]:

@@ -1,4 +1,4 @@
-"""The order of a preshuffled weight, derived from the instruction that multiplies it."""
+"""The orders of preshuffled weights, derived from the instruction that multiplies them."""
 
 from dataclasses import dataclass
 
@@ -9,35 +9,44 @@ from .swizzle import solve
 
 @dataclass(frozen=True)
 class Preshuffle:
-    """An [N, K] weight as a grid of blocks, each contiguous. `block` maps (row, col) to an offset in the block.
+    """A weight as a grid of contiguous blocks, each `rows` of N by `cols` of K.
 
-    The blocks run along K whichever way the weight came, so that every dtype reaches the fastest
-    instruction. A weight that came as [K, N] gets two more axes of extent 1: a square one shuffled
-    with the wrong `is_transpose` then has the wrong shape, not just the wrong bytes.
+    Without a `swizzle`, the grid and each block lie as the weight came: [N, K] if `is_transpose`,
+    else [K, N]. That is TileLang's convention for MFMA.
+
+    A `swizzle` maps (row, col) to an offset in the block. Such blocks run along K whichever way the
+    weight came, so that every dtype reaches the fastest instruction. A weight that came as [K, N]
+    then gets two more axes of extent 1: a square one shuffled with the wrong `is_transpose` has the
+    wrong shape, not just the wrong bytes.
     """
 
-    block: BitLayout
+    rows: int
+    cols: int
     is_transpose: bool
+    swizzle: BitLayout | None = None
 
     @property
-    def rows(self) -> int:
-        return self.block.size("row")
-
-    @property
-    def cols(self) -> int:
-        return self.block.size("col")
+    def k_major(self) -> bool:
+        return self.is_transpose or self.swizzle is not None
 
     def shape(self, n: int, k: int) -> tuple[int, ...]:
-        return -(-n // self.rows), -(-k // self.cols), *self._marker(1), self.rows * self.cols
+        block = (*self._marker(1), self.rows * self.cols) if self.swizzle else self._ordered(self.rows, self.cols)
+        return *self._ordered(-(-n // self.rows), -(-k // self.cols)), *block
 
     def index(self, n: Index, k: Index) -> tuple[Index, ...]:
-        return n // self.rows, k // self.cols, *self._marker(0), *self.block(row=n, col=k)
+        grid = self._ordered(n // self.rows, k // self.cols)
+        if self.swizzle:
+            return *grid, *self._marker(0), *self.swizzle(row=n, col=k)
+        return *grid, *self._ordered(n % self.rows, k % self.cols)
+
+    def _ordered(self, n: Index, k: Index) -> tuple[Index, Index]:
+        return (n, k) if self.k_major else (k, n)
 
     def _marker(self, value: int) -> tuple[int, ...]:
         return () if self.is_transpose else (value, value)
 
 
-def preshuffle(operand: BitLayout, itemsize: int, banks: Banks, is_transpose: bool) -> Preshuffle:
+def swizzled_blocks(operand: BitLayout, itemsize: int, banks: Banks, is_transpose: bool) -> Preshuffle:
     """One block holds 16 bytes for each lane of an instruction's B `operand`, so a warp takes it in one load.
 
     Its swizzle makes a plain copy of it in shared memory free of conflicts for readers that take
@@ -51,7 +60,7 @@ def preshuffle(operand: BitLayout, itemsize: int, banks: Banks, is_transpose: bo
         row=[(swizzle.offset(*point),) for point in rows(height)],
         col=[(swizzle.offset(*point),) for point in cols(width)],
     )
-    return Preshuffle(block, is_transpose)
+    return Preshuffle(height, width, is_transpose, block)
 
 
 def contiguous_k(operand: BitLayout, itemsize: int) -> BitLayout:

@@ -39,10 +39,10 @@ class Swizzle:
         """The offset before the XOR. This is what descriptors hold, since the hardware applies the XOR."""
         return (col // self.panel * self.shape[0] + row) * self.panel + col % self.panel
 
-    def passes(self, access: Access, banks: Banks) -> int:
-        """How many times slower than its best an access is."""
-        offsets = [self.offset(*point) * self.itemsize for point in banks.served_together(access)]
-        return banks.passes(offsets, access.size)
+    def passes(self, access: Access, banks: Banks, rows: int | None = None) -> int:
+        """How many times slower than its best an access is, counting only its lanes in the first `rows`."""
+        points = [point for point in banks.served_together(access) if rows is None or point[0] < rows]
+        return banks.passes([self.offset(*point) * self.itemsize for point in points], access)
 
 
 def panel_width(columns: int, itemsize: int, banks: Banks) -> int:
@@ -50,10 +50,10 @@ def panel_width(columns: int, itemsize: int, banks: Banks) -> int:
     return min(power_of_two_in(columns), banks.line // itemsize)
 
 
-def row_major_copy(columns: int, itemsize: int, lanes: int) -> Access:
+def row_major_copy(columns: int, itemsize: int, lanes: int, *, writes: bool) -> Access:
     """A warp that moves a tile in 16-byte vectors, with consecutive lanes along the rows."""
     along = cols(power_of_two_in(columns), VECTOR_BYTES // itemsize)
-    return Access(tuple([*along, *rows(lanes)][: lanes.bit_length() - 1]), VECTOR_BYTES)
+    return Access(tuple([*along, *rows(lanes)][: lanes.bit_length() - 1]), VECTOR_BYTES, writes)
 
 
 @cache
@@ -78,11 +78,8 @@ def solve(
         return Swizzle(shape, itemsize, pattern)
 
     def cost(masks: dict[int, int]) -> int:
-        candidate, total = swizzle(masks), 0
-        for access in accesses:
-            decided = tuple(point for point in banks.served_together(access) if point[0] < 2 * max(masks))
-            total += candidate.passes(Access(decided, access.size), banks)
-        return total
+        candidate = swizzle(masks)
+        return sum(candidate.passes(access, banks, rows=2 * max(masks)) for access in accesses)
 
     masks: dict[int, int] = {}
     if panel >= vector:

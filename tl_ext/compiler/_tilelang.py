@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,17 +10,33 @@ import tilelang
 import tilelang.language as T
 import torch
 from tilelang import tvm
-from tilelang.contrib import cc, nvcc
+from tilelang.contrib import nvcc, rocm
+from tilelang.env import TILELANG_TEMPLATE_PATH
 from tilelang.jit import _merge_func_compile_args
+from tilelang.rocm.backend import hip_compile_flags
 from tilelang.transform.pass_config import normalize_pass_configs
 
 from ..intrinsics.isa.targets import Target
 
 PrimFunc: TypeAlias = Any
 
+tir = tvm.tirx
+Analyzer = tvm.arith.Analyzer
+Range = tvm.ir.Range
+
 
 def is_prim_func(program: object) -> bool:
-    return isinstance(program, tvm.tirx.PrimFunc)
+    return isinstance(program, tir.PrimFunc)
+
+
+def torch_dtype(dtype: object) -> torch.dtype:
+    found: torch.dtype = T.dtype(dtype).as_torch()
+    return found
+
+
+def dtype_bytes(dtype: object) -> int:
+    """At least 1."""
+    return int(tvm.DataType(dtype).itemsize)
 
 
 @dataclass(frozen=True)
@@ -32,75 +49,89 @@ class Parameter:
     strides: tuple[int | str, ...] = ()
 
 
-def parameters(program: PrimFunc) -> list[Parameter]:
-    """Those that a caller passes: not the tensors that the program allocates and returns."""
+def parameters(program: PrimFunc) -> tuple[list[Parameter], list[Parameter]]:
+    """Those that a caller passes, and the tensors that the program allocates and returns."""
 
     def plain(values: Any) -> tuple[int | str, ...]:
-        return tuple(int(value) if isinstance(value, tvm.tirx.IntImm) else str(value) for value in values)
+        return tuple(int(value) if isinstance(value, tir.IntImm) else str(value) for value in values)
 
-    returned = {int(index) % len(program.params) for index in program.attrs.get("tilelang_out_idx", ())}
     found = []
-    for index, variable in enumerate(program.params):
+    for variable in program.params:
         buffer = program.buffer_map.get(variable)
-        if index in returned:
-            continue
         if buffer is None or tvm.DataType(buffer.dtype).bits < 8:  # TileLang checks packed tensors itself.
-            found.append(Parameter(variable.name, None, None))
+            found.append(Parameter(variable.name if buffer is None else buffer.name, None, None))
         else:
-            found.append(
-                Parameter(buffer.name, T.dtype(buffer.dtype).as_torch(), plain(buffer.shape), plain(buffer.strides))
-            )
-    return found
+            found.append(Parameter(buffer.name, torch_dtype(buffer.dtype), plain(buffer.shape), plain(buffer.strides)))
+    returned = [found[int(index)] for index in program.attrs.get("tilelang_out_idx", ())]
+    return [parameter for parameter in found if parameter not in returned], returned
 
 
-def _target(target: Target, card: tuple[int, int] | None = None) -> Any:
+@cache
+def _target(target: Target, card: str | None = None) -> Any:
     """The source is lowered for `target`, and built for the `card` if that is a newer one."""
-    code = {"code": ["sm_{}{}".format(*card)]} if card and card != target.capability else {}
+    if target.is_amd:
+        return tvm.target.Target({"kind": "hip", "mcpu": target.name, "thread_warp_size": target.warp_size})
+    code = {"code": [card]} if card and card != target.card else {}
     return tvm.target.Target({"kind": "cuda", "arch": target.name, **code})
 
 
 @dataclass(frozen=True)
 class Lowered:
     source: str
-    dynamic_shared_bytes: int
-    flags: tuple[str, ...]
-    """For nvcc."""
+    host: PrimFunc
+    kernels: dict[str, PrimFunc]
+    configs: dict[str, Any]
+    flags: list[str]
+    """The program's own, for the device compiler."""
+
+    @property
+    def dynamic_shared_bytes(self) -> int:
+        return max((int(kernel.attrs.get("dyn_shared_memory_buf", 0)) for kernel in self.kernels.values()), default=0)
 
 
 def lower(program: PrimFunc, target: Target) -> Lowered:
-    """Needs no GPU and no nvcc."""
+    """Needs no GPU and no compiler."""
     _, configs, flags = _merge_func_compile_args(program, None, None, None)
     configs, tvm_target = normalize_pass_configs(configs), _target(target)
     with tvm.transform.PassContext(opt_level=3, config=configs), tvm_target:
         artifact = tilelang.lower(program, target=tvm_target)
-    shared = [int(f.attrs.get("dyn_shared_memory_buf", 0)) for f in artifact.device_mod.functions.values()]
-    flags = [*(flags or ()), *map(str, _as_list(configs.get("tl.device_compile_flags")))]
-    if configs.get("tl.enable_fast_math"):
-        flags.append("--use_fast_math")
-    if (level := configs.get("tl.ptxas_register_usage_level")) is not None:
+    more = configs.get("tl.device_compile_flags") or ()
+    flags = [*(flags or ()), *([more] if isinstance(more, str) else more)]
+    (host,) = artifact.host_mod.functions.values()
+    kernels = {name.name_hint: kernel for name, kernel in artifact.device_mod.functions.items()}
+    return Lowered(artifact.kernel_source, host, kernels, dict(configs), list(map(str, flags)))
+
+
+def nvcc_options(lowered: Lowered) -> list[str]:
+    flags = lowered.flags + ["--use_fast_math"] * bool(lowered.configs.get("tl.enable_fast_math"))
+    if (level := lowered.configs.get("tl.ptxas_register_usage_level")) is not None:
         flags.append(f"--ptxas-options=--register-usage-level={int(level)}")
-    return Lowered(artifact.kernel_source, max(shared, default=0), tuple(nvcc.default_compile_options(flags)))
+    return list(nvcc.default_compile_options(flags))
 
 
-def _as_list(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str) else list(value or ())
+def hipcc_options(lowered: Lowered) -> list[str]:
+    return ["-std=c++17", f"-I{TILELANG_TEMPLATE_PATH}", *hip_compile_flags(lowered.flags)]
 
 
-def launcher(program: PrimFunc, target: Target, card: tuple[int, int]) -> Callable[..., Any]:
+def launcher(program: PrimFunc, target: Target, card: str) -> Callable[..., Any]:
     """Builds the program, or takes it from TileLang's disk cache."""
     kernel: Callable[..., Any] = tilelang.compile(program, target=_target(target, card), execution_backend="tvm_ffi")
     return kernel
 
 
-def find_nvcc() -> Path | None:
+def find_nvcc() -> str | None:
     """The one that TileLang builds with."""
+    return _found(nvcc.get_nvcc_compiler)
+
+
+def find_hipcc() -> str | None:
+    """Likewise."""
+    return _found(rocm.find_hipcc)
+
+
+def _found(find: Callable[[], str]) -> str | None:
     try:
-        path = Path(nvcc.get_nvcc_compiler())
+        path = find()
     except RuntimeError:
         return None
-    return path if path.is_file() else None
-
-
-def find_host_compiler() -> str | None:
-    compiler: str | None = cc.get_cplus_compiler()
-    return compiler
+    return path if Path(path).is_file() else None

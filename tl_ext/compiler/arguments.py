@@ -8,14 +8,17 @@ from ..intrinsics.layout.banks import VECTOR_BYTES
 from ._tilelang import Parameter
 from .program import Stamp
 
+Tensors = dict[str, torch.Tensor]
+Symbols = dict[str, int]
 
-def check(parameters: Sequence[Parameter], arguments: Sequence[object], stamp: Stamp) -> dict[str, torch.Tensor]:
-    """Checks all but the device, and gives the tensors by name."""
+
+def check(parameters: Sequence[Parameter], arguments: Sequence[object], stamp: Stamp) -> tuple[Tensors, Symbols]:
+    """Checks all but the device. Gives the tensors, and the values of their shapes' symbols, by name."""
     if len(arguments) != len(parameters):
         names = ", ".join(parameter.name for parameter in parameters)
         raise TypeError(f"the kernel takes {len(parameters)} arguments ({names}), not {len(arguments)}")
-    tensors: dict[str, torch.Tensor] = {}
-    symbols: dict[str, int] = {}
+    tensors: Tensors = {}
+    symbols: Symbols = {}
     for parameter, argument in zip(parameters, arguments, strict=True):
         if parameter.shape is not None:
             tensors[parameter.name] = _checked(parameter, argument, symbols, stamp.hints.get(parameter.name))
@@ -23,14 +26,15 @@ def check(parameters: Sequence[Parameter], arguments: Sequence[object], stamp: S
         for name, tensor in tensors.items():
             if name != stamp.output and _overlap(tensor, tensors[stamp.output]):
                 raise ValueError(f"{stamp.output} overlaps {name} in memory; give the output a tensor of its own")
-    return tensors
+    return tensors, symbols
 
 
-def gpu_of(tensors: dict[str, torch.Tensor]) -> torch.device | None:
+def gpu_of(tensors: Tensors) -> torch.device | None:
     """The one GPU that the tensors are on."""
     for name, tensor in tensors.items():
         if not tensor.is_cuda:
-            raise ValueError(f"{name} is on {tensor.device}, and the kernel takes GPU tensors; move it with .cuda()")
+            remedy = "move it with .cuda(), or call kernel.emulate"
+            raise ValueError(f"{name} is on {tensor.device}, and the kernel takes GPU tensors; {remedy}")
     devices = {tensor.device for tensor in tensors.values()}
     if len(devices) > 1:
         places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
@@ -38,7 +42,31 @@ def gpu_of(tensors: dict[str, torch.Tensor]) -> torch.device | None:
     return next(iter(devices), None)
 
 
-def _checked(parameter: Parameter, tensor: object, symbols: dict[str, int], hint: str | None) -> torch.Tensor:
+def require_on_cpu(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.is_cpu:
+            raise ValueError(f"{name} is on {tensor.device}, and emulate takes CPU tensors; move it with .cpu()")
+
+
+def scalars(parameters: Sequence[Parameter], arguments: Sequence[object]) -> dict[str, int | float]:
+    found = {}
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        if parameter.shape is None:
+            if not isinstance(argument, int | float):
+                raise TypeError(f"the emulator takes {parameter.name} only as a number, not as {type(argument).__name__}")
+            found[parameter.name] = argument
+    return found
+
+
+def kind_of(result: Parameter, symbols: Symbols) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and dtype of a tensor that the program returns."""
+    unknown = [size for size in result.shape or () if isinstance(size, str) and size not in symbols]
+    if unknown or result.shape is None or result.dtype is None:
+        raise RuntimeError(f"the emulator cannot allocate {result.name}; make it a parameter of the kernel")
+    return tuple(symbols[size] if isinstance(size, str) else size for size in result.shape), result.dtype
+
+
+def _checked(parameter: Parameter, tensor: object, symbols: Symbols, hint: str | None) -> torch.Tensor:
     name, shape = parameter.name, parameter.shape or ()
 
     def fits(wanted: int | str, actual: int) -> bool:

@@ -6,35 +6,43 @@ from typing import Any
 
 import torch
 
-from ..intrinsics.device import has_gpu, resolve_target
-from ..intrinsics.isa.targets import Target, target_named
-from . import _tilelang, arguments
+from ..intrinsics.device import card, resolve_target
+from ..intrinsics.isa.targets import Target
+from . import _tilelang, amdgcn, arguments, nvcc
 from ._tilelang import Lowered, PrimFunc
-from .nvcc import Assembly, Resources, assemble, require_toolchain
-from .program import stamp_of
+from .assembly import Assembly, Resources
+from .emulation import Emulation, poisoned
+from .program import stamp_of, targets_of
+from .toolchain import require_for_launch
 
 
 class Kernel:
     """A program built for a target. Call it with GPU tensors; all else about it needs no GPU."""
 
     def __init__(self, program: PrimFunc, target: Target) -> None:
-        self._program, self._target = program, target
-        self._stamp, self._parameters = stamp_of(program), _tilelang.parameters(program)
-        self._launchers: dict[tuple[int, int], Callable[..., Any]] = {}
+        self._program, self._target, self._stamp = program, target, stamp_of(program)
+        self._parameters, self._results = _tilelang.parameters(program)
+        self._launchers: dict[str | None, Callable[..., Any]] = {}
 
     def __call__(self, *values: object) -> Any:
         """Launches on the current stream of the tensors' GPU."""
-        device = arguments.gpu_of(arguments.check(self._parameters, values, self._stamp))
-        detached = (
-            value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value for value in values
-        )
-        return self._launcher(torch.cuda.get_device_capability(device))(*detached)
+        tensors, _ = arguments.check(self._parameters, values, self._stamp)
+        detached = (value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value for value in values)
+        return self._launcher(card(arguments.gpu_of(tensors)))(*detached)
+
+    def emulate(self, *values: object) -> Any:
+        """Runs the kernel's source on the CPU, with CPU tensors. If it finds a fault, it raises and changes none."""
+        tensors, symbols = arguments.check(self._parameters, values, self._stamp)
+        arguments.require_on_cpu(tensors)
+        results = {result.name: poisoned(*arguments.kind_of(result, symbols)) for result in self._results}
+        self._emulation.run(tensors | results, symbols | arguments.scalars(self._parameters, values))
+        return list(results.values()) if len(results) > 1 else next(iter(results.values()), None)
 
     def get_kernel_source(self) -> str:
         return self._lowered.source
 
     def get_assembly(self) -> str:
-        """The kernel's PTX."""
+        """PTX for NVIDIA, and machine instructions for AMD."""
         return self._assembly.text
 
     @property
@@ -47,37 +55,40 @@ class Kernel:
 
     @cached_property
     def _assembly(self) -> Assembly:
-        return assemble(self._lowered, self._target)
+        return (amdgcn if self._target.is_amd else nvcc).assemble(self._lowered, self._target)
 
-    def _launcher(self, card: tuple[int, int]) -> Callable[..., Any]:
-        if card not in self._launchers:
-            if not self._target.runs_on(card):
+    @cached_property
+    def _emulation(self) -> Emulation:
+        return Emulation(self._lowered, self._target)
+
+    def _launcher(self, gpu: str | None) -> Callable[..., Any]:
+        if gpu not in self._launchers:
+            if gpu is None or not self._target.runs_on(gpu):
                 raise RuntimeError(
-                    f"this kernel is for {self._target}, and the GPU is sm_{card[0]}{card[1]}; "
-                    "make it again with target=None"
+                    f"this kernel is for {self._target}, and the GPU is {gpu or 'missing'}; "
+                    "make it again with target=None, or call kernel.emulate on CPU tensors"
                 )
-            require_toolchain()
-            self._launchers[card] = _tilelang.launcher(self._program, self._target, card)
-        return self._launchers[card]
+            require_for_launch(self._target)
+            self._launchers[gpu] = _tilelang.launcher(self._program, self._target, gpu)
+        return self._launchers[gpu]
 
 
 def compile(program: PrimFunc, target: str | None = None) -> Kernel:
-    """Takes any PrimFunc. `target=None` is the one that the program was made for, or else the current GPU.
+    """Takes any PrimFunc. `target=None` is the one that its factory or emitters were given, or else the current GPU.
 
     It builds the binary now if the current GPU can run it. Otherwise it makes the source now, and
-    calls nvcc when asked for the assembly or the resources.
+    calls a compiler when asked for the assembly, the resources or an emulation.
     """
     if not _tilelang.is_prim_func(program):
         raise TypeError(f"compile takes a PrimFunc, such as tl_matmul's or one from @T.prim_func, not {program!r}")
-    made_for = stamp_of(program).target
-    chosen = resolve_target(made_for if target is None else target)
-    if made_for and not target_named(made_for).runs_on(chosen.capability):
-        raise ValueError(
-            f"the program was made for {made_for}, not for {chosen}; make it again with target={chosen.name!r}"
-        )
+    made_for = targets_of(program)
+    chosen = resolve_target(made_for[-1] if made_for and target is None else target)
+    for each in made_for:
+        if not each.runs_on(chosen.card):
+            raise ValueError(f"the program was made for {each}, not for {chosen}; make it again with target='{chosen}'")
     kernel = Kernel(program, chosen)
-    if has_gpu() and chosen.runs_on(card := torch.cuda.get_device_capability()):
-        kernel._launcher(card)
+    if (gpu := card()) and chosen.runs_on(gpu):
+        kernel._launcher(gpu)
     else:
         kernel.get_kernel_source()
     return kernel

@@ -54,13 +54,16 @@ def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float]:
     multiplying = m * n * depth / (_WGMMA_BYTES / 2) * max(1, _TENSOR_CORES / warps) + _BARRIER
     reading, registers = 0.0, emitter._partition.registers * problem.accum.itemsize / 4
     for operand, extent in zip((emitter._a, emitter._b), emitter._partition.unit_shape, strict=True):
-        gathered = not operand.k_major and operand.dtype.itemsize == 1  # A byte at a time, a register for each.
+        # Without a transposing load, it comes an element at a time, with a register for each.
+        gathered = not operand.k_major and (operand.dtype.itemsize == 1 or problem.target.is_amd)
         direct = problem.b_g2l_load and operand is emitter._b
         reading += warps * extent * depth * (4 if gathered or direct else 1)
         held = emitter._elements(operand) * (emitter.k_steps if direct else 1)
-        registers += held * (2 if gathered else operand.dtype.itemsize) / 4
-    if not problem.rows_are_aligned:  # Narrow copies, each with an address of its own.
+        registers += held * (max(2, operand.dtype.itemsize) if gathered else operand.dtype.itemsize) / 4
+    if problem.target.is_amd or not problem.rows_are_aligned:  # The next tile, or its narrow copies' addresses.
         registers += plan.stage_bytes / emitter.threads / 4
+    if emitter._promotes:  # Partial sums in flight.
+        registers += emitter._partition.registers / 4
     available = min(problem.target.thread_registers, problem.target.registers // emitter.threads)
     spills = registers + _SPARE_REGISTERS > available
     return multiplying * (10 if spills else 1), reading

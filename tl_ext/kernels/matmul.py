@@ -58,7 +58,7 @@ def tl_matmul(
     plan = select(problem, config or Config())
     program = persistent(plan) if isinstance(plan.emitter, WarpgroupEmitter) else tiled(plan)
     shuffle = f"shuffle_weight(B, k_pack={k_pack}, is_transpose={problem.b_transposed})"
-    return stamp(program, problem.target, output="C", hints={"B": f"pass {shuffle}"} if b_preshuffle else {})
+    return stamp(program, output="C", hints={"B": f"pass {shuffle}"} if b_preshuffle else {})
 
 
 def _integer(name: str, value: Any) -> int:

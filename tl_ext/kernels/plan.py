@@ -29,7 +29,7 @@ class Plan(Generic[E]):
     @property
     def raster(self) -> Raster:
         m, n, _ = self.emitter.tile
-        return Raster(-(-self.problem.m // m), -(-self.problem.n // n), self.panel)
+        return Raster(-(-self.problem.m // m), -(-self.problem.n // n), self.panel, self.problem.target.chiplets)
 
     @property
     def stage_bytes(self) -> int:
@@ -37,17 +37,23 @@ class Plan(Generic[E]):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.epilogue().shared_bytes + _BARRIERS_AND_PADDING
+        rings, staging = self.stages * self.stage_bytes, self.epilogue().shared_bytes
+        return rings + staging + _BARRIERS_AND_PADDING if self.is_persistent else max(rings, staging)
+
+    @property
+    def is_persistent(self) -> bool:
+        """Then the next tile's operands arrive during the epilogue, which needs shared memory of its own."""
+        return self.emitter._unit != "warp"
 
     def epilogue(self) -> Epilogue:
         return Epilogue(self.emitter._partition, self.problem.target, self.problem.out.itemsize)
 
     @property
     def pass_configs(self) -> dict[str, object]:
-        """The schedules place every barrier themselves, so TileLang must add none, and overlay no shared buffers."""
+        """The schedules place every barrier themselves, so TileLang must add none."""
         return {
             "tl.disable_warp_specialized": True,
             "tl.disable_thread_storage_sync": True,
-            "tl.disable_shared_memory_reuse": True,
+            "tl.disable_shared_memory_reuse": self.is_persistent,
             "tl.disable_safe_memory_legalize": True,
         }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from ..intrinsics.emit.emitter import weight_order
-from ..intrinsics.isa import find_mma
+from ..intrinsics.isa import FLOAT32_REFUSAL, find_mma
 from ..intrinsics.isa.dtypes import BF16, FP16, FP32, DType
 from ..intrinsics.isa.targets import Target
 from ..intrinsics.layout.banks import VECTOR_BYTES
@@ -37,6 +37,8 @@ class Problem:
             raise ValueError(f"k_pack must be 1 or 2, not {self.k_pack}")
         if self.b_g2l_load and not self.b_preshuffle:
             raise ValueError("b_g2l_load needs b_preshuffle=True, and a B from shuffle_weight")
+        if self.dtype is FP32:
+            raise ValueError(FLOAT32_REFUSAL)
         find_mma(self.target, "warp", self.dtype, self.accum)
         outputs = dict.fromkeys((self.accum, FP16, BF16, FP32))
         if self.out not in outputs:
@@ -51,7 +53,7 @@ class Problem:
     @property
     def b_shape(self) -> tuple[int, ...]:
         if self.b_preshuffle:
-            return weight_order(self.target, self.dtype, self.b_transposed).shape(self.n, self.k)
+            return weight_order(self.target, self.dtype, self.k_pack, self.b_transposed).shape(self.n, self.k)
         return (self.n, self.k) if self.b_transposed else (self.k, self.n)
 
     @property

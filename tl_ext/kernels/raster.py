@@ -14,13 +14,18 @@ class Raster:
     rows: int
     cols: int
     panel: int
+    chiplets: int = 1
+    """They take blocks in turn. Each gets one stretch of the walk, so that its L2 serves neighbouring tiles."""
 
     @property
     def count(self) -> int:
         return self.rows * self.cols
 
     def position(self, tile: Expr) -> tuple[Expr, Expr]:
-        """The row and column of tile number `tile`."""
+        """The row and column of block number `tile`."""
+        if self.chiplets > 1:
+            stretch, longer = divmod(self.count, self.chiplets)
+            tile = tile % self.chiplets * stretch + T.min(tile % self.chiplets, longer) + tile // self.chiplets
         panel = min(self.panel, self.rows)
         top, within = tile // (panel * self.cols) * panel, tile % (panel * self.cols)
         row, col = top + within % panel, within // panel

@@ -39,6 +39,8 @@ _SPACES = {
         most_stages=4,
     ),
 }
+# Loads wait in registers there, so a third stage would hide nothing more.
+_AMD_SPACE = replace(_SPACES["tiled"], tiles=[(256, 256), (256, 128), *_SPACES["tiled"].tiles], most_stages=2)
 _PANEL = 8
 _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
@@ -49,7 +51,7 @@ _MOST_BLOCKS = 2**31 - 1
 def select(problem: Problem, config: Config) -> Plan[Any]:
     errors: list[ValueError] = []
     for schedule in _schedules(problem, config):
-        space, plans = _SPACES[schedule], []
+        space, plans = _space(problem, schedule), []
         tiles = [(*tile, size // problem.dtype.itemsize) for tile, size in product(space.tiles, space.depth_bytes)]
         grids = [config.warps] if config.warps else space.warps
         for tile, warps in product([config.tile] if config.tile else tiles, grids):
@@ -60,6 +62,10 @@ def select(problem: Problem, config: Config) -> Plan[Any]:
         if plans:
             return min(plans, key=cycles)
     raise next((error for error in errors if "shared memory" in str(error)), errors[0])
+
+
+def _space(problem: Problem, schedule: str) -> _Space:
+    return _AMD_SPACE if problem.target.is_amd else _SPACES[schedule]
 
 
 def _schedules(problem: Problem, config: Config) -> list[Any]:
@@ -103,17 +109,18 @@ def _plan(problem: Problem, config: Config) -> Plan[Any]:
     plan = Plan(problem, emitter, config.stages or 2, config.panel or _PANEL, blocks)
     if config.schedule == "persistent":
         _check_persistent(plan)
-    spare = problem.target.shared_bytes - plan.shared_bytes
-    if spare < 0:
+    if plan.shared_bytes > problem.target.shared_bytes:
         raise ValueError(
             f"{plan.stages} stages of the tile {config.tile} need {plan.shared_bytes} bytes of shared memory, "
             f"and {problem.target} has {problem.target.shared_bytes}; take fewer stages or a smaller tile"
         )
-    if plan.raster.count > _MOST_BLOCKS:
-        raise ValueError(f"the output has more than {_MOST_BLOCKS} tiles of {config.tile}; take a larger tile")
+    most = _MOST_BLOCKS // (emitter.threads if problem.target.is_amd else 1)  # AMD counts a grid in threads.
+    if plan.raster.count > most:
+        raise ValueError(f"the output has more than {most} tiles of {config.tile}; take a larger tile")
     if config.stages:
         return plan
-    return replace(plan, stages=min(plan.stages + spare // plan.stage_bytes, _SPACES[config.schedule].most_stages))
+    deeper = (replace(plan, stages=stages) for stages in range(_space(problem, config.schedule).most_stages, 1, -1))
+    return next(plan for plan in deeper if plan.shared_bytes <= problem.target.shared_bytes)
 
 
 def _check_persistent(plan: Plan[WarpgroupEmitter]) -> None:

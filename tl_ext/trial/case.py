@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..intrinsics.isa.dtypes import BF16, E4M3, E5M2, FP32, INT8, INT32, TF32, DType, as_dtype
+from ..intrinsics.isa.dtypes import BF16, FP8, FP32, INT8, INT32, TF32, DType, as_dtype
 from ..kernels.config import Config
 from ..kernels.matmul import tl_matmul
 from ..weights.shuffle import shuffle_weight
 from .reference import Verdict, compare
 
-_DEFAULT_OUTPUTS = {INT8: INT32, TF32: FP32, E4M3: BF16, E5M2: BF16}
+_DEFAULT_OUTPUTS = {INT8: INT32, TF32: FP32} | dict.fromkeys(FP8, BF16)
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:

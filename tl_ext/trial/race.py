@@ -8,10 +8,12 @@ from statistics import median
 
 import torch
 
-from ..intrinsics.isa.dtypes import E4M3, E5M2, INT8
+from ..intrinsics.isa.dtypes import FP8, INT8
 from .case import Case
 
 Call = Callable[[], object]
+
+BLAS = "torch.mm" if torch.version.hip else "cuBLAS"
 
 _ROTATED_BYTES = 400_000_000
 _MOST_COPIES = 2048
@@ -52,14 +54,14 @@ def peer(case: Case, a: torch.Tensor, c: torch.Tensor) -> tuple[str, Callable[[t
     dtype = case.dtypes[0]
     if dtype is INT8:
         return "torch._int_mm", lambda b: torch._int_mm(a, b, out=c)
-    if dtype in (E4M3, E5M2):
+    if dtype in FP8:
         one, fast = torch.ones((), device=a.device), case.config.fast_accum
         return "torch._scaled_mm", lambda b: torch._scaled_mm(
             a, b, one, one, out_dtype=c.dtype, use_fast_accum=fast, out=c
         )
     if c.dtype != a.dtype:
-        return "cuBLAS", lambda b: torch.mm(a, b, c.dtype, out=c)
-    return "cuBLAS", lambda b: torch.mm(a, b, out=c)
+        return BLAS, lambda b: torch.mm(a, b, c.dtype, out=c)
+    return BLAS, lambda b: torch.mm(a, b, out=c)
 
 
 @contextmanager

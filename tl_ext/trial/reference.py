@@ -5,7 +5,7 @@ from math import ceil
 
 import torch
 
-from ..intrinsics.isa.dtypes import E4M3, E5M2, FP16, INT8, TF32, DType
+from ..intrinsics.isa.dtypes import BF16, E4M3, E5M2, FP16, INT8, TF32, DType
 
 _CHUNK_ELEMENTS = 2**26
 _FP8_PROMOTION = 128
@@ -33,8 +33,8 @@ def summation_error(dtype: DType, accum: DType, k: int, fast_accum: bool = False
     """The error of a sum of K products, as a share of the sum of their magnitudes."""
     if dtype is INT8:
         return 0
-    if accum is FP16:
-        return (ceil(k / 16) + 1) * 2**-10  # One unit in the last place for each instruction.
+    if accum in (FP16, BF16):
+        return (ceil(k / 16) + 1) * (2**-10 if accum is FP16 else 2**-7)  # One unit in the last place for each instruction.
     error = (k + 2) * 2**-23  # Tensor cores truncate, so each addend may lose a whole unit.
     if dtype is TF32:
         error += 2**-9  # Both factors are cut to 10 bits of mantissa.

@@ -5,38 +5,41 @@ from collections.abc import Sequence
 import torch
 
 from ..intrinsics.device import resolve_target
-from ..intrinsics.emit.emitter import weight_order
-from ..intrinsics.isa.dtypes import TF32
+from ..intrinsics.emit.emitter import positive_ints, weight_order
 from ..intrinsics.layout.preshuffle import Preshuffle
 
+Layout = tuple[int, int] | None
+
 # Elements move as integers, which every device can index and which keep each NaN's bits.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_IN_A_BLOCK = 2**16
 
 
 def shuffle_weight(
-    x: torch.Tensor, layout: None = None, k_pack: int = 1, is_transpose: bool = False, *, target: str | None = None
+    x: torch.Tensor, layout: Layout = None, k_pack: int = 1, is_transpose: bool = False, *, target: str | None = None
 ) -> torch.Tensor:
-    """A copy of a [K, N] weight, or of an [N, K] one if `is_transpose`, in the order that `tl_matmul` reads.
+    """A copy of a [K, N] weight, or of an [N, K] one if `is_transpose`, in blocks. It pads N and K with zeros.
 
-    It pads N and K with zeros to whole blocks. A float32 weight is shuffled for "tf32".
-    `target=None` is the weight's GPU, or else the current one.
+    `layout=None` is the order that `tl_matmul` reads on the target; `target=None` is the weight's
+    GPU, or else the current one. `layout=(R, IK)` needs no target: with E = IK * k_pack, it gives
+    [N/R, K/E, R, E], or [K/E, N/R, E, R] from a [K, N] weight.
     """
     order = _order(x, layout, k_pack, is_transpose, target)
     if x.dim() != 2:
         raise ValueError(f"a weight has 2 axes, not the shape {list(x.shape)}; is it shuffled already?")
-    weight = x.detach().resolve_neg().view(_INTEGERS[x.itemsize])
-    n, k = (weight := weight if is_transpose else weight.T).shape
+    weight = _as_integers(x if is_transpose else x.T)
+    n, k = weight.shape
     padded = torch.nn.functional.pad(weight, (0, -k % order.cols, 0, -n % order.rows))
-    shape = order.shape(n, k)
-    blocks = padded.reshape(shape[0], order.rows, shape[1], order.cols).transpose(1, 2)
-    row, col = order.block.invert()(offset=torch.arange(shape[-1], device=x.device))
-    return blocks[:, :, row, col].contiguous().view(shape).view(x.dtype)
+    shuffled = weight.new_empty(order.shape(n, k))
+    grid, places = _blocks(shuffled, order)
+    grid[places] = padded.reshape(grid.shape[0], order.rows, grid.shape[1], order.cols).transpose(1, 2)
+    return shuffled.view(x.dtype)
 
 
 def unshuffle_weight(
     B: torch.Tensor,
     shape: Sequence[int],
-    layout: None = None,
+    layout: Layout = None,
     k_pack: int = 1,
     is_transpose: bool = False,
     *,
@@ -47,26 +50,41 @@ def unshuffle_weight(
     if not isinstance(shape, Sequence) or len(shape) != 2 or not all(isinstance(s, int) and s >= 0 for s in shape):
         raise ValueError(f"shape must be the weight's two extents, not {shape!r}")
     n, k = shape if is_transpose else reversed(shape)
-    shuffled = order.shape(n, k)
-    if B.shape != shuffled:
+    if B.shape != order.shape(n, k):
         raise ValueError(
             f"a {list(shape)} weight with is_transpose={is_transpose} "
-            f"shuffles to {list(shuffled)}, not to {list(B.shape)}"
+            f"shuffles to {list(order.shape(n, k))}, not to {list(B.shape)}"
         )
-    row, col = torch.arange(order.rows, device=B.device)[:, None], torch.arange(order.cols, device=B.device)
-    blocks = B.detach().resolve_neg().view(_INTEGERS[B.itemsize]).flatten(2)[:, :, order.block(row=row, col=col)[0]]
-    weight = blocks.transpose(1, 2).reshape(shuffled[0] * order.rows, shuffled[1] * order.cols)[:n, :k]
+    grid, places = _blocks(_as_integers(B), order)
+    weight = grid[places].transpose(1, 2).reshape(grid.shape[0] * order.rows, grid.shape[1] * order.cols)[:n, :k]
     return (weight if is_transpose else weight.T).contiguous().view(B.dtype)
 
 
-def _order(x: torch.Tensor, layout: None, k_pack: int, is_transpose: bool, target: str | None) -> Preshuffle:
+def _as_integers(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().resolve_neg().view(_INTEGERS[x.itemsize])
+
+
+def _blocks(shuffled: torch.Tensor, order: Preshuffle) -> tuple[torch.Tensor, tuple[slice | torch.Tensor, ...]]:
+    """A view whose first axes count blocks along N and K, and the index that gives each block as [N, K]."""
+    row, col = (torch.arange(size, device=shuffled.device) for size in (order.rows, order.cols))
+    inside = order.index(row[:, None], col)[2:]
+    return shuffled if order.k_major else shuffled.transpose(0, 1), (slice(None), slice(None), *inside)
+
+
+def _order(x: torch.Tensor, layout: Layout, k_pack: int, is_transpose: bool, target: str | None) -> Preshuffle:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"a weight is a torch tensor, not {type(x).__name__}")
-    if layout is not None:
-        raise ValueError(f"layout must be None, the order that tl_matmul reads, not {layout!r}")
-    if k_pack not in (1, 2):
+    if x.is_complex():
+        raise TypeError(f"a weight is real, not {x.dtype}")
+    if type(k_pack) is not int or k_pack not in (1, 2):
         raise ValueError(f"k_pack must be 1 or 2, not {k_pack!r}")
     if is_transpose not in (True, False):
         raise TypeError(f"is_transpose must be True or False, not {is_transpose!r}")
-    chosen = resolve_target(target, x.device if x.is_cuda else None)
-    return weight_order(chosen, TF32 if x.dtype == torch.float32 else x.dtype, is_transpose)
+    if layout is None:
+        return weight_order(resolve_target(target, x.device if x.is_cuda else None), x.dtype, k_pack, is_transpose)
+    if target is not None:
+        resolve_target(target)
+    rows, depth = positive_ints(layout, 2, "layout")
+    if rows * depth > _MOST_IN_A_BLOCK:
+        raise ValueError(f"a layout may have {_MOST_IN_A_BLOCK} elements, and {layout} has {rows * depth}")
+    return Preshuffle(rows, depth * k_pack, is_transpose)

@@ -1,0 +1,40 @@
+"""Joins a lowered program to the emulator."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..emulator import build, job
+from ..emulator.translate import translate
+from ..intrinsics.isa.targets import Target
+from ._tilelang import Lowered
+from .launches import HostProgram, shared_parts
+from .toolchain import host_compiler
+
+
+class Emulation:
+    def __init__(self, lowered: Lowered, target: Target) -> None:
+        self._lowered, self._target = lowered, target
+        self._translation = translate(lowered.source, shared_parts(lowered))
+
+    def run(self, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> None:
+        """`values` are those of the scalar parameters and of the shapes' symbols."""
+        target = self._target
+        host = HostProgram(self._lowered, values, target.warp_size)
+        job.require_within_limit(sum(launch.work for launch in host.launches))
+        workspaces = {name: poisoned((count,), dtype) for name, (count, dtype) in host.workspaces.items()}
+        limits = {"warp_size": target.warp_size, "shared_limit": target.shared_bytes}
+        job.run(self._program, self._translation, host.launches, {**tensors, **workspaces}, **limits)
+
+    @cached_property
+    def _program(self) -> Path:
+        return build.executable(self._translation.text, self._target.name, host_compiler())
+
+
+def poisoned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor.untyped_storage().fill_(0xFF)
+    return tensor

@@ -1,0 +1,96 @@
+"""Runs a built program in a process of its own, on copies of the tensors, so that no fault can reach Python."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .translate import Translation
+
+_LIMIT_VARIABLE = "TL_EXT_EMULATION_LIMIT"
+_DEFAULT_LIMIT = 2**32
+_SECONDS, _SECONDS_FOR_THE_DEFAULT_LIMIT = 20, 1200
+"""After this much processor time, and the second's share for its work, a kernel counts as endless."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    """Dynamic."""
+    arguments: tuple[str | bytes, ...]
+    """A tensor's name, or a scalar's bytes."""
+    work: int
+    """Its multiply-adds and stores, at most."""
+
+
+def require_within_limit(work: int) -> None:
+    given = os.environ.get(_LIMIT_VARIABLE) or str(_DEFAULT_LIMIT)
+    if not given.isdecimal():
+        raise ValueError(f"{_LIMIT_VARIABLE} must be a whole number of multiply-adds, not {given!r}")
+    if work > int(given):
+        raise ValueError(
+            f"this is about {work:.2g} multiply-adds, and the emulator takes {int(given):.2g}; "
+            f"take a smaller shape, or set {_LIMIT_VARIABLE}={2 * work}"
+        )
+
+
+def run(
+    program: Path,
+    translation: Translation,
+    launches: Sequence[Launch],
+    tensors: Mapping[str, torch.Tensor],
+    *,
+    warp_size: int,
+    shared_limit: int,
+) -> None:
+    """The tensors change only if every launch ends well."""
+    spans = {name: _span(tensor) for name, tensor in tensors.items()}
+    files = _files(spans)
+    patience = _SECONDS + sum(launch.work for launch in launches) * _SECONDS_FOR_THE_DEFAULT_LIMIT // _DEFAULT_LIMIT
+    job: list[object] = [warp_size, patience, shared_limit, translation.sites, len(tensors)]
+    for name, tensor in tensors.items():
+        job += re.sub(r"\W", "_", name), files[name], len(spans[name]), tensor.itemsize
+    job.append(len(launches))
+    for launch in launches:
+        job += translation.kernels.index(launch.kernel), *launch.grid, *launch.block
+        job += launch.shared_bytes, len(launch.arguments)
+        for value in launch.arguments:
+            if isinstance(value, str):
+                job += "tensor", list(tensors).index(value)
+            else:
+                job += "bits", int.from_bytes(value, "little")
+    with tempfile.TemporaryDirectory(prefix="tl-ext-") as folder:
+        copies = {Path(folder, str(files[name])): span for name, span in spans.items()}
+        for path, span in copies.items():
+            path.write_bytes(span.numpy().data)
+        text = " ".join(map(str, job))
+        done = subprocess.run([program], input=text, cwd=folder, stderr=subprocess.PIPE, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(done.stderr.strip() or f"the emulation was ended by signal {-done.returncode}")
+        for path, span in copies.items():
+            if len(span) and not torch.equal(result := torch.from_file(str(path), size=len(span), dtype=torch.uint8), span):
+                span.copy_(result)
+
+
+def _span(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes from a tensor's first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)).view(torch.uint8)
+
+
+def _files(spans: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """A tensor that is passed twice gets one file."""
+    places = {name: (span.data_ptr(), span.data_ptr() + len(span)) for name, span in spans.items()}
+    for name, (start, end) in places.items():
+        for other, place in places.items():
+            if place != (start, end) and max(start, place[0]) < min(end, place[1]):
+                raise ValueError(f"the emulator cannot take {name} and {other}, which partly overlap; clone one")
+    return {name: list(places.values()).index(place) for name, place in places.items()}

@@ -1,0 +1,69 @@
+// What a kernel sees of the emulator.
+#pragma once
+
+#define TL_DEVICE inline __attribute__((always_inline))
+#include "floats.h"
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+extern int warpSize;
+
+namespace emu {
+
+// The declarations of arrays become these calls. Each `site` is one declaration.
+void* dynamic_shared(int site, const char* name, long offset, long bytes, int itemsize);
+void* static_shared(int site, const char* name, long bytes, int itemsize, int alignment);
+void* registers(int site, const char* name, long bytes, int itemsize);
+
+[[noreturn]] void unsupported(const char* what);
+
+// Barrier 0 is __syncthreads'. A count of 0 means the whole block.
+void barrier(int number, int count, bool wait = true);
+// Before an explicit return: the block's later barriers do not wait for this thread.
+void leave();
+// Lets the other warps run, for a thread that polls.
+void pause();
+
+// The lanes that an instruction waits for: those of a mask or, for AMD's, whichever reach it together.
+constexpr uint64_t converged = 0;
+void sync_warp(uint64_t mask);
+void shuffle(uint64_t mask, void* value, int bytes, int source);
+uint64_t ballot(uint64_t mask, bool vote);
+
+void copy_async(void* shared, const void* global, int bytes, bool inside);
+void commit_copies();
+void wait_copies(int pending);
+
+// ldmatrix or stmatrix.
+void move_matrices(const void* row, uint* words, int count, bool transposed, bool stores);
+
+enum class Type { f16, bf16, tf32, f32, f64, s8, u8, s32, e4m3, e5m2, e4m3fnuz, e5m2fnuz };
+enum class Family { mma_sync, mfma, wmma_rdna3, wmma_rdna4 };
+
+// D[m, n] = A[m, k] B[k, n] + C[m, n], in a warp's registers.
+struct Product {
+  const char* name;
+  Family family;
+  int m, n, k;
+  Type a, b, c;
+  bool short_sums = false;  // The sums keep 14 bits.
+  bool high_halves = false;  // RDNA 3: 16-bit sums are in the high halves of their registers.
+};
+
+void multiply(const Product& product, const void* a, const void* b, void* c);
+
+// Where a product keeps an element of operand 'A', 'B' or 'C'. `index` counts a lane's elements.
+struct Place {
+  int lane, index;
+};
+Place place(const Product& product, char operand, int row, int col);
+
+// The generated entry point gives each kernel its arguments by these.
+template <class... Parameter> struct Call {
+  Call(void (*kernel)(Parameter...), Parameter... arguments) { kernel(arguments...); }
+};
+template <class... Parameter> void call(void (*kernel)(Parameter...), void* const* arguments) {
+  Call<Parameter...>{kernel, *static_cast<Parameter*>(*arguments++)...};  // Braces evaluate in order.
+}
+void enter(int kernel, void* const* arguments);
+
+}  // namespace emu

@@ -1,0 +1,93 @@
+// A block's numbered barriers, and the exchanges among a warp's lanes.
+#include "runtime.h"
+
+namespace emu {
+namespace {
+
+struct Barrier {
+  int arrived, count;
+  long generation;
+};
+
+Barrier barriers[16];
+int departed;
+
+const EachBlock each_block([] {
+  for (Barrier& barrier : barriers) barrier = {};
+  departed = 0;
+});
+
+int expected(const Barrier& barrier) {
+  return barrier.count ? barrier.count : blockDim.x * blockDim.y * blockDim.z - departed;
+}
+
+void open_if_complete(Barrier& barrier) {
+  if (barrier.arrived && barrier.arrived == expected(barrier)) barrier.arrived = 0, ++barrier.generation;
+}
+
+struct Exchange {
+  void* value;
+  int bytes, source;
+};
+
+void exchange(void* const* lanes) {
+  char given[64][16];
+  for (int lane = 0; lane < warpSize; ++lane) {
+    memset(given[lane], poison, sizeof(given[lane]));  // What an absent lane gives.
+    if (const auto* own = static_cast<Exchange*>(lanes[lane])) memcpy(given[lane], own->value, own->bytes);
+  }
+  for (int lane = 0; lane < warpSize; ++lane) {
+    if (const auto* own = static_cast<Exchange*>(lanes[lane])) memcpy(own->value, given[own->source], own->bytes);
+  }
+}
+
+void count_votes(void* const* lanes) {
+  uint64_t votes = 0;
+  for (int lane = 0; lane < warpSize; ++lane) votes |= (lanes[lane] ? *static_cast<uint64_t*>(lanes[lane]) : 0) << lane;
+  for (int lane = 0; lane < warpSize; ++lane) {
+    if (lanes[lane]) *static_cast<uint64_t*>(lanes[lane]) = votes;
+  }
+}
+
+}  // namespace
+
+void barrier(int number, int count, bool wait) {
+  if (number < 0 || number >= 16) fail("a block has barriers 0 to 15, not barrier %d", number);
+  if (count % warpSize) fail("barrier %d must count whole warps, not %d threads", number, count);
+  Barrier& own = barriers[number];
+  const int before = own.arrived ? expected(own) : 0;
+  own.count = count;
+  if (before && before != expected(own)) fail("barrier %d counts both %d and %d threads", number, before, expected(own));
+  const long generation = own.generation;
+  ++own.arrived;
+  open_if_complete(own);
+  if (!wait) return;
+  const auto what = [&] {
+    const char* alias = number ? "" : " (__syncthreads)";
+    return text("barrier %d%s, which %d of %d threads have reached", number, alias, own.arrived, expected(own));
+  };
+  wait_until([&] { return own.generation != generation; }, std::ref(what));
+}
+
+void leave() {
+  ++departed;
+  for (Barrier& barrier : barriers) open_if_complete(barrier);
+}
+
+void sync_warp(uint64_t mask) {
+  gather({"a warp's barrier", [](void* const*) {}, mask, false, __builtin_return_address(0)}, &mask);
+}
+
+void shuffle(uint64_t mask, void* value, int bytes, int source) {
+  if (bytes > 16) unsupported("a shuffle of over 16 bytes");
+  Exchange operands{value, bytes, source & (warpSize - 1)};
+  gather({"a shuffle", exchange, mask, false, __builtin_return_address(0)}, &operands);
+}
+
+uint64_t ballot(uint64_t mask, bool vote) {
+  uint64_t votes = vote;
+  gather({"a vote", count_votes, mask, false, __builtin_return_address(0)}, &votes);
+  return votes;
+}
+
+}  // namespace emu

@@ -1,0 +1,162 @@
+// Each buffer lies in the middle of a huge, otherwise empty window, so an address says which buffer it was meant for.
+// Shared buffers are windows on one block of memory. The compiler's thread sanitizer reports every access to us.
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "runtime.h"
+
+namespace emu {
+namespace {
+
+constexpr long window_bytes = 1L << 35, shared_capacity = 256 * 1024;
+
+struct Window {
+  std::string name;
+  Space space;
+  char* start;
+  long bytes, stride;  // Each thread's registers are `stride` after the last's.
+  int itemsize;
+};
+
+char* arena;
+std::vector<Window> windows;
+int first_site, shared_file;
+char* shared_memory;
+long dynamic_bytes, shared_end, shared_limit;
+
+const EachBlock each_block([] { memset(shared_memory, poison, shared_limit); });
+
+char* map(int window, long bytes, int file) {
+  char* middle = arena + window * window_bytes + window_bytes / 2;
+  const int flags = MAP_FIXED | (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED);
+  if (bytes > window_bytes / 2) fail("the emulator takes buffers of up to %ld bytes, not %ld", window_bytes / 2, bytes);
+  if (bytes && mmap(middle, bytes, PROT_READ | PROT_WRITE, flags, file, 0) == MAP_FAILED) fail("cannot map a buffer");
+  return middle;
+}
+
+void map_shared(int site, const char* name, long offset, long bytes, int itemsize) {
+  if (shared_end > shared_limit) fail("the kernel needs %ld bytes of shared memory, and its target has %ld", shared_end, shared_limit);
+  char* start = map(first_site + site, shared_capacity, shared_file) + offset;
+  windows[first_site + site] = {name, Space::shared, start, bytes, 0, itemsize};
+}
+
+const Window* window_of(const void* address) {
+  const unsigned long number = (reinterpret_cast<unsigned long>(address) - reinterpret_cast<unsigned long>(arena)) / window_bytes;
+  return number < windows.size() ? &windows[number] : nullptr;
+}
+
+void check_in(const Window& window, const void* address, long bytes, const char* verb) {
+  const long offset = static_cast<const char*>(address) - window.start - window.stride * thread();
+  if (offset < 0 || offset + bytes > window.bytes) {
+    fail("out of bounds: it %s %ld bytes at element %ld of %s, which has %ld elements", verb, bytes,
+         offset / window.itemsize, window.name.c_str(), window.bytes / window.itemsize);
+  }
+  const bool is_vector = bytes <= 16 && !(bytes & (bytes - 1));
+  if (window.space != Space::registers && is_vector && reinterpret_cast<unsigned long>(address) & (bytes - 1)) {
+    fail("misaligned: it %s %ld bytes at element %ld of %s", verb, bytes, offset / window.itemsize, window.name.c_str());
+  }
+}
+
+void on_signal(int number, siginfo_t* info, void*) {
+  if (number == SIGVTALRM) fail("the kernel does not end; blocks run one at a time here, so none can wait for another");
+  if (number == SIGFPE) fail("it divides an integer by zero");
+  check(info->si_addr, 1, "touches");
+  fail("it crashed (%s) at an address that is in no buffer", strsignal(number));
+}
+
+}  // namespace
+
+void reserve(int tensors, int sites) {
+  first_site = tensors;
+  windows.resize(tensors + sites);
+  const long bytes = (windows.size() + 1) * window_bytes;
+  arena = static_cast<char*>(mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  if (arena == MAP_FAILED) fail("the emulator needs %ld GiB of address space, but no memory; check `ulimit -v`", bytes >> 30);
+  shared_file = memfd_create("shared", 0);
+  if (ftruncate(shared_file, shared_capacity)) fail("cannot make shared memory");
+  shared_memory = map(windows.size(), shared_capacity, shared_file);
+
+  static char signal_stack[256 * 1024];
+  const stack_t stack{.ss_sp = signal_stack, .ss_size = sizeof(signal_stack)};
+  sigaltstack(&stack, nullptr);
+  struct sigaction action = {};
+  action.sa_sigaction = on_signal, action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+  for (int number : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGVTALRM}) sigaction(number, &action, nullptr);
+}
+
+void* map_tensor(int number, const std::string& name, const std::string& file, long bytes, int itemsize) {
+  const int opened = open(file.c_str(), O_RDWR);
+  if (opened < 0) fail("cannot open the copy of %s", name.c_str());
+  windows[number] = {name, Space::global, map(number, bytes, opened), bytes, 0, itemsize};
+  close(opened);
+  return windows[number].start;
+}
+
+void set_shared_bytes(long dynamic, long limit) {
+  dynamic_bytes = shared_end = dynamic, shared_limit = limit;
+  for (Window& window : windows) {
+    if (window.space == Space::shared) window.start = nullptr;  // They are laid out anew.
+  }
+}
+
+// These follow the dynamic memory, in the order in which the first thread meets them.
+void* static_shared(int site, const char* name, long bytes, int itemsize, int alignment) {
+  if (!windows[first_site + site].start) {
+    const long offset = (shared_end + alignment - 1) / alignment * alignment;
+    shared_end = offset + bytes;
+    map_shared(site, name, offset, bytes, itemsize);
+  }
+  return windows[first_site + site].start;
+}
+
+void* dynamic_shared(int site, const char* name, long offset, long bytes, int itemsize) {
+  if (!windows[first_site + site].start) map_shared(site, name, offset, std::min(bytes, dynamic_bytes - offset), itemsize);
+  return windows[first_site + site].start;
+}
+
+void* registers(int site, const char* name, long bytes, int itemsize) {
+  Window& window = windows[first_site + site];
+  if (!window.start) {
+    const long stride = (bytes + 63) / 64 * 64;
+    window = {name, Space::registers, map(first_site + site, most_threads * stride, -1), bytes, stride, itemsize};
+  }
+  return memset(window.start + window.stride * thread(), poison, bytes);
+}
+
+void check(const void* address, long bytes, const char* verb) {
+  if (const Window* window = window_of(address)) check_in(*window, address, bytes, verb);
+}
+
+void check(const void* address, long bytes, const char* verb, Space space) {
+  const Window* window = window_of(address);
+  if (!window || window->space != space) {
+    const char* wanted = space == Space::shared ? "shared" : "global";
+    fail("it %s %s, which is not in %s memory", verb, window ? window->name.c_str() : "an address", wanted);
+  }
+  check_in(*window, address, bytes, verb);
+}
+
+}  // namespace emu
+
+#define HOOKS(prefix, bytes)                                                           \
+  void prefix##read##bytes(void* address) { emu::check(address, bytes, "reads"); }     \
+  void prefix##write##bytes(void* address) { emu::check(address, bytes, "writes"); }
+#define HOOKS_OF_EACH_SIZE(prefix) HOOKS(prefix, 1) HOOKS(prefix, 2) HOOKS(prefix, 4) HOOKS(prefix, 8) HOOKS(prefix, 16)
+
+extern "C" {
+HOOKS_OF_EACH_SIZE(__tsan_)
+HOOKS_OF_EACH_SIZE(__tsan_unaligned_)
+void __tsan_read_range(void* address, long bytes) { emu::check(address, bytes, "reads"); }
+void __tsan_write_range(void* address, long bytes) { emu::check(address, bytes, "writes"); }
+void* __tsan_memmove(void* to, void* from, long bytes) {
+  __tsan_read_range(from, bytes), __tsan_write_range(to, bytes);
+  return memmove(to, from, bytes);
+}
+void* __tsan_memcpy(void* to, void* from, long bytes) { return __tsan_memmove(to, from, bytes); }
+void* __tsan_memset(void* to, int value, long bytes) { return __tsan_write_range(to, bytes), memset(to, value, bytes); }
+void __tsan_init() {}
+void __tsan_func_entry(void*) {}
+void __tsan_func_exit() {}
+}

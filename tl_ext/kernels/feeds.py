@@ -1,0 +1,87 @@
+"""The ways in which the tiled schedule brings an operand to a warp's registers."""
+
+from abc import ABC, abstractmethod
+
+import tilelang.language as T
+
+from ..intrinsics import WarpEmitter
+from ..intrinsics.emit._tilelang import Buffer, Expr, named
+from ..intrinsics.emit.copies import MOST_UNROLLED, TileCopy
+from ..intrinsics.emit.operand import Operand
+from .plan import Plan
+from .staging import Tiles, alloc_ring
+
+_WORD = 4
+"""Neither cp.async nor a register takes less."""
+
+
+class Feed(ABC):
+    """One row of an operand's tiles, numbered along K."""
+
+    def __init__(self, plan: Plan[WarpEmitter], operand: Operand, tensor: Buffer, position: Expr) -> None:
+        self.plan, self.operand, self.position, self.tiles = plan, operand, position, Tiles(operand, tensor)
+        self.name = operand.name.lower()
+
+    def fetch(self, k: Expr) -> None:  # noqa: B027
+        """Asks for a tile, before the multiplying of an earlier one."""
+
+    def land(self, k: Expr) -> None:  # noqa: B027
+        """Finishes that, after the multiplying."""
+
+    @abstractmethod
+    def load(self, k: Expr, step: int) -> Buffer:
+        """The registers of a step."""
+
+    def refill(self, k: Expr, step: int) -> None:  # noqa: B027
+        """Says that a step's registers are free for tile `k`."""
+
+
+class Streamed(Feed):
+    """Through a ring in shared memory: by cp.async or, on AMD, by way of registers. Very ragged rows go at once."""
+
+    def __init__(self, plan: Plan[WarpEmitter], operand: Operand, tensor: Buffer, position: Expr) -> None:
+        super().__init__(plan, operand, tensor, position)
+        self.ring = alloc_ring(plan.emitter, operand, plan.stages)
+        self.registers = named(self.name, plan.emitter._alloc(operand))
+        copy = self._copy(0)
+        in_words = copy.width * operand.dtype.itemsize >= _WORD
+        self.is_asynchronous = in_words and "cp_async" in plan.problem.target.features
+        self.relay = None
+        if in_words and not self.is_asynchronous and copy.turns <= MOST_UNROLLED:
+            self.relay = named(f"next_{self.name}", T.alloc_local((copy.turns * copy.width,), operand.dtype.storage))
+
+    def fetch(self, k: Expr) -> None:
+        if self.is_asynchronous:
+            self._copy(k).start()
+        elif self.relay is None:
+            self._copy(k).run()
+        else:
+            self._copy(k).load(self.relay)
+
+    def land(self, k: Expr) -> None:
+        if self.relay is not None:
+            self._copy(k).store(self.relay)
+
+    def load(self, k: Expr, step: int) -> Buffer:
+        self.plan.emitter._load(self.operand, self.registers, self.ring[k % self.plan.stages], step)
+        return self.registers
+
+    def _copy(self, k: Expr) -> TileCopy:
+        return TileCopy(self.tiles[self.position, k], self.ring[k % self.plan.stages], self.plan.emitter.threads)
+
+
+class Direct(Feed):
+    """Straight from global memory. Each step has its own registers, refilled a whole tile before their use."""
+
+    def __init__(self, plan: Plan[WarpEmitter], operand: Operand, tensor: Buffer, position: Expr) -> None:
+        super().__init__(plan, operand, tensor, position)
+        steps = range(plan.emitter.k_steps)
+        self.registers = [named(self.name, plan.emitter._alloc(operand)) for _ in steps]
+        for step in steps:
+            self.refill(0, step)
+
+    def load(self, k: Expr, step: int) -> Buffer:
+        return self.registers[step]
+
+    def refill(self, k: Expr, step: int) -> None:
+        self.plan.emitter._load(self.operand, self.registers[step], self.tiles[self.position, k], step)

@@ -1,0 +1,98 @@
+// What TileLang's headers offer both vendors: reductions, block orders and a little arithmetic.
+// The includer declares threadIdx, blockIdx, gridDim and warpSize, and defines portable::from_lane.
+#pragma once
+#include "floats.h"
+
+namespace portable {
+
+// Gives `value`, and returns the one that lane `source` gave.
+template <class T> TL_DEVICE T from_lane(T value, int source);
+
+TL_DEVICE int lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % warpSize; }
+
+// The sources of the four shuffles. A lane whose source lies outside its group of `width` keeps its own value.
+TL_DEVICE int lane_at(int index, int width) { return lane() / width * width + (index & (width - 1)); }
+TL_DEVICE int lane_up(int by, int width) { return lane() % width >= by ? lane() - by : lane(); }
+TL_DEVICE int lane_down(int by, int width) { return lane() % width + by < width ? lane() + by : lane(); }
+TL_DEVICE int lane_xor(int mask, int width) { return (lane() ^ mask) / width > lane() / width ? lane() : lane() ^ mask; }
+
+// Combines the values of threads whose numbers differ only in the bits from `scale` up to `threads`.
+template <class Op, class T, class Sync>
+TL_DEVICE T all_reduce(T value, int threads, int scale, int first, T* shared, Sync sync) {
+  const int thread = threadIdx.x - first;
+  for (int bit = threads / 2; bit >= scale; bit /= 2) {
+    if (bit < warpSize) {
+      value = Op()(value, from_lane(value, lane() ^ bit));
+      continue;
+    }
+    sync();
+    shared[thread] = value;
+    sync();
+    value = Op()(value, shared[thread ^ bit]);
+  }
+  return value;
+}
+
+template <class Op, int threads, int scale, int first, class Barrier, int batch, int stride> struct AllReduce {
+  template <class T> static TL_DEVICE T run(T value, T* shared = nullptr) {
+    return all_reduce<Op>(value, threads, scale, first, shared, Barrier());
+  }
+  template <class T> static TL_DEVICE void run_batch(T* values, T* shared = nullptr) {
+    for (int i = 0; i < batch; ++i) values[i] = run(values[i], shared + i * stride);
+  }
+};
+
+// Panels `panel` blocks deep along `across`, walked there and back along `along`. Gives (along, across).
+TL_DEVICE uint2 serpentine(uint panel, uint along, uint across) {
+  const uint block = blockIdx.y * gridDim.x + blockIdx.x;
+  const uint number = block / (panel * along), within = block % (panel * along);
+  const uint depth = across - number * panel < panel ? across - number * panel : panel;
+  return {number % 2 ? along - 1 - within / depth : within / depth, number * panel + within % depth};
+}
+
+}  // namespace portable
+
+// A NaN loses to a number.
+template <class T, class U> TL_DEVICE T max(T x, U y) { return x < y || x != x ? T(y) : x; }
+template <class T, class U> TL_DEVICE T min(T x, U y) { return y < x || x != x ? T(y) : x; }
+
+namespace tl {
+
+using ::max;
+using ::min;
+
+#define PORTABLE_REDUCTION(Name, name, result)                                \
+  struct Name##Op {                                                           \
+    template <class T> TL_DEVICE T operator()(T x, T y) const { return result; } \
+  };                                                                          \
+  template <class T> TL_DEVICE T name(T value) {                              \
+    for (int bit = 16; bit; bit /= 2) value = Name##Op()(value, portable::from_lane(value, portable::lane() ^ bit)); \
+    return value;                                                             \
+  }
+PORTABLE_REDUCTION(Sum, warp_reduce_sum, x + y)
+PORTABLE_REDUCTION(Max, warp_reduce_max, max(x, y))
+PORTABLE_REDUCTION(Min, warp_reduce_min, min(x, y))
+PORTABLE_REDUCTION(BitAnd, warp_reduce_bitand, x & y)
+PORTABLE_REDUCTION(BitOr, warp_reduce_bitor, x | y)
+PORTABLE_REDUCTION(BitXor, warp_reduce_bitxor, x ^ y)
+
+template <int panel> TL_DEVICE dim3 rasterization2DRow() {
+  const uint2 at = portable::serpentine(panel, gridDim.x, gridDim.y);
+  return {at.x, at.y, blockIdx.z};
+}
+
+template <int panel> TL_DEVICE dim3 rasterization2DColumn() {
+  const uint2 at = portable::serpentine(panel, gridDim.y, gridDim.x);
+  return {at.y, at.x, blockIdx.z};
+}
+
+#define PORTABLE_PAIRWISE(name, Op) \
+  TL_DEVICE float2 name(float2 a, float2 b) { return {Op(a.x, b.x), Op(a.y, b.y)}; }
+PORTABLE_PAIRWISE(add2, SumOp())
+PORTABLE_PAIRWISE(max2, max)
+PORTABLE_PAIRWISE(min2, min)
+TL_DEVICE float2 sub2(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
+TL_DEVICE float2 mul2(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
+TL_DEVICE float2 fma2(float2 a, float2 b, float2 c) { return add2(mul2(a, b), c); }
+
+}  // namespace tl

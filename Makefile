@@ -3,19 +3,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all memcheck lint setup
+.PHONY: demo test test-all test-hip-headers memcheck lint setup clang
 
 demo: $(READY)
 	$(BIN)/python -m tl_ext.cli.demo
 
-test: $(READY)
+test: $(READY) clang
 	$(BIN)/pytest
 
-test-all: $(READY)
+test-all: $(READY) clang
 	$(BIN)/pytest --all
 
+# Builds AMD's kernels against HIP's real headers and TileLang's, as a ROCm user's hipcc will. Needs micromamba.
+test-hip-headers: $(READY) clang build/rocm/bin/hipcc
+	ROCM_PATH=$(CURDIR)/build/rocm $(BIN)/pytest --all tests/test_assembly.py -k gfx
+
+build/rocm/bin/hipcc: scripts/stand-in-rocm
+	scripts/stand-in-rocm build/rocm
+
 # Needs a GPU. Without torch's caching, each tensor is an allocation of its own, with edges that the tool can see.
-RAGGED := $(BIN)/pytest tests/test_matmul_cuda.py -k 'test_product and not 256x512x640'
+RAGGED := $(BIN)/pytest tests/test_matmul_gpu.py -k 'test_product and not 256x512x640'
 memcheck: $(READY)
 	$(RAGGED)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=tl_matmul $(RAGGED) -n 0
@@ -26,7 +33,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-setup: $(READY)
+setup: $(READY) clang
+
+clang:
+	scripts/install-clang
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

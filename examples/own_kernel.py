@@ -30,13 +30,11 @@ def matmul(M, N, K, target=None):
 
 
 if __name__ == "__main__":
-    target = None if torch.cuda.is_available() else "sm_80"
-    kernel = tl_ext.compile(matmul(200, 328, 256, target), target)
+    device, target = ("cuda", None) if torch.cuda.is_available() else ("cpu", "sm_80")
+    kernel = tl_ext.compile(matmul(200, 328, 256, target))
     print(kernel.get_kernel_source())
-    if torch.cuda.is_available():
-        a, b = (torch.randint(-2, 3, (rows, 256), device="cuda").half() for rows in (200, 328))
-        kernel(a, b, c := torch.full((200, 328), torch.nan, device="cuda").half())
-        assert torch.equal(c.double(), a.double() @ b.double().T)
-        print("The result equals torch's.")
-    else:
-        print("Built, but not run: there is no GPU.")
+    a, b = (torch.randint(-2, 3, (rows, 256), device=device).half() for rows in (200, 328))
+    run = kernel if device == "cuda" else kernel.emulate
+    run(a, b, c := torch.full((200, 328), torch.nan, device=device).half())
+    assert torch.equal(c.double(), a.double() @ b.double().T)
+    print(f"On {device}, the result equals torch's.")

@@ -8,11 +8,13 @@ from .isa.targets import TARGETS, Target, target_for, target_named
 
 
 def card(device: torch.device | None = None) -> str | None:
-    """The architecture of a GPU, or of the current one if there is any. A ROCm build of torch calls AMD's "cuda" too."""
+    """The architecture of a GPU, or of the current one, if any. A ROCm build of torch calls AMD's "cuda" too."""
     if not torch.cuda.is_available():
         return None
     properties = torch.cuda.get_device_properties(device)
-    return str(properties.gcnArchName).split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    return (
+        str(properties.gcnArchName).split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    )
 
 
 def can_run(target: Target) -> bool:

@@ -1,5 +1,6 @@
-"""The calls of tl_matmul that the tests build and run."""
+"""The calls of tl_matmul that the tests build, run on a GPU, and emulate."""
 
+from dataclasses import replace
 from itertools import combinations, product
 
 import pytest
@@ -9,8 +10,10 @@ from tl_ext.intrinsics.device import can_run
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.trial.case import Case
 
+NVIDIA = [name for name, target in TARGETS.items() if not target.is_amd]
+AMD = [name for name, target in TARGETS.items() if target.is_amd]
+
 FP8 = ["e4m3", "e5m2"]
-DTYPES = ["fp16", "bf16", "tf32", "int8", *FP8]
 WEIGHTS = {"plain": (False, False), "shuffled": (True, False), "direct": (True, True)}
 FLAGS = [[False, True], [True, False], [1, 2], list(WEIGHTS)]
 
@@ -20,14 +23,24 @@ ODD = 129, 257, 1000
 NAMED = [(1, 1, 1), (64, 64, 24), ODD]
 
 
+def dtypes(target):
+    """Those of a target. None stands for NVIDIA's oldest that has each, whose source also runs on later cards."""
+    extra = {"sm_80": ["tf32"], "sm_86": ["tf32"], "gfx90a": [], "gfx1100": [], "gfx950": FP8, "gfx1201": FP8}
+    extra["gfx942"] = ["tf32", "e4m3fnuz", "e5m2fnuz"]
+    return ["fp16", "bf16", "int8", *extra.get(target, ["tf32", *FP8])]
+
+
+def oldest(dtype):
+    return "sm_89" if dtype in FP8 else "sm_80"
+
+
 def skip_unless_runs(target):
     if not can_run(TARGETS[target]):
         pytest.skip(f"this GPU does not run {target}")
 
 
-def oldest(dtype):
-    """The first target that has the dtype. Its source also runs on every later card."""
-    return "sm_89" if dtype in FP8 else "sm_80"
+def gpu_mark(target):
+    return pytest.mark.rocm if target in AMD else pytest.mark.cuda
 
 
 def flagged(target, shape, dtype, a_transposed, b_transposed, k_pack, weight, out=None):
@@ -39,15 +52,18 @@ def label(case):
     flags = ["at"] * case.a_transposed + ["bt"] * case.b_transposed + [f"pack{case.k_pack}"]
     flags += ["direct"] if case.b_g2l_load else ["shuffled"] * case.b_preshuffle
     config = [f"{name}={value}".replace(" ", "") for name, value in vars(case.config).items() if value]
-    dtypes = ">".join(filter(None, [case.dtype, case.accum, case.out]))
-    return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", dtypes, *flags, *config])
+    types = ">".join(filter(None, [case.dtype, case.accum, case.out]))
+    return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", types, *flags, *config])
 
 
-def params(sample, rest=()):
-    extra = [case for case in dict.fromkeys(rest) if case not in sample]
-    return [pytest.param(case, id=label(case)) for case in dict.fromkeys(sample)] + [
-        pytest.param(case, id=label(case), marks=pytest.mark.exhaustive) for case in extra
-    ]
+def params(sample, rest=(), *, on_gpu=False):
+    """`rest` runs only with --all."""
+
+    def param(case):
+        marks = [pytest.mark.exhaustive] * (case not in sample) + [gpu_mark(case.target)] * on_gpu
+        return pytest.param(case, id=label(case), marks=marks)
+
+    return [param(case) for case in dict.fromkeys([*sample, *rest])]
 
 
 def covering(axes):
@@ -62,28 +78,26 @@ def covering(axes):
 
 def pairwise(target):
     """Every pair of values, of the dtype, the flags, the output's dtype and the kind of shape."""
-    rows = covering([DTYPES, [WHOLE, RAGGED, ODD], *FLAGS, [None, "fp16", "fp32"]])
+    rows = covering([dtypes(target), [WHOLE, RAGGED, ODD], *FLAGS, [None, "fp16", "fp32"]])
     return [flagged(target, shape, dtype, *rest) for dtype, shape, *rest in rows]
 
 
 def every_flag(target):
-    return [flagged(target, RAGGED, *values) for values in product(DTYPES, *FLAGS)]
+    return [flagged(target, RAGGED, *values) for values in product(dtypes(target), *FLAGS)]
 
 
 def named(target):
-    return [
-        Case(*shape, dtype, target=target or oldest(dtype)) for shape in NAMED for dtype in ("bf16", "int8", "e4m3")
-    ]
+    wanted = [dtype for dtype in dtypes(target) if dtype in ("bf16", "int8", "e4m3", "e4m3fnuz")]
+    return [Case(*shape, dtype, target=target or oldest(dtype)) for shape in NAMED for dtype in wanted]
 
 
-def persistent(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), **config):
-    return Case(*shape, dtype, out, accum, *flags, target="sm_90a", config=Config(schedule="persistent", **config))
+def persistent(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), target="sm_90a", **config):
+    return Case(*shape, dtype, out, accum, *flags, target=target, config=Config(schedule="persistent", **config))
 
 
 def tiled(dtype, shape=RAGGED, *, out=None, accum=None, flags=(), target=None, **config):
-    return Case(
-        *shape, dtype, out, accum, *flags, target=target or oldest(dtype), config=Config(schedule="tiled", **config)
-    )
+    case = Case(*shape, dtype, out, accum, *flags, target=target or oldest(dtype))
+    return replace(case, config=Config(schedule="tiled", **config))
 
 
 BOTH_TRANSPOSED, SHUFFLED, SHUFFLED_KN = (True, False), (False, True, 1, True), (False, False, 2, True)
@@ -111,3 +125,28 @@ CONFIGURED = [
     tiled("tf32", (67, 35, 99), flags=BOTH_TRANSPOSED),
     tiled("int8", (67, 35, 99)),
 ]
+CONFIGURED += [
+    tiled("fp16", TALL, target="gfx942", tile=(256, 256, 32), warps=(2, 4), panel=3),
+    tiled("int8", TALL, target="gfx950", flags=SHUFFLED, tile=(256, 128, 128), warps=(4, 2), stages=3),
+    tiled("bf16", target="gfx90a", flags=BOTH_TRANSPOSED, tile=(96, 48, 48), warps=(2, 3)),
+    tiled("fp16", target="gfx1100", accum="fp16", tile=(48, 96, 16), warps=(1, 2)),
+    tiled("bf16", (67, 35, 99), target="gfx1201", accum="bf16"),
+]
+
+# The preshuffled MFMA matmul, and what goes silently wrong in kernels of its kind.
+MFMA = [
+    *(
+        flagged("gfx942", (256, 256, 256 * k_pack), "int8", False, b_transposed, k_pack, weight)
+        for k_pack, b_transposed, weight in product([1, 2], [True, False], ["shuffled", "direct"])
+    ),
+    flagged("gfx942", (256, 256, 256), "int8", False, True, 1, "plain"),
+    flagged("gfx942", (256, 256, 256), "fp16", False, True, 1, "shuffled"),
+    flagged("gfx942", (256, 256, 256), "fp16", False, True, 2, "shuffled"),
+    flagged("gfx942", (256, 256, 384), "int8", False, True, 2, "shuffled"),
+    flagged("gfx942", (250, 203, 256), "int8", False, True, 1, "direct"),
+    flagged("gfx942", (256, 256, 256), "int8", True, True, 1, "shuffled"),
+]
+
+GROUPS = [None, "sm_90a", *AMD]
+CASES = [case for target in GROUPS for case in pairwise(target) + named(target)] + CONFIGURED + MFMA
+EVERY_FLAG = [case for target in GROUPS for case in every_flag(target)]

@@ -3,13 +3,13 @@
 import re
 
 import pytest
-from cases import CONFIGURED, DTYPES, FP8, pairwise, params
+from cases import AMD, CONFIGURED, GROUPS, NVIDIA, dtypes, pairwise, params
 
 import tl_ext
+from tl_ext.compiler import toolchain
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.trial.case import Case
 
-NVIDIA = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_120"]
 SPELLINGS = {"fp16": "f16", "int8": "s8"}
 
 
@@ -19,13 +19,18 @@ def large(target, dtype):
 
 SAMPLE = [large(*pair) for pair in zip(NVIDIA, ["bf16", "int8", "e4m3", "bf16", "tf32", "fp16"], strict=True)]
 SAMPLE += [large("sm_90a", "int8"), large("sm_90a", "e5m2")]
-EVERY = [large(t, d) for t in NVIDIA for d in DTYPES if d not in FP8 or "fp8" in TARGETS[t].features]
+EVERY = [large(t, d) for t in NVIDIA for d in dtypes(t)]
 
 
 def built(case):
+    if case.target in AMD:
+        try:
+            toolchain.amd_compiler()
+        except RuntimeError as error:
+            pytest.skip(str(error))
     kernel = tl_ext.compile(case.program())
     assert kernel.resources.spill_bytes == 0
-    assert 0 < kernel.resources.registers <= 255
+    assert 0 < kernel.resources.registers <= TARGETS[case.target].thread_registers
     assert 0 < kernel.resources.shared_bytes <= TARGETS[case.target].shared_bytes
     assert not re.search(r"\basm\b|tl::gemm", kernel.get_kernel_source())
     return kernel.get_assembly()
@@ -45,12 +50,24 @@ def test_default_kernels_hold_their_instructions(case):
     assert [pattern for pattern in wanted if not re.search(pattern, assembly)] == []
 
 
-OTHERS = pairwise("sm_90a") + pairwise(None) + CONFIGURED
+AMD_SAMPLE = [large(*pair) for pair in zip(AMD, ["bf16", "int8", "fp16", "fp16", "e4m3"], strict=True)]
 
 
-@pytest.mark.parametrize("case", params(OTHERS[::9], OTHERS))
+@pytest.mark.parametrize("case", params(AMD_SAMPLE, [large(t, d) for t in AMD for d in dtypes(t)]))
+def test_amds_kernels_load_the_next_tile_while_they_multiply_in_16_byte_accesses(case):
+    instructions = re.findall(r"^\s(global_load\w+|ds_\w+|v_mfma|v_wmma)", built(case), re.MULTILINE)
+    assert all(name.endswith(("b128", "dwordx4")) for name in instructions if not name.startswith("v_"))
+    kinds = {"global_load": "L", "ds_write": "W", "ds_store": "W", "v_": "M"}
+    order = "".join(letter for name in instructions for start, letter in kinds.items() if name.startswith(start))
+    assert re.fullmatch(r"L+W+(L+M+W+)+", order), order
+
+
+OTHERS = [case for target in GROUPS for case in pairwise(target)] + CONFIGURED
+
+
+@pytest.mark.parametrize("case", params(OTHERS[::16], OTHERS))
 def test_other_flags_and_configurations_build_without_spills(case):
-    assert re.search(r"wgmma\.mma_async|mma\.sync", built(case))
+    assert re.search(r"wgmma\.mma_async|mma\.sync|v_mfma|v_wmma", built(case))
 
 
 def test_a_direct_weight_skips_shared_memory_in_16_byte_loads():

@@ -9,7 +9,7 @@ import torch
 from tl_ext.cli import main
 from tl_ext.cli.bench import show
 from tl_ext.cli.demo import demo
-from tl_ext.compiler import nvcc
+from tl_ext.compiler import toolchain
 from tl_ext.trial.case import Case
 from tl_ext.trial.race import Timing
 
@@ -43,7 +43,7 @@ def test_dump(command, emit, text):
         ("run --target sm_80 -m 0", 2, "M must be from 1"),
         ("bench -m 4", 2, "all of -m, -n and -k"),
         pytest.param("dump", 1, "name a target", marks=without_gpu),
-        pytest.param("run --target sm_90a", 1, "no GPU found", marks=without_gpu),
+        pytest.param("run -m 65536 -n 65536 -k 65536", 2, "set TL_EXT_EMULATION_LIMIT=", marks=without_gpu),
         pytest.param("bench", 1, "no GPU found", marks=without_gpu),
     ],
 )
@@ -57,10 +57,24 @@ def test_doctor_fails_only_if_nothing_can_be_built(command, monkeypatch):
     status, out, _ = command("doctor")
     assert status == 0
     assert "ok      nvcc" in out
-    monkeypatch.setattr(nvcc, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "find_hipcc", lambda: None)
+    status, out, _ = command("doctor")
+    assert status == 0
+    assert "tilelang[nvcc]" in out
+    monkeypatch.setattr(toolchain.shutil, "which", lambda name: None)
     status, out, _ = command("doctor")
     assert status == 1
-    assert "tilelang[nvcc]" in out
+    assert "install g++" in out
+    assert "clang-22" in out
+
+
+@without_gpu
+@pytest.mark.parametrize("target", ["", "--target gfx942"])
+def test_run_emulates_without_a_gpu(command, target):
+    status, out, _ = command(f"run {target} -m 100 -n 72 -k 320 --dtype int8 --preshuffle")
+    assert status == 0
+    assert "Emulated on the CPU, not run on a GPU: the result equals torch exactly" in out
 
 
 def test_benchs_summary_leaves_out_what_the_peer_refuses(capsys):
@@ -75,7 +89,7 @@ def test_benchs_summary_leaves_out_what_the_peer_refuses(capsys):
 def test_the_demo_without_a_gpu(capsys):
     demo()
     out = capsys.readouterr().out
-    assert [text for text in ("__global__", "0 bytes spilled", "not run") if text not in out] == []
+    assert [text for text in ("__global__", "0 bytes spilled", "Emulated", "matches torch") if text not in out] == []
 
 
 @without_gpu
@@ -84,7 +98,7 @@ def test_an_example_without_a_gpu(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     out = capsys.readouterr().out
     assert "__global__" in out
-    assert "not run" in out
+    assert "On cpu, the result equals" in out or "not run" in out
 
 
 @pytest.mark.cuda

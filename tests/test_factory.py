@@ -5,11 +5,11 @@ from itertools import product
 import pytest
 import tilelang.language as T
 import torch
-from cases import DTYPES, FLAGS, FP8, flagged
+from cases import FLAGS, dtypes, flagged
 
 import tl_ext
 from tl_ext import Config, tl_matmul
-from tl_ext.compiler import nvcc
+from tl_ext.compiler import toolchain
 from tl_ext.intrinsics.isa.targets import TARGETS
 
 
@@ -20,9 +20,9 @@ def make(**changes):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "tf32", "int8", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"])
 def test_every_combination_of_flags_makes_a_program(target, dtype):
-    if dtype in FP8 and "fp8" not in TARGETS[target].features:
+    if dtype not in dtypes(target):
         with pytest.raises(ValueError, match=r"no .* instruction"):
             flagged(target, (1, 1, 1), dtype, False, True, 1, "plain").program()
         return
@@ -47,6 +47,9 @@ def test_dtypes_and_targets_have_several_spellings():
         ({"in_dtype": "int4"}, ValueError, "unsupported dtype 'int4'"),
         ({"in_dtype": 16}, TypeError, "a dtype is"),
         ({"in_dtype": "e4m3", "target": "sm_86"}, ValueError, "targets that have one: sm_89"),
+        ({"in_dtype": "e4m3", "target": "gfx942"}, ValueError, r"computes in float8_e4m3fnuz: convert with"),
+        ({"in_dtype": "e5m2fnuz", "target": "gfx950"}, ValueError, r"x.float\(\).to\(torch.float8_e5m2\)"),
+        ({"in_dtype": "float32", "target": "gfx942"}, ValueError, '"tf32"'),
         ({"in_dtype": "int8"}, ValueError, "accumulates in int32"),
         ({"out_dtype": "int8"}, ValueError, "out_dtype must be one of"),
         ({"k_pack": 4}, ValueError, "k_pack must be 1 or 2"),
@@ -121,7 +124,7 @@ def test_a_wrong_call_is_refused_before_the_launch(kernel, arguments, error, mes
 
 
 def test_a_missing_nvcc_comes_with_its_remedy(kernel, monkeypatch):
-    monkeypatch.setattr(nvcc, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "find_nvcc", lambda: None)
     assert "__global__" in kernel.get_kernel_source()
     with pytest.raises(RuntimeError, match=r"tilelang\[nvcc\]"):
         kernel.get_assembly()

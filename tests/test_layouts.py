@@ -15,7 +15,7 @@ from tl_ext.intrinsics.layout.moves import plan
 from tl_ext.intrinsics.layout.partition import Partition
 from tl_ext.intrinsics.layout.swizzle import row_major_copy, solve
 
-BANKS = Banks(32, 4)
+BANKS = Banks(32)
 EIGHT_ROWS = Access(tuple(rows(8)), 16)
 ITEMSIZES = st.sampled_from([1, 2, 4])
 
@@ -34,7 +34,7 @@ def passes(swizzle, access):
 def test_a_swizzle_permutes_whole_vectors(height, vectors, itemsize):
     vector = 16 // itemsize
     shape = 8 * height, vectors * vector
-    swizzle = solve(shape, itemsize, BANKS, (row_major_copy(shape[1], itemsize, 32), EIGHT_ROWS))
+    swizzle = solve(shape, itemsize, BANKS, (row_major_copy(shape[1], itemsize, 32, writes=True), EIGHT_ROWS))
     offsets = [swizzle.offset(row, col) for row, col in product(*map(range, shape))]
     assert sorted(offsets) == list(range(len(offsets)))
     assert all(offset == offsets[i - i % vector] + i % vector for i, offset in enumerate(offsets))
@@ -43,7 +43,7 @@ def test_a_swizzle_permutes_whole_vectors(height, vectors, itemsize):
 @given(st.sampled_from([16, 32, 64, 128, 256, 192]), ITEMSIZES, st.permutations(rows(32)))
 def test_any_reader_is_served_along_with_the_writer(row_bytes, itemsize, order):
     shape = 64, row_bytes // itemsize
-    accesses = row_major_copy(shape[1], itemsize, 32), Access(tuple(order), 16)
+    accesses = row_major_copy(shape[1], itemsize, 32, writes=True), Access(tuple(order), 16)
     swizzle = solve(shape, itemsize, BANKS, accesses)
     assert [passes(swizzle, access) for access in accesses] == [1, 1]
 
@@ -73,7 +73,10 @@ def test_moves_fill_each_register_with_its_element(row, transposed, by_instructi
     for operand in (row.a, row.b):
         fragment = operand.tile(2, along="col", by="reg").tile(2, along="row", by="reg")
         fragment = fragment.transpose() if transposed else fragment
-        moves, filled = plan(fragment, itemsize, 16 // itemsize, instructions if by_instruction else ()), set()
+        moves, filled = (
+            plan(fragment, itemsize, 16 // itemsize, instructions if by_instruction and not row.builtin else ()),
+            set(),
+        )
         for lane, move, element in product(range(fragment.size("lane")), range(moves.count), range(moves.elements)):
             source, along = lane, element
             if moves.instruction:

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tl_ext import shuffle_weight, unshuffle_weight
+from tl_ext.intrinsics.isa.targets import TARGETS
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
+ORDERS = st.sampled_from([{"target": "sm_90a"}, {"target": "gfx950"}, {"layout": (16, 32)}, {"layout": (3, 5)}])
 EXTENTS = st.integers(1, 150)
 
 
@@ -24,9 +26,9 @@ def bits(x):
     return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.itemsize])
 
 
-@given(EXTENTS, EXTENTS, st.sampled_from(DTYPES), st.sampled_from([1, 2]), st.booleans())
-def test_unshuffle_gives_back_every_bit_and_the_padding_is_zero(n, k, dtype, k_pack, is_transpose):
-    x, options = random_bits((n, k), dtype), {"k_pack": k_pack, "is_transpose": is_transpose, "target": "sm_90a"}
+@given(EXTENTS, EXTENTS, st.sampled_from(DTYPES), st.sampled_from([1, 2]), st.booleans(), ORDERS)
+def test_unshuffle_gives_back_every_bit_and_the_padding_is_zero(n, k, dtype, k_pack, is_transpose, order):
+    x, options = random_bits((n, k), dtype), {"k_pack": k_pack, "is_transpose": is_transpose, **order}
     shuffled = shuffle_weight(x, **options)
     assert shuffled.is_contiguous()
     assert shuffled.dtype == dtype
@@ -66,10 +68,20 @@ def test_nvidias_order_is_blocks_of_8_rows_in_the_64_byte_swizzle(dtype):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
 def test_different_orders_never_share_a_shape(dtype):
     x, seen = random_bits((256, 256), dtype), {}
-    for target, k_pack, is_transpose in product(["sm_80", "sm_90a", "sm_120"], [1, 2], [False, True]):
+    for target, k_pack, is_transpose in product(TARGETS, [1, 2], [False, True]):
         shuffled = bits(shuffle_weight(x, k_pack=k_pack, is_transpose=is_transpose, target=target))
         assert shuffled.shape != x.shape
         assert torch.equal(seen.setdefault(shuffled.shape, shuffled), shuffled)
+
+
+@pytest.mark.parametrize("k_pack", [1, 2])
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.int8, (16, 32)), (torch.float16, (16, 16))])
+def test_a_layout_gives_tilelangs_convention_and_gfx942_reads_it(dtype, layout, k_pack):
+    x, (rows, depth) = random_bits((128, 192), dtype), layout
+    for is_transpose, (down, across) in [(True, (rows, depth * k_pack)), (False, (depth * k_pack, rows))]:
+        expected = bits(x).view(128 // down, down, 192 // across, across).permute(0, 2, 1, 3)
+        assert torch.equal(bits(shuffle_weight(x, layout, k_pack, is_transpose)), expected)
+        assert torch.equal(bits(shuffle_weight(x, None, k_pack, is_transpose, target="gfx942")), expected)
 
 
 @pytest.mark.cuda
@@ -92,7 +104,7 @@ X = torch.zeros(64, 64).half()
         (lambda: shuffle_weight(X.double(), target="sm_80"), ValueError, "float64"),
         (lambda: shuffle_weight(X.to(torch.float8_e5m2), target="sm_80"), ValueError, "sm_89"),
         (lambda: shuffle_weight(X, k_pack=3, target="sm_80"), ValueError, "k_pack"),
-        (lambda: shuffle_weight(X, layout="rows", target="sm_80"), ValueError, "layout"),
+        (lambda: shuffle_weight(X, layout="rows", target="sm_80"), TypeError, "layout"),
         (lambda: shuffle_weight(shuffle_weight(X, target="sm_80"), target="sm_80"), ValueError, "shuffled already"),
         (lambda: unshuffle_weight(X, (64, 64), target="sm_80"), ValueError, "shuffles to"),
         (lambda: unshuffle_weight(X, 64, target="sm_80"), ValueError, "two extents"),

@@ -53,10 +53,11 @@ def sliced(kind, target, *, annotate=True):
     return main
 
 
-def pipelined(kind, target, finish, *, out=F16, b_shape=(N, K), c_shape=(M, N), **options):
+def pipelined(kind, target, finish, *, out=F16, c_shape=(M, N), **options):
     """On T.Pipelined, with `finish(emitter, acc, C, row, col)` as its epilogue."""
     emitter = emitter_for(kind, target, **options)
     down, across, *block = emitter.b_shape
+    b_shape = (-(-N * down // 64), K * across // 32, *block)
 
     @T.prim_func
     def main(A: T.Tensor((M, K), F16), B: T.Tensor(b_shape, F16), C: T.Tensor(c_shape, out)):
@@ -139,13 +140,12 @@ def from_global(target):
     return main
 
 
-KINDS = [("warp", "sm_80"), ("warp", "sm_90a"), ("warpgroup", "sm_90a")]
-SHUFFLED = (N // 8, K // 32, 256)
+KINDS = [("warp", "sm_80"), ("warp", "sm_90a"), ("warpgroup", "sm_90a"), ("warp", "gfx942"), ("warp", "gfx1100")]
 
 KERNELS = {
     "sliced": sliced,
     "sliced, no layouts": lambda kind, target: sliced(kind, target, annotate=False),
-    "shuffled": lambda kind, target: pipelined(kind, target, plainly, b_shape=SHUFFLED, b_preshuffle=True),
+    "shuffled": lambda kind, target: pipelined(kind, target, plainly, b_preshuffle=True),
     "through shared": lambda kind, target: pipelined(kind, target, through_shared),
     "as a fragment": lambda kind, target: pipelined(kind, target, as_a_fragment, out="float32"),
     "by position": lambda kind, target: pipelined(kind, target, by_position),
@@ -154,7 +154,9 @@ KERNELS = {
     "off by three": lambda kind, target: pipelined(kind, target, off_by_three, c_shape=(M, N + 8)),
 }
 CASES = [(name, kind, target) for name in KERNELS for kind, target in KINDS]
-CASES += [(name, "warp", target) for name in ("example", "from global") for target in ("sm_80", "sm_90a")]
+CASES += [
+    (name, "warp", target) for name in ("example", "from global") for target in ("sm_80", "sm_90a", "gfx942", "gfx1100")
+]
 CASES += [("fused example", "warpgroup", "sm_90a")]
 KERNELS |= {
     "example": lambda kind, target: own_kernel.matmul(M, N, K, target),

@@ -70,6 +70,12 @@ def word(registers: Buffer, at: Expr) -> Expr:
     return T.reinterpret(registers[_tir.Ramp(at, 1, count) if count > 1 else at], "int32")
 
 
+def set_word(registers: Buffer, at: Expr, value: Expr) -> None:
+    count = 4 // itemsize(registers)
+    index = _tir.Ramp(at, 1, count) if count > 1 else at
+    T.buffer_store(registers, T.reinterpret(value, registers[index].dtype), [index])
+
+
 def keep_threads_in_place() -> None:
     """Stops TileLang from putting a producer warp ahead of the kernel's threads, by saying that it has its own roles.
 

@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from ..isa.rows import MatrixCopy
 from ..layout.moves import Moves
-from ._tilelang import Buffer, Expr, call, word
+from ._tilelang import Buffer, Expr, call, set_word, word
 from .view import View
 
 Locate = Callable[[Expr, Expr], Sequence[Expr]]
@@ -25,9 +25,12 @@ def _load_vector(registers: Buffer, first: Expr, source: View, at: Sequence[Expr
     if source.contains(at):
         for v in T.vectorized(width):
             registers[first + v] = source.buffer[source.index(at, v)]
+    elif width * source.itemsize >= 4:  # TileLang's HIP cannot spell an 8-bit zero, so these are integers' bits.
+        for i in T.unroll(width * source.itemsize // 4):
+            set_word(registers, first + i * (4 // source.itemsize), T.int32(0))
     else:
-        for v in T.vectorized(width):
-            registers[first + v] = T.cast(0, registers.dtype)
+        for v in T.unroll(width):
+            registers[first + v] = T.reinterpret(T.cast(0, f"uint{8 * source.itemsize}"), registers.dtype)
 
 
 @T.macro
@@ -117,7 +120,7 @@ class TileCopy:
 
     def store(self, registers: Buffer) -> None:
         """The second half."""
-        _each_vector(self, lambda turn, at: _store_vector(registers, turn * self.width, self.target, at, self.width))
+        _each_vector(self, partial(_store_held_vector, self, registers))
 
 
 @T.macro
@@ -134,3 +137,12 @@ def _copy_vector(copy: TileCopy, turn: Expr, at: Sequence[Expr]) -> None:
         values = T.alloc_local((copy.width,), copy.source.dtype)
         _load_vector(values, 0, copy.source, at, copy.width)
         _store_vector(values, 0, copy.target, at, copy.width)
+
+
+@T.macro
+def _store_held_vector(copy: TileCopy, registers: Buffer, turn: Expr, at: Sequence[Expr]) -> None:
+    # First a word at a time: clang keeps an array on the stack if only copies of whole vectors touch it.
+    values, count = T.alloc_local((copy.width,), copy.source.dtype), 4 // copy.source.itemsize
+    for i in T.unroll(copy.width // count):
+        set_word(values, i * count, word(registers, turn * copy.width + i * count))
+    _store_vector(values, 0, copy.target, at, copy.width)

@@ -21,6 +21,9 @@ from .epilogue import Epilogue, Transform
 from .operand import Operand, tile_layout
 from .view import View
 
+PROMOTED_INSTRUCTIONS = 4
+"""How many instructions may add to a truncating accumulator: 128 elements of fp8."""
+
 
 def weight_order(target: Target, dtype: object, k_pack: int, is_transpose: bool) -> Preshuffle:
     """The order in which the emitters read a preshuffled B, whichever instruction they use."""

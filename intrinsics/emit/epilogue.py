@@ -16,7 +16,6 @@ from ..layout.swizzle import panel_width, row_major_copy, solve
 from . import tma
 from ._tilelang import Buffer, Expr, named, parameter_count
 from .copies import TileCopy, store_fragment
-from .instruction import sync_warp
 from .operand import tile_layout
 from .view import View
 
@@ -28,11 +27,11 @@ class Epilogue:
 
     It goes a piece at a time: one instruction high, and up to a line of the banks wide. A piece for
     global memory passes through the warp's own shared slot, from which it leaves in whole rows.
-    Without `staged`, which is for targets that have no stmatrix, it takes no shared memory.
+    On AMD, whose operand tiles need all of the shared memory, it goes straight from the registers.
     """
 
-    def __init__(self, partition: Partition, target: Target, itemsize: int, *, staged: bool = True) -> None:
-        self.partition, self.target, self.itemsize, self.staged = partition, target, itemsize, staged
+    def __init__(self, partition: Partition, target: Target, itemsize: int) -> None:
+        self.partition, self.target, self.itemsize = partition, target, itemsize
         atom = partition.warp_atom
         width = panel_width(partition.unit_shape[1], itemsize, target.banks)
         self.piece = atom.tile(width // atom.shape[1], along="col", by="reg")
@@ -49,11 +48,11 @@ class Epilogue:
 
     @property
     def shared_bytes(self) -> int:
-        return self.staging_shape[0] * self.staging_shape[1] * self.itemsize
+        return 0 if self.target.is_amd else self.staging_shape[0] * self.staging_shape[1] * self.itemsize
 
     def store(self, acc: Buffer, out: View, transform: Transform | None = None) -> None:
         """Call `drain` before the block ends or reuses its shared memory."""
-        if out.is_shared or not self.staged:
+        if out.is_shared or self.target.is_amd:
             send = partial(_directly, out, self._moves(out.vector))
         else:
             moves = self._moves(VECTOR_BYTES // self.itemsize)
@@ -158,7 +157,7 @@ def _by_vectors(
     at: tuple[Expr, Expr],
 ) -> None:
     slot = epilogue.slot(staging, piece)
-    sync_warp(epilogue.target)
+    T.sync_warp()
     _directly(slot, moves, values, piece, (0, 0))
-    sync_warp(epilogue.target)
+    T.sync_warp()
     TileCopy(slot, View(out.buffer, out.index(at), slot.shape), epilogue.partition.lanes).run()

@@ -1,4 +1,4 @@
-"""How a warp-level row is spelled in TileLang."""
+"""How each vendor's warp-level instructions are spelled in TileLang."""
 
 import tilelang.language as T
 
@@ -14,8 +14,6 @@ Registers = tuple[Buffer, Expr]
 # tvm_mfma knows only some C types. clang converts between vectors of one size, so these stand for all.
 _MFMA_FLOATS = {4: "float32", 8: "bfloat16x4", 16: "int8x16"}
 _MFMA_BYTES = {4: "int8x4", 8: "int8x8", 16: "int8x16"}
-
-_ACQUIRE_AND_RELEASE = 4
 
 _WMMA = """\
 #ifndef tl_ext_{name}
@@ -64,14 +62,15 @@ def multiply(row: Mma, a: Registers, b: Registers, c: Registers) -> Expr:
         sums = f"{row.accum.storage}x{row.c.size('reg')}"
         return tvm_mfma(row.builtin.removeprefix("mfma_"), "row", "row", inputs, inputs, sums, *places, dtype=sums)
     spellings = (dtype.spelling for dtype in (row.dtype, row.b_dtype, row.accum))
-    return T.ptx_mma(row.accum.storage, "m{}n{}k{}".format(*row.shape), "row", "col", *spellings, *places, T.bool(False))
+    return T.ptx_mma(
+        row.accum.storage, "m{}n{}k{}".format(*row.shape), "row", "col", *spellings, *places, T.bool(False)
+    )
 
 
-def sync_warp(target: Target) -> None:
-    """Lets a warp's lanes read what the others wrote to shared memory. AMD's barrier alone orders no accesses."""
+def keep_order(target: Target) -> None:
+    """Stops clang from moving an instruction across this point. To save registers, it puts loads beside their use."""
     if target.is_amd:
-        T.evaluate(T.call_extern("handle", "__builtin_amdgcn_fence", _ACQUIRE_AND_RELEASE, "wavefront"))
-    T.evaluate(T.sync_warp())
+        T.evaluate(T.call_extern("handle", "__builtin_amdgcn_sched_barrier", 0))
 
 
 def _count(layout: BitLayout | None) -> int:

@@ -155,7 +155,7 @@ class MatrixCoreIntrinEmitter:
             out = _BlockedView(blocks.buffer, blocks.origin, blocks.shape)
         else:
             out = _moved(C_buf, (0, 0), (m, n), "C_buf")
-        Epilogue(self._emitter._partition, self._emitter._target, out.itemsize, staged=False).store(C_local_buf, out)
+        Epilogue(self._emitter._partition, self._emitter._target, out.itemsize).store(C_local_buf, out)
 
     def _load(self, operand: Operand, registers: Buffer, source: object, mn: Expr, ki: Expr, rk: Expr) -> None:
         _only("rk", constant(rk), 0)
@@ -204,13 +204,13 @@ class MatrixCorePreshuffleIntrinEmitter(MatrixCoreIntrinEmitter):
         sizes = block_row_warps, block_col_warps, warp_row_tiles, warp_col_tiles, chunk, reduce_k, num_elems_per_byte
         super().__init__(*operands, *sizes, k_pack, is_m_first, b_preshuffle, thread_var, target, mfma_shape)
 
-    def ldmatrix_a(  # type: ignore[override]
+    def ldmatrix_a(
         self, A_local_buf: Buffer, A_buf: object, ki: Expr, rk: Expr = 0, pid_m: Expr = None, pid_n: Expr = None
     ) -> None:
         """With `pid_m`, a global `A_buf` is the whole tensor, and `ki` counts from the start of its K."""
         self._load(self._emitter._a, A_local_buf, A_buf, _tile_number(A_buf, pid_m), ki, rk)
 
-    def ldmatrix_b(  # type: ignore[override]
+    def ldmatrix_b(
         self, B_local_buf: Buffer, B_buf: object, ki: Expr, rk: Expr = 0, pid_m: Expr = None, pid_n: Expr = None
     ) -> None:
         """With `pid_n`, a global `B_buf` is the whole tensor, and `ki` counts from the start of its K."""

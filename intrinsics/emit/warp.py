@@ -17,7 +17,7 @@ from ..layout.swizzle import Swizzle, row_major_copy, solve
 from . import instruction
 from ._tilelang import Buffer, Expr, constant
 from .copies import load_fragment
-from .emitter import Emitter
+from .emitter import PROMOTED_INSTRUCTIONS, Emitter
 from .operand import Operand
 from .view import View
 
@@ -28,6 +28,7 @@ class WarpEmitter(Emitter):
     `b_g2l_load` says that `ldmatrix_b` will read a preshuffled global tensor. A step then spans a
     whole block, and both operands take K in the order that makes each lane's part of it one load.
     A target without ldmatrix always takes K so, in steps of 16 bytes a lane if the tile is that deep.
+    Sums that are promoted after each step get long steps too.
     """
 
     _unit = "warp"
@@ -37,9 +38,9 @@ class WarpEmitter(Emitter):
         if b_g2l_load and self._b.order is None:
             raise ValueError("b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers")
         self._wide = b_g2l_load or "ldmatrix" not in self._target.features
-        if self._wide:
-            filling = -(-VECTOR_BYTES // (self._atom(self._b).size("reg") * self._b.dtype.itemsize))
-            self._pack = max(self._pack, gcd(filling, self.tile[2] // self._row.shape[2]))
+        filling = -(-VECTOR_BYTES // (self._atom(self._b).size("reg") * self._b.dtype.itemsize))
+        wanted = PROMOTED_INSTRUCTIONS if self._promotes else filling if self._wide else 1
+        self._pack = max(self._pack, gcd(wanted, self.tile[2] // self._row.shape[2]))
 
     def alloc_acc(self) -> Buffer:
         instruction.declare(self._row)

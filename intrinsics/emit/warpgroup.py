@@ -10,7 +10,7 @@ from ..layout.banks import VECTOR_BYTES, Access
 from ..layout.bits import rows
 from ..layout.swizzle import Swizzle, panel_width, solve
 from ._tilelang import Buffer, Expr, is_multiple, mention, named
-from .emitter import Emitter
+from .emitter import PROMOTED_INSTRUCTIONS, Emitter
 from .operand import Operand
 from .view import View
 
@@ -18,8 +18,6 @@ CORE_ROWS = 8
 """wgmma reads shared memory in matrices of 8 rows by 16 bytes."""
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
-_PROMOTED_INSTRUCTIONS = 4
-"""How many instructions may add to a truncating accumulator: 128 elements of fp8."""
 _SUM_REGISTERS = 192
 """What the accumulator and a partial sum may take together."""
 
@@ -239,7 +237,7 @@ def _multiply_promoting(product: _Product, short: Buffer, acc: Buffer, clear: Ex
     The last is left running for the next `mma` or `wait`, which hides the caller's barriers behind it.
     """
     emitter, (down, across, deep) = product.emitter, product.grid
-    batch, count = gcd(deep, _PROMOTED_INSTRUCTIONS), emitter._short_registers
+    batch, count = gcd(deep, PROMOTED_INSTRUCTIONS), emitter._short_registers
     _promote(emitter, short, acc, emitter._partition.registers - count)
     if clear:
         T.clear(acc)

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from typer import Option
 
 from ..compiler.kernel import compile
-from ..intrinsics.device import has_gpu
+from ..intrinsics.device import can_run, card, resolve_target
 from ..kernels.config import Config
 from ..trial.case import Case
 from ..trial.race import Timing, time_beside_peer
@@ -33,11 +33,13 @@ def bench(
     """Check default kernels, then time them beside torch's way to the same product."""
     if (m, n, k).count(None) not in (0, 3):
         raise ValueError("give all of -m, -n and -k, or none of them")
-    if not has_gpu():
-        raise RuntimeError("no GPU found to time the kernel on; `tl-ext dump` builds it without one")
+    if not card():
+        raise RuntimeError("no GPU found to time the kernel on; `tl-ext run` checks it without one")
     shapes = LARGE if m is None or n is None or k is None else [(m, n, k)]
     config = Config(fast_accum=fast_accum)
     cases = [Case(*shape, dtype, b_preshuffle=preshuffle, target=target, config=config) for shape in shapes]
+    if not can_run(resolve_target(target)):
+        raise RuntimeError(f"the GPU is {card()}, which does not run {target}; leave out --target")
     with ThreadPoolExecutor() as pool:
         kernels = list(pool.map(compile, [case.program() for case in cases]))
     timings = {}

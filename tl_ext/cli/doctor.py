@@ -6,8 +6,8 @@ from importlib.metadata import version
 
 import torch
 
-from ..compiler import nvcc
-from ..intrinsics.device import has_gpu, resolve_target
+from ..compiler import toolchain
+from ..intrinsics.device import card, resolve_target
 
 
 def doctor() -> None:
@@ -15,17 +15,19 @@ def doctor() -> None:
     _line("ok", "Python", platform.python_version())
     for package in ("torch", "tilelang"):
         _line("ok", package, version(package))
-    builds = [_probe("C++ compiler", nvcc.host_compiler), _probe("nvcc", nvcc.nvcc)]
+    emulates = _probe("C++ compiler", toolchain.host_compiler)
+    _probe("nvcc", toolchain.nvcc)  # It needs the host's compiler too.
+    builds_for_amd = _probe("AMD compiler", toolchain.amd_compiler)
     _probe("GPU", _gpu)
-    if not all(builds):
+    if not emulates and not builds_for_amd:
         raise RuntimeError("nothing can be built until the missing compilers are installed")
 
 
 def _gpu() -> str:
-    if has_gpu():
+    if card():
         return f"{torch.cuda.get_device_name()}, target {resolve_target(None)}"
-    remedy = "check the driver with nvidia-smi" if torch.version.cuda else "install a CUDA build of torch"
-    raise RuntimeError(f"torch sees none, so kernels build but do not run; if there is one, {remedy}")
+    remedy = "check its driver" if torch.version.cuda or torch.version.hip else "install a CUDA or ROCm build of torch"
+    raise RuntimeError(f"torch sees none, so kernels can only be emulated; if there is one, {remedy}")
 
 
 def _probe(name: str, find: Callable[[], object]) -> bool:

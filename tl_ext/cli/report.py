@@ -2,7 +2,7 @@
 
 import logging
 
-from ..compiler.nvcc import Resources
+from ..compiler.assembly import Resources
 from ..intrinsics.device import resolve_target
 from ..trial.case import Case
 from ..trial.race import Timing

@@ -1,10 +1,15 @@
 """`tl-ext run`."""
 
+import torch
+
 from ..compiler.kernel import Kernel, compile
-from ..intrinsics.device import has_gpu
+from ..emulator.job import require_within_limit
+from ..intrinsics.device import can_run, card, resolve_target
 from ..kernels.config import Config
 from ..trial.case import Case
 from . import options, report
+
+DEFAULT_WITHOUT_GPU = "sm_80"
 
 
 def run(
@@ -16,18 +21,21 @@ def run(
     preshuffle: options.Preshuffle = False,
     fast_accum: options.FastAccum = False,
 ) -> None:
-    """Compile a matmul, run it on random data, and compare the result with torch's."""
+    """Compile a matmul, run it on random data, and compare the result with torch's. Without its GPU, emulate it."""
+    target = target or (None if card() else DEFAULT_WITHOUT_GPU)
     case = Case(m, n, k, dtype, b_preshuffle=preshuffle, target=target, config=Config(fast_accum=fast_accum))
     program = case.program()
-    if not has_gpu():
-        raise RuntimeError("no GPU found to run the kernel on; `tl-ext dump` builds it without one")
-    print(report.title(case))
-    print(f"Ran on the GPU: the result {verified(case, compile(program))}.")
+    if not can_run(resolve_target(target)):
+        require_within_limit(m * n * k)
+    print(f"{report.title(case)}.\n{verified(case, compile(program))}")
 
 
 def verified(case: Case, kernel: Kernel) -> str:
-    """Says how well the kernel's result matches torch's, or raises if it does not."""
-    verdict = case.check(kernel)
+    """Says where the kernel ran and how well its result matches torch's, or raises if it does not."""
+    if can_run(resolve_target(case.target)):
+        where, verdict = f"Ran on {torch.cuda.get_device_name()}", case.check(kernel)
+    else:
+        where, verdict = "Emulated on the CPU, not run on a GPU", case.check(kernel.emulate, "cpu")
     if verdict.wrong:
         raise RuntimeError(f"wrong result at {report.shape(case)}: {verdict}")
-    return str(verdict)
+    return f"{where}: the result {verdict}."

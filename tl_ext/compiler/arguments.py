@@ -53,7 +53,9 @@ def scalars(parameters: Sequence[Parameter], arguments: Sequence[object]) -> dic
     for parameter, argument in zip(parameters, arguments, strict=True):
         if parameter.shape is None:
             if not isinstance(argument, int | float):
-                raise TypeError(f"the emulator takes {parameter.name} only as a number, not as {type(argument).__name__}")
+                raise TypeError(
+                    f"the emulator takes {parameter.name} only as a number, not as {type(argument).__name__}"
+                )
             found[parameter.name] = argument
     return found
 

@@ -27,7 +27,7 @@ class Assembly:
 
 
 def build(command: Sequence[object], file: str, source: str, kept: str) -> tuple[str, str]:
-    """Compiles `source`, saved as `file`. Gives the intermediate file that matches `kept`, and what the command said."""
+    """Compiles `source`, saved as `file`. Gives the intermediate file that matches `kept`, and the command's log."""
     with tempfile.TemporaryDirectory(prefix="tl-ext-") as folder:
         Path(folder, file).write_text(source)
         done = subprocess.run([*map(str, command), file], cwd=folder, capture_output=True, text=True, check=False)

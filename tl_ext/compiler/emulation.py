@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,4 @@ class Emulation:
 
 
 def poisoned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    tensor.untyped_storage().fill_(0xFF)
-    return tensor
+    return torch.full((prod(shape) * dtype.itemsize,), 0xFF, dtype=torch.uint8, device="cpu").view(dtype).view(shape)

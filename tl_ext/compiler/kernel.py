@@ -27,7 +27,9 @@ class Kernel:
     def __call__(self, *values: object) -> Any:
         """Launches on the current stream of the tensors' GPU."""
         tensors, _ = arguments.check(self._parameters, values, self._stamp)
-        detached = (value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value for value in values)
+        detached = (
+            value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value for value in values
+        )
         return self._launcher(card(arguments.gpu_of(tensors)))(*detached)
 
     def emulate(self, *values: object) -> Any:
@@ -55,7 +57,7 @@ class Kernel:
 
     @cached_property
     def _assembly(self) -> Assembly:
-        return (amdgcn if self._target.is_amd else nvcc).assemble(self._lowered, self._target)
+        return (amdgcn.assemble if self._target.is_amd else nvcc.assemble)(self._lowered, self._target)
 
     @cached_property
     def _emulation(self) -> Emulation:

@@ -13,7 +13,15 @@ from ..portable import HEADERS
 
 _RUNTIME = Path(__file__).with_name("runtime")
 # Fibers jump between stacks, which the fortified longjmp forbids. Contracted sums would differ from host to host.
-_FLAGS = "-std=c++20", "-w", "-fno-strict-aliasing", "-fwrapv", "-fsigned-char", "-ffp-contract=off", "-U_FORTIFY_SOURCE"
+_FLAGS = (
+    "-std=c++20",
+    "-w",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-fsigned-char",
+    "-ffp-contract=off",
+    "-U_FORTIFY_SOURCE",
+)
 _INCLUDES = f"-I{HEADERS}", f"-I{_RUNTIME}"
 # The sanitizer's calls go to our runtime. -Og keeps each vector access whole.
 _KERNEL_FLAGS = "-Og", "-fsanitize=thread", "-fno-exceptions"
@@ -41,12 +49,16 @@ def executable(text: str, target: str, compiler: str) -> Path:
 def runtime(compiler: str) -> Path:
     """One object file, for every kernel and target."""
     sources = map(str, sorted(_RUNTIME.glob("*.cpp")))
-    return _cached(compiler, [], lambda folder: _run(compiler, ["-O3", "-r", "-nostdlib", *sources, "-o", "out"], folder))
+    return _cached(
+        compiler, [], lambda folder: _run(compiler, ["-O3", "-r", "-nostdlib", *sources, "-o", "out"], folder)
+    )
 
 
 def _cached(compiler: str, key: Sequence[str], make: Callable[[Path], None]) -> Path:
     """`make` leaves a file named `out` in the folder that it gets."""
-    home = os.environ.get("TL_EXT_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tl-ext")
+    home = os.environ.get("TL_EXT_CACHE_DIR") or Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tl-ext"
+    )
     path = Path(home, "emulator", hashlib.sha256(repr((_toolchain(compiler), key)).encode()).hexdigest()).absolute()
     if not path.is_file():
         try:

@@ -76,7 +76,9 @@ def run(
         if done.returncode:
             raise RuntimeError(done.stderr.strip() or f"the emulation was ended by signal {-done.returncode}")
         for path, span in copies.items():
-            if len(span) and not torch.equal(result := torch.from_file(str(path), size=len(span), dtype=torch.uint8), span):
+            if len(span) and not torch.equal(
+                result := torch.from_file(str(path), size=len(span), dtype=torch.uint8), span
+            ):
                 span.copy_(result)
 
 

@@ -63,4 +63,6 @@ def translate(source: str, parts: Mapping[str, Sequence[Part]]) -> Translation:
 
     text = _KERNEL.sub(kernel, without_includes(source))
     calls = "".join(f"  if (kernel == {i}) emu::call(::{name}, arguments);\n" for i, name in enumerate(kernels))
-    return Translation(f"{text}\nvoid emu::enter(int kernel, void* const* arguments) {{\n{calls}}}\n", kernels, next(sites))
+    return Translation(
+        f"{text}\nvoid emu::enter(int kernel, void* const* arguments) {{\n{calls}}}\n", kernels, next(sites)
+    )

@@ -16,6 +16,8 @@ _LATENCY = 900
 _BARRIER = 60
 _POWER_SAVING = 0.03
 """At the power limit, SMs that idle in the last wave give up to this share of the time back as clock speed."""
+_MOST_REGISTERS = 256
+"""CDNA allows more, but then no second wave shares the SIMD to fill the first one's pauses."""
 _SPARE_REGISTERS = 56
 """What a warp-level kernel needs for addresses and loads in flight."""
 
@@ -63,7 +65,7 @@ def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float]:
     if problem.target.is_amd or not problem.rows_are_aligned:  # The next tile, or its narrow copies' addresses.
         registers += plan.stage_bytes / emitter.threads / 4
     if emitter._promotes:  # Partial sums in flight.
-        registers += emitter._partition.registers / 4
-    available = min(problem.target.thread_registers, problem.target.registers // emitter.threads)
+        registers += emitter._partition.registers / 2
+    available = min(_MOST_REGISTERS, problem.target.registers // emitter.threads)
     spills = registers + _SPARE_REGISTERS > available
     return multiplying * (10 if spills else 1), reading

@@ -1,6 +1,7 @@
 """The ways in which the tiled schedule brings an operand to a warp's registers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import tilelang.language as T
 
@@ -43,7 +44,7 @@ class Streamed(Feed):
         super().__init__(plan, operand, tensor, position)
         self.ring = alloc_ring(plan.emitter, operand, plan.stages)
         self.registers = named(self.name, plan.emitter._alloc(operand))
-        copy = self._copy(0)
+        copy = self._copy(0, 0)
         in_words = copy.width * operand.dtype.itemsize >= _WORD
         self.is_asynchronous = in_words and "cp_async" in plan.problem.target.features
         self.relay = None
@@ -51,23 +52,28 @@ class Streamed(Feed):
             self.relay = named(f"next_{self.name}", T.alloc_local((copy.turns * copy.width,), operand.dtype.storage))
 
     def fetch(self, k: Expr) -> None:
-        if self.is_asynchronous:
-            self._copy(k).start()
-        elif self.relay is None:
-            self._copy(k).run()
-        else:
-            self._copy(k).load(self.relay)
+        if self.relay is None:
+            copy = self._copy(k, k)
+            _when(k < self.plan.k_tiles, copy.start if self.is_asynchronous else copy.run)
+        else:  # Past the end it loads the last tile again. Under a condition, clang would move the loads to their use.
+            self._copy(T.min(k, self.plan.k_tiles - 1), k).load(self.relay)
 
     def land(self, k: Expr) -> None:
         if self.relay is not None:
-            self._copy(k).store(self.relay)
+            self._copy(k, k).store(self.relay)
 
     def load(self, k: Expr, step: int) -> Buffer:
         self.plan.emitter._load(self.operand, self.registers, self.ring[k % self.plan.stages], step)
         return self.registers
 
-    def _copy(self, k: Expr) -> TileCopy:
-        return TileCopy(self.tiles[self.position, k], self.ring[k % self.plan.stages], self.plan.emitter.threads)
+    def _copy(self, tile: Expr, k: Expr) -> TileCopy:
+        return TileCopy(self.tiles[self.position, tile], self.ring[k % self.plan.stages], self.plan.emitter.threads)
+
+
+@T.macro
+def _when(condition: Expr, action: Callable[[], None]) -> None:
+    if condition:
+        action()
 
 
 class Direct(Feed):

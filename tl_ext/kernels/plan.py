@@ -37,23 +37,18 @@ class Plan(Generic[E]):
 
     @property
     def shared_bytes(self) -> int:
-        rings, staging = self.stages * self.stage_bytes, self.epilogue().shared_bytes
-        return rings + staging + _BARRIERS_AND_PADDING if self.is_persistent else max(rings, staging)
-
-    @property
-    def is_persistent(self) -> bool:
-        """Then the next tile's operands arrive during the epilogue, which needs shared memory of its own."""
-        return self.emitter._unit != "warp"
+        padding = 0 if self.problem.target.is_amd else _BARRIERS_AND_PADDING
+        return self.stages * self.stage_bytes + self.epilogue().shared_bytes + padding
 
     def epilogue(self) -> Epilogue:
         return Epilogue(self.emitter._partition, self.problem.target, self.problem.out.itemsize)
 
     @property
     def pass_configs(self) -> dict[str, object]:
-        """The schedules place every barrier themselves, so TileLang must add none."""
+        """The schedules place every barrier themselves, so TileLang must add none, and overlay no shared buffers."""
         return {
             "tl.disable_warp_specialized": True,
             "tl.disable_thread_storage_sync": True,
-            "tl.disable_shared_memory_reuse": self.is_persistent,
+            "tl.disable_shared_memory_reuse": True,
             "tl.disable_safe_memory_legalize": True,
         }

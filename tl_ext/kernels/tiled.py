@@ -4,6 +4,7 @@ import tilelang.language as T
 
 from ..intrinsics import WarpEmitter
 from ..intrinsics.emit._tilelang import Expr
+from ..intrinsics.emit.instruction import keep_order
 from .feeds import Direct, Feed, Streamed
 from .plan import Plan
 from .staging import output_tile
@@ -15,17 +16,17 @@ def tiled(plan: Plan[WarpEmitter]) -> T.PrimFunc:
 
     @T.macro
     def fetch(a: Feed, b: Feed, k: Expr) -> None:
-        if k < plan.k_tiles:
-            a.fetch(k)
-            b.fetch(k)
+        a.fetch(k)
+        b.fetch(k)
         if has_cp_async:
             T.ptx_commit_group()
+        keep_order(problem.target)
 
     @T.macro
     def land(a: Feed, b: Feed, k: Expr) -> None:
-        if k < plan.k_tiles:
-            a.land(k)
-            b.land(k)
+        keep_order(problem.target)
+        a.land(k)
+        b.land(k)
 
     @T.prim_func
     def tl_matmul(
@@ -35,6 +36,8 @@ def tiled(plan: Plan[WarpEmitter]) -> T.PrimFunc:
     ) -> None:
         T.annotate_pass_configs(plan.pass_configs)
         with T.Kernel(plan.raster.count, threads=emitter.threads) as block:
+            if problem.target.is_amd:  # clang lets loads of restricted pointers pass `keep_order`.
+                T.annotate_restrict_buffers(A, B)
             row, col = plan.raster.position(block)
             a = Streamed(plan, emitter._a, A, row)
             b = (Direct if problem.b_g2l_load else Streamed)(plan, emitter._b, B, col)
@@ -52,7 +55,6 @@ def tiled(plan: Plan[WarpEmitter]) -> T.PrimFunc:
                     emitter.mma(a.load(k, step), b.load(k, step), acc)
                     b.refill(k + 1, step)
                 land(a, b, k + ahead)
-            T.sync_threads()  # The epilogue takes over the rings' memory.
             emitter.stmatrix(acc, output_tile(emitter, C, row, col))
 
     return tl_matmul

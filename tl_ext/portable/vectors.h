@@ -36,9 +36,12 @@ template <class V, class E, class... More> TL_DEVICE V packed(E first, More... m
 
 }  // namespace portable
 
-#define PORTABLE_VECTOR(name, T, N)          \
-  using name##N = portable::Vector<T, N>;    \
-  template <class... E> TL_DEVICE name##N make_##name##N(E... e) { return {static_cast<T>(e)...}; }
+#define PORTABLE_VECTOR(name, T, N)                                  \
+  using name##N = portable::Vector<T, N>;                            \
+  template <class... E> TL_DEVICE name##N make_##name##N(E... e) {   \
+    if constexpr (sizeof...(E) == N) return {static_cast<T>(e)...};  \
+    else return portable::packed<name##N>(static_cast<char>(e)...);  \
+  }
 #define PORTABLE_VECTORS(name, T) \
   PORTABLE_VECTOR(name, T, 1) PORTABLE_VECTOR(name, T, 2) PORTABLE_VECTOR(name, T, 3) PORTABLE_VECTOR(name, T, 4)
 

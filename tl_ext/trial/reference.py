@@ -34,7 +34,9 @@ def summation_error(dtype: DType, accum: DType, k: int, fast_accum: bool = False
     if dtype is INT8:
         return 0
     if accum in (FP16, BF16):
-        return (ceil(k / 16) + 1) * (2**-10 if accum is FP16 else 2**-7)  # One unit in the last place for each instruction.
+        return (ceil(k / 16) + 1) * (
+            2**-10 if accum is FP16 else 2**-7
+        )  # One unit in the last place for each instruction.
     error = (k + 2) * 2**-23  # Tensor cores truncate, so each addend may lose a whole unit.
     if dtype is TF32:
         error += 2**-9  # Both factors are cut to 10 bits of mantissa.

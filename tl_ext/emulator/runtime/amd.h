@@ -15,6 +15,7 @@ TL_DEVICE bool __any(bool vote) { return __ballot(vote); }
 TL_DEVICE bool __all(bool vote) { return !__ballot(!vote); }
 TL_DEVICE void __builtin_amdgcn_wave_barrier() { emu::sync_warp(emu::converged); }
 TL_DEVICE void __builtin_amdgcn_fence(int, const char*) {}
+TL_DEVICE void __builtin_amdgcn_sched_barrier(int) {}
 
 namespace emu {
 

@@ -23,8 +23,8 @@ TL_DEVICE ushort __nv_cvt_float2_to_fp8x2(float2 v, int, int format) {
   return format == __NV_E4M3 ? portable::packed<ushort>(fp8_e4_t(v.x), v.y) : portable::packed<ushort>(fp8_e5_t(v.x), v.y);
 }
 TL_DEVICE float2 __tl_cvt_fp8x2_to_float2(ushort bits, int format) {
-  const auto decode = format == __NV_E4M3 ? portable::E4M3::decode : portable::E5M2::decode;
-  return {decode(bits % 256), decode(bits / 256)};
+  if (format == __NV_E4M3) return {portable::E4M3::decode(bits % 256), portable::E4M3::decode(bits / 256)};
+  return {portable::E5M2::decode(bits % 256), portable::E5M2::decode(bits / 256)};
 }
 template <class T> TL_DEVICE T __ldg(const T* address) { return *address; }
 

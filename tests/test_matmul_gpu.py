@@ -3,18 +3,17 @@
 import pytest
 import tilelang
 import torch
-from cases import CONFIGURED, every_flag, named, pairwise, params, skip_unless_runs
+from cases import CASES, EVERY_FLAG, pairwise, params, skip_unless_runs
 
 import tl_ext
 from tl_ext import Config
+from tl_ext.intrinsics.isa.dtypes import FP16
 from tl_ext.trial.case import Case
-
-pytestmark = pytest.mark.cuda
-
-SAMPLE = [case for target in ("sm_90a", None) for case in pairwise(target) + named(target)] + CONFIGURED
+from tl_ext.trial.reference import summation_error
 
 
-def assert_right(case):
+@pytest.mark.parametrize("case", params(CASES, EVERY_FLAG, on_gpu=True))
+def test_product(case):
     skip_unless_runs(case.target)
     kernel = tl_ext.compile(case.program())
     for whole in (False, True):
@@ -22,11 +21,25 @@ def assert_right(case):
         assert not verdict.wrong, verdict
 
 
-@pytest.mark.parametrize("case", params(SAMPLE, every_flag("sm_90a") + every_flag(None)))
-def test_product(case):
-    assert_right(case)
+@pytest.mark.parametrize("case", params(pairwise(None), on_gpu=True))
+def test_the_emulator_agrees_with_the_gpu(case):
+    """They may differ in the rounding of the sums and of the result, but must cut tf32's factors alike."""
+    skip_unless_runs(case.target)
+    kernel, (a, b) = tl_ext.compile(case.program()), case.operands()
+    on_gpu = case.arguments(a, b)
+    on_cpu = [tensor.cpu() for tensor in on_gpu]
+    kernel(*on_gpu)
+    kernel.emulate(*on_cpu)
+    real, emulated, (dtype, _, accum) = on_gpu[2].double(), on_cpu[2].cuda().double(), case.dtypes
+    if case.dtype == "int8":
+        assert torch.equal(real, emulated)
+    else:
+        sums = summation_error(dtype if case.dtype != "tf32" else FP16, accum, case.k, case.config.fast_accum)
+        bound = sums * (a.double().abs() @ b.double().abs()) + torch.finfo(on_gpu[2].dtype).eps * real.abs()
+        assert ((real - emulated).abs() <= bound).all()
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize(
     ("shape", "out"),
@@ -48,6 +61,7 @@ def test_offsets_past_2_to_the_31(target, shape, out, whole_gpu):
     assert not verdict.wrong, verdict
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(("k", "k_pack"), [(512, 2), (256, 1)])
 @pytest.mark.parametrize("b_transposed", [True, False])
 def test_tilelang_compiles_it_as_any_prim_func(k, k_pack, b_transposed):
@@ -63,6 +77,7 @@ def test_tilelang_compiles_it_as_any_prim_func(k, k_pack, b_transposed):
     assert kernel.get_profiler().do_bench() > 0
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("target", ["sm_90a", "sm_89"])
 def test_fp8_sums_are_promoted(target):
     """All-positive products never cancel, so a truncating accumulator falls steadily behind."""
@@ -80,6 +95,7 @@ def test_fp8_sums_are_promoted(target):
         assert error(Config(fast_accum=True)) > 32768 * 2**-24
 
 
+@pytest.mark.cuda
 def test_each_launch_sees_its_predecessors_output():
     """The persistent kernel starts before the one ahead of it has ended. Here each reads what that one writes."""
     skip_unless_runs("sm_90a")
@@ -102,6 +118,7 @@ def test_each_launch_sees_its_predecessors_output():
         assert torch.equal(x, expected)
 
 
+@pytest.mark.cuda
 def test_it_runs_on_the_current_stream():
     case = Case(512, 512, 512, "bf16")
     kernel, stream = tl_ext.compile(case.program()), torch.cuda.Stream()

@@ -1,0 +1,14 @@
+"""Plants a fault in a kernel's generated source."""
+
+import re
+from dataclasses import replace
+
+import tl_ext
+
+
+def edited(program, pattern, replacement, count=1):
+    kernel = tl_ext.compile(program)
+    source, found = re.subn(pattern, replacement, kernel.get_kernel_source(), count=count)
+    assert found, f"the source has no {pattern}"
+    kernel._lowered = replace(kernel._lowered, source=source)
+    return kernel

@@ -1,6 +1,6 @@
 """Every TileLang and TVM internal that the compiler uses. These move between releases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,6 +27,19 @@ Range = tvm.ir.Range
 
 def is_prim_func(program: object) -> bool:
     return isinstance(program, tir.PrimFunc)
+
+
+def children(statement: Any) -> list[Any]:
+    if isinstance(statement, tir.SeqStmt):
+        return list(statement.seq)
+    found = (getattr(statement, name, None) for name in ("body", "then_case", "else_case"))
+    return [child for child in found if child is not None]
+
+
+def substituted(expression: Any, values: Mapping[str, Any]) -> Any:
+    """With constants for the variables of these names."""
+    known = (variable for variable in tir.analysis.undefined_vars(expression) if variable.name in values)
+    return tir.stmt_functor.substitute(expression, {v: tir.const(values[v.name], v.dtype) for v in known})
 
 
 def torch_dtype(dtype: object) -> torch.dtype:

@@ -1,18 +1,19 @@
 """Reads from a lowered program what its host code would do, for the emulator to do instead."""
 
-import re
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
 
 import torch
 
-from ..emulator.job import Launch
+from ..emulator.job import Argument, Launch, TensorMap
 from ..emulator.translate import Part
-from ._tilelang import Analyzer, Lowered, Range, dtype_bytes, tir, torch_dtype
+from ._tilelang import Analyzer, Lowered, children, dtype_bytes, substituted, tir, torch_dtype
+from .work import block_work
 
-_SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)|(\d+)x(\d+)x(\d+)")
-_UNBOUNDED = 2**30
+_LAST_PLAIN_DTYPE = 12
+_SPANS = {0: 16, 1: 32, 2: 64, 3: 128}
+"""For each of the driver's swizzle modes."""
 
 
 def shared_parts(lowered: Lowered) -> dict[str, list[Part]]:
@@ -37,17 +38,16 @@ def _is_call(value: Any, name: str) -> bool:
     return isinstance(value, tir.Call) and value.op.name.endswith(name)
 
 
+def _called(statement: Any) -> str | None:
+    """The host function that a statement calls."""
+    is_packed = isinstance(statement, tir.Evaluate) and _is_call(statement.value, "call_packed")
+    return str(statement.value.args[0].value) if is_packed else None
+
+
 def _statements(statement: Any) -> Iterator[Any]:
     yield statement
-    for child in _children(statement):
+    for child in children(statement):
         yield from _statements(child)
-
-
-def _children(statement: Any) -> list[Any]:
-    if isinstance(statement, tir.SeqStmt):
-        return list(statement.seq)
-    children = (getattr(statement, name, None) for name in ("body", "then_case", "else_case"))
-    return [child for child in children if child is not None]
 
 
 class HostProgram:
@@ -57,6 +57,7 @@ class HostProgram:
         self._lowered, self._values, self._warp_size = lowered, dict(values), warp_size
         self.launches: list[Launch] = []
         self.workspaces: dict[str, tuple[int, torch.dtype]] = {}
+        self._maps: dict[str, TensorMap] = {}
         self._run(lowered.host.body)
 
     def _run(self, statement: Any) -> None:
@@ -65,18 +66,17 @@ class HostProgram:
         elif isinstance(statement, tir.AllocBuffer):
             buffer = statement.buffer
             self.workspaces[buffer.data.name] = prod(map(self._value, buffer.shape)), torch_dtype(buffer.dtype)
-        elif self._is_launch(statement):
+        elif _called(statement) == "__tvm_tensormap_create_tiled":
+            _, name, *arguments = statement.value.args
+            self._maps[name.name] = self._tensor_map(*arguments)
+        elif _called(statement) in self._lowered.kernels:
             self.launches.append(self._launch(*statement.value.args))
         elif isinstance(statement, tir.For | tir.While | tir.IfThenElse):
-            if any(map(self._is_launch, _statements(statement))):
+            if any(_called(inner) in self._lowered.kernels for inner in _statements(statement)):
                 raise RuntimeError("the emulator does not support a T.Kernel under a loop or a condition")
         else:
-            for child in _children(statement):
+            for child in children(statement):
                 self._run(child)
-
-    def _is_launch(self, statement: Any) -> bool:
-        call = statement.value if isinstance(statement, tir.Evaluate) else None
-        return call is not None and _is_call(call, "call_packed") and call.args[0].value in self._lowered.kernels
 
     def _launch(self, name: Any, *arguments: Any) -> Launch:
         kernel = self._lowered.kernels[name.value]
@@ -85,41 +85,28 @@ class HostProgram:
         grid, block = (
             tuple(self._value(sizes.get(f"{index}.{axis}", 1)) for axis in "xyz") for index in ("blockIdx", "threadIdx")
         )
-        work = prod(grid) * prod(block) * self._work(kernel.body, Analyzer())
+        work = prod(grid) * block_work(kernel, self._values, prod(block), self._warp_size)
         shared = int(kernel.attrs.get("dyn_shared_memory_buf", 0))
         return Launch(name.value, grid, block, shared, tuple(map(self._argument, arguments[:count])), work)
 
-    def _argument(self, expression: Any) -> str | bytes:
+    def _argument(self, expression: Any) -> Argument:
         if expression.dtype == "handle":
-            return str(expression.name)
+            return self._maps.get(expression.name, str(expression.name))
         scalar = torch.tensor([self._value(expression)], dtype=torch_dtype(expression.dtype))
         return bytes(scalar.view(torch.uint8).tolist())
 
-    def _work(self, statement: Any, bounds: Any) -> int:
-        """One thread's multiply-adds and stores, at most. A loop whose length depends on the data counts once."""
-        if isinstance(statement, tir.BufferStore):
-            return 1
-        if isinstance(statement, tir.Evaluate) and isinstance(statement.value, tir.Call):
-            words = " ".join(argument.value for argument in statement.value.args if isinstance(argument, tir.StringImm))
-            shape = _SHAPE.search(words)
-            return prod(int(size) for size in shape.groups(1)) // self._warp_size if shape else 1
-        repeats = 1
-        if isinstance(statement, tir.Bind) and "int" in statement.var.dtype:
-            bounds.bind(statement.var, self._substituted(statement.value))
-        elif isinstance(statement, tir.For):
-            repeats = bounds.const_int_bound(self._substituted(statement.extent)).max_value
-            repeats = max(repeats, 0) if repeats < _UNBOUNDED else 1
-        elif isinstance(statement, tir.AttrStmt) and statement.attr_key == "thread_extent":
-            bounds.bind(statement.node.var, Range(0, self._value(statement.value)))
-        parts = [self._work(child, bounds) for child in _children(statement)]
-        return repeats * (max(parts) if isinstance(statement, tir.IfThenElse) else sum(parts))
-
-    def _substituted(self, expression: Any) -> Any:
-        known = (v for v in tir.analysis.undefined_vars(expression) if v.name in self._values)
-        return tir.stmt_functor.substitute(expression, {v: tir.const(self._values[v.name], v.dtype) for v in known})
+    def _tensor_map(self, dtype: Any, rank: Any, tensor: Any, *arguments: Any) -> TensorMap:
+        """From the arguments of the driver's cuTensorMapEncodeTiled."""
+        *numbers, interleave, swizzle, _, fill = map(self._value, arguments)
+        extents, strides, box, steps = (numbers[i : i + int(rank)] for i in range(0, len(numbers), int(rank)))
+        if int(dtype) > _LAST_PLAIN_DTYPE or interleave or fill or swizzle not in _SPANS or set(steps) != {1}:
+            raise RuntimeError("the emulator supports TMA only on dense boxes of whole bytes, with zeros past the edges")
+        if not isinstance(tensor, tir.Var):
+            raise RuntimeError(f"the emulator supports TMA only from the start of a tensor, not from {tensor}")
+        return TensorMap(tensor.name, _SPANS[swizzle], tuple(zip(extents, strides, box, strict=True)))
 
     def _known(self, expression: Any) -> Any:
-        simple = Analyzer().simplify(self._substituted(expression))
+        simple = Analyzer().simplify(substituted(expression, self._values))
         return simple.value if isinstance(simple, tir.IntImm | tir.FloatImm) else None
 
     def _value(self, expression: Any) -> Any:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -48,10 +49,14 @@ def executable(text: str, target: str, compiler: str) -> Path:
 
 def runtime(compiler: str) -> Path:
     """One object file, for every kernel and target."""
-    sources = map(str, sorted(_RUNTIME.glob("*.cpp")))
-    return _cached(
-        compiler, [], lambda folder: _run(compiler, ["-O3", "-r", "-nostdlib", *sources, "-o", "out"], folder)
-    )
+
+    def make(folder: Path) -> None:
+        sources = sorted(_RUNTIME.glob("*.cpp"))
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(lambda source: _run(compiler, ["-O3", "-c", str(source)], folder), sources))
+        _run(compiler, ["-r", "-nostdlib", *(f"{source.stem}.o" for source in sources), "-o", "out"], folder)
+
+    return _cached(compiler, [], make)
 
 
 def _cached(compiler: str, key: Sequence[str], make: Callable[[Path], None]) -> Path:

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -19,14 +20,26 @@ _SECONDS, _SECONDS_FOR_THE_DEFAULT_LIMIT = 20, 1200
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """What TMA knows of a tensor. Each axis, innermost first, is its extent, its stride in bytes, and the box's extent."""
+
+    tensor: str
+    span: int
+    axes: tuple[tuple[int, int, int], ...]
+
+
+Argument = str | bytes | TensorMap
+"""A tensor's name, a scalar's bytes, or a map."""
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: str
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared_bytes: int
     """Dynamic."""
-    arguments: tuple[str | bytes, ...]
-    """A tensor's name, or a scalar's bytes."""
+    arguments: tuple[Argument, ...]
     work: int
     """Its multiply-adds and stores, at most."""
 
@@ -62,11 +75,7 @@ def run(
     for launch in launches:
         job += translation.kernels.index(launch.kernel), *launch.grid, *launch.block
         job += launch.shared_bytes, len(launch.arguments)
-        for value in launch.arguments:
-            if isinstance(value, str):
-                job += "tensor", list(tensors).index(value)
-            else:
-                job += "bits", int.from_bytes(value, "little")
+        job += (word for argument in launch.arguments for word in _words(argument, list(tensors)))
     with tempfile.TemporaryDirectory(prefix="tl-ext-") as folder:
         copies = {Path(folder, str(files[name])): span for name, span in spans.items()}
         for path, span in copies.items():
@@ -80,6 +89,14 @@ def run(
                 result := torch.from_file(str(path), size=len(span), dtype=torch.uint8), span
             ):
                 span.copy_(result)
+
+
+def _words(argument: Argument, tensors: list[str]) -> Sequence[object]:
+    if isinstance(argument, bytes):
+        return "bits", int.from_bytes(argument, "little")
+    if isinstance(argument, str):
+        return "tensor", tensors.index(argument)
+    return "map", tensors.index(argument.tensor), len(argument.axes), argument.span, *chain(*argument.axes)
 
 
 def _span(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 // cp.async. Its target is poison from the start, as the data might land at any time, and gets the data only at the wait.
-#include <deque>
-
+#include "groups.h"
 #include "runtime.h"
 
 namespace emu {
@@ -10,19 +9,17 @@ struct Copy {
   void* shared;
   const void* global;  // Null for zeros.
   int bytes;
-  long group;
 };
 
-struct Queue {
-  std::deque<Copy> copies;
-  long committed;
-};
-
-Queue queues[most_threads];
+Groups<Copy> copies[most_threads];
 
 const EachBlock each_block([] {
-  for (Queue& queue : queues) queue.copies.clear();
+  for (auto& own : copies) own.clear();
 });
+
+void land(const Copy& copy) {
+  copy.global ? memcpy(copy.shared, copy.global, copy.bytes) : memset(copy.shared, 0, copy.bytes);
+}
 
 }  // namespace
 
@@ -30,18 +27,20 @@ void copy_async(void* shared, const void* global, int bytes, bool inside) {
   check(shared, bytes, "copies", Space::shared);
   if (inside) check(global, bytes, "copies", Space::global);
   memset(shared, poison, bytes);
-  Queue& queue = queues[thread()];
-  queue.copies.push_back({shared, inside ? global : nullptr, bytes, queue.committed});
+  copies[thread()].add({shared, inside ? global : nullptr, bytes});
 }
 
-void commit_copies() { ++queues[thread()].committed; }
+void commit_copies() { copies[thread()].commit(); }
 
-void wait_copies(int pending) {
-  Queue& queue = queues[thread()];
-  for (; !queue.copies.empty() && queue.copies.front().group < queue.committed - pending; queue.copies.pop_front()) {
-    const Copy& copy = queue.copies.front();
-    copy.global ? memcpy(copy.shared, copy.global, copy.bytes) : memset(copy.shared, 0, copy.bytes);
-  }
+void wait_copies(int pending) { copies[thread()].finish(pending, land); }
+
+void arrive_after_copies(const void* barrier) {
+  std::vector<Copy> started;
+  copies[thread()].finish(-1, [&](const Copy& copy) { started.push_back(copy); });
+  defer(barrier, [=] {
+    for (const Copy& copy : started) land(copy);
+    arrive(barrier);
+  });
 }
 
 }  // namespace emu

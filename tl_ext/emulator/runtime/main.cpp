@@ -15,6 +15,21 @@ template <class T = long> T next() {
 
 dim3 next_extents() { return {next<uint>(), next<uint>(), next<uint>()}; }
 
+emu::TensorMap next_map(void* tensor) {
+  emu::TensorMap map{static_cast<char*>(tensor), next<int>(), next<int>()};
+  for (int axis = 0; axis < map.rank; ++axis) {
+    map.extents[axis] = next(), map.strides[axis] = next(), map.box[axis] = next();
+  }
+  emu::validate(map);
+  return map;
+}
+
+union Argument {
+  uint64_t bits;
+  void* pointer;
+  emu::TensorMap map;
+};
+
 }  // namespace
 
 int main() {
@@ -34,10 +49,13 @@ int main() {
     const int kernel = next();
     gridDim = next_extents(), blockDim = next_extents();
     emu::set_shared_bytes(next(), shared_limit);
-    std::vector<uint64_t> values(next());
+    std::vector<Argument> values(next());
     std::vector<void*> arguments;
-    for (uint64_t& value : values) {
-      value = next<std::string>() == "tensor" ? reinterpret_cast<uint64_t>(tensors.at(next())) : next<uint64_t>();
+    for (Argument& value : values) {
+      const auto kind = next<std::string>();
+      if (kind == "bits") value.bits = next<uint64_t>();
+      if (kind == "tensor") value.pointer = tensors.at(next());
+      if (kind == "map") value.map = next_map(tensors.at(next()));
       arguments.push_back(&value);
     }
     emu::launch(kernel, arguments.data());

@@ -53,7 +53,7 @@ void check_in(const Window& window, const void* address, long bytes, const char*
     fail("out of bounds: it %s %ld bytes at element %ld of %s, which has %ld elements", verb, bytes,
          offset / window.itemsize, window.name.c_str(), window.bytes / window.itemsize);
   }
-  const bool is_vector = bytes <= 16 && !(bytes & (bytes - 1));
+  const bool is_vector = 0 < bytes && bytes <= 16 && !(bytes & (bytes - 1));
   if (window.space != Space::registers && is_vector && reinterpret_cast<unsigned long>(address) & (bytes - 1)) {
     fail("misaligned: it %s %ld bytes at element %ld of %s", verb, bytes, offset / window.itemsize, window.name.c_str());
   }
@@ -136,6 +136,22 @@ void check(const void* address, long bytes, const char* verb, Space space) {
     fail("it %s %s, which is not in %s memory", verb, window ? window->name.c_str() : "an address", wanted);
   }
   check_in(*window, address, bytes, verb);
+}
+
+std::string element_name(const void* address) {
+  const Window& window = *window_of(address);
+  const std::string name = window.name.ends_with("_mem") ? window.name.substr(0, window.name.size() - 4) : window.name;
+  return text("%s[%ld]", name.c_str(), (static_cast<const char*>(address) - window.start) / window.itemsize);
+}
+
+uint shared_address(const void* pointer) {
+  check(pointer, 0, "describes", Space::shared);
+  return (static_cast<const char*>(pointer) - arena) % window_bytes - window_bytes / 2;
+}
+
+char* shared_at(uint address, long bytes) {
+  if (address + bytes > shared_end) fail("out of bounds: a descriptor reaches byte %u of %ld bytes of shared memory", address, shared_end);
+  return shared_memory + address;
 }
 
 }  // namespace emu

@@ -110,3 +110,9 @@ void mma_sync(void* c, const void* a, const void* b) {
 }
 
 }  // namespace tl
+
+#if __CUDA_ARCH__ == 1000
+#include "blackwell.h"
+#elif __CUDA_ARCH__ >= 900
+#include "hopper.h"
+#endif

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "api.h"
+#include "async_api.h"
 
 namespace emu {
 
@@ -34,9 +34,13 @@ struct Gathering {
 };
 void gather(const Gathering& gathering, void* operands);
 
-// Declared at namespace scope, it calls `reset` before each block.
+// Suspends this thread until no other can run.
+void wait_for_the_others();
+
+// Declared at namespace scope, it calls `before` and `after` around each block. Either may be null.
 struct EachBlock {
-  explicit EachBlock(void (*reset)());
+  void (*before)(), (*after)();
+  explicit EachBlock(void (*before)(), void (*after)() = nullptr);
 };
 
 // ---- memory.cpp
@@ -52,6 +56,35 @@ void set_shared_bytes(long dynamic, long limit);
 // Fails unless the bytes lie in one buffer. With a `space`, the buffer must be there.
 void check(const void* address, long bytes, const char* verb);
 void check(const void* address, long bytes, const char* verb, Space space);
+
+// As in "full[2]".
+std::string element_name(const void* address);
+// The inverse of shared_address.
+char* shared_at(uint address, long bytes);
+
+// ---- mbarrier.cpp
+
+// Runs the operation when a thread needs the barrier to move on.
+void defer(const void* barrier, std::function<void()> operation);
+void count_bytes(const void* barrier, long bytes);
+
+// ---- tma.cpp
+
+void validate(const TensorMap& map);
+
+// ---- descriptors.cpp
+
+// The hardware XORs bits 7 and up of an address into its bits 4 and up, within `span` bytes.
+uint swizzled(uint address, int span);
+
+struct SharedMatrix {
+  uint64_t descriptor;
+  int span;
+  bool transposed;
+};
+
+// Reads `rows` of M or N, from row `first`, by `depth` of K. Element (row, k) goes to to[row * row_step + k * k_step].
+void read_matrix(const SharedMatrix&, Type, int first, int rows, int depth, double* to, int row_step, int k_step);
 
 // ---- numbers.cpp
 

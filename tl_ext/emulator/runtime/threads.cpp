@@ -19,7 +19,7 @@ namespace {
 constexpr long stack_bytes = 256 * 1024, guard_bytes = 64 * 1024;
 
 struct Fiber {
-  enum { ready, waiting, gathering, paused, done } state;
+  enum { ready, waiting, gathering, paused, last, done } state;
   bool started;
   jmp_buf context;
   const std::function<bool()>* holds;
@@ -34,8 +34,8 @@ int running = -1, threads;
 int kernel_number;
 void* const* kernel_arguments;
 
-std::vector<void (*)()>& resets() {
-  static std::vector<void (*)()> all;
+std::vector<const EachBlock*>& hooks() {
+  static std::vector<const EachBlock*> all;
   return all;
 }
 
@@ -128,20 +128,32 @@ bool run_gathering(int first, int end) {
   fail("deadlock in block (%u, %u, %u):%s", blockIdx.x, blockIdx.y, blockIdx.z, report.c_str());
 }
 
+bool wake(int first, int end, decltype(Fiber::state) state) {
+  bool woke = false;
+  for (int number = first; number < end; ++number) {
+    if (fibers[number].state == state) fibers[number].state = Fiber::ready, woke = true;
+  }
+  return woke;
+}
+
 void run_block() {
-  for (auto reset : resets()) reset();
+  for (const EachBlock* hook : hooks()) {
+    if (hook->before) hook->before();
+  }
   for (int number = 0; number < threads; ++number) fibers[number].state = Fiber::ready;
   for (bool moved = true; moved;) {
     moved = false;
     for (int first = 0; first < threads; first += warpSize) {
       const int end = std::min(first + warpSize, threads);
-      for (int number = first; number < end; ++number) {
-        if (fibers[number].state == Fiber::paused) fibers[number].state = Fiber::ready;
-      }
+      wake(first, end, Fiber::paused);
       while (run_lanes(first, end) || run_gathering(first, end)) moved = true;
     }
+    moved = moved || wake(0, threads, Fiber::last);
   }
   if (std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.state != Fiber::done; })) report_deadlock();
+  for (const EachBlock* hook : hooks()) {
+    if (hook->after) hook->after();
+  }
 }
 
 std::string format_text(const char* format, va_list arguments) {
@@ -171,7 +183,7 @@ void fail(const char* format, ...) {
 
 void unsupported(const char* what) { fail("the emulator does not support %s", what); }
 
-EachBlock::EachBlock(void (*reset)()) { resets().push_back(reset); }
+EachBlock::EachBlock(void (*before)(), void (*after)()) : before(before), after(after) { hooks().push_back(this); }
 
 int thread() { return running; }
 
@@ -186,6 +198,8 @@ void launch(int kernel, void* const* arguments) {
 }
 
 void pause() { suspend(Fiber::paused); }
+
+void wait_for_the_others() { suspend(Fiber::last); }
 
 void wait_until(const std::function<bool()>& holds, const std::function<std::string()>& what) {
   fibers[running].holds = &holds, fibers[running].what = &what;

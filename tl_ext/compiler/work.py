@@ -1,0 +1,54 @@
+"""Estimates a lowered kernel's work without running it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+from ._tilelang import Analyzer, PrimFunc, Range, children, substituted, tir
+
+_SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)|(\d+)x(\d+)x(\d+)")
+_UNBOUNDED = 2**30
+
+
+def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_size: int) -> int:
+    """The multiply-adds and stores of the busiest block. A loop whose length depends on the data counts once."""
+    bounds, thread = Analyzer(), ""
+
+    def work(statement: Any, warps: Sequence[int]) -> int:
+        """`warps` are the first threads of those that get here."""
+        nonlocal thread
+        repeats = 1
+        if isinstance(statement, tir.BufferStore):
+            return len(warps) * min(warp_size, threads)
+        if isinstance(statement, tir.Evaluate):
+            return len(warps) * (_multiply_adds(statement.value) or min(warp_size, threads))
+        if isinstance(statement, tir.IfThenElse):
+            taken, other = [*children(statement), None][:2]
+            if [variable.name for variable in tir.analysis.undefined_vars(statement.condition)] != [thread]:
+                return max(work(taken, warps), work(other, warps))
+            holds = {first: bounds.can_prove(substituted(statement.condition, {thread: first})) for first in warps}
+            return work(taken, [w for w in warps if holds[w]]) + work(other, [w for w in warps if not holds[w]])
+        if isinstance(statement, tir.Bind) and "int" in statement.var.dtype:
+            bounds.bind(statement.var, substituted(statement.value, values))
+        elif isinstance(statement, tir.For):
+            most = bounds.const_int_bound(substituted(statement.extent, values)).max_value
+            repeats = max(most, 0) if most < _UNBOUNDED else 1
+        elif isinstance(statement, tir.AttrStmt) and statement.attr_key == "thread_extent":
+            bounds.bind(statement.node.var, Range(0, substituted(statement.value, values)))
+            thread = statement.node.var.name if statement.node.thread_tag == "threadIdx.x" else thread
+        return repeats * sum(work(child, warps) for child in children(statement))
+
+    return work(kernel.body, range(0, threads, warp_size))
+
+
+def _multiply_adds(call: Any) -> int:
+    """A warp's share of a matrix instruction, whose shape is in its name or, for tcgen05, in its descriptor."""
+    if not isinstance(call, tir.Call):
+        return 0
+    if call.op.name.endswith("tcgen05_mma_ss") and isinstance(descriptor := call.args[7], tir.IntImm):
+        kind = call.args[0].value
+        depth = 8 if "32" in kind else 16 if "16" in kind else 32
+        return int((descriptor.value >> 24 & 31) * 16 * (descriptor.value >> 17 & 63) * 8 * depth)
+    shape = _SHAPE.search(" ".join(argument.value for argument in call.args if isinstance(argument, tir.StringImm)))
+    return prod(map(int, shape.groups("1"))) // (4 if "wgmma" in call.op.name else 1) if shape else 0

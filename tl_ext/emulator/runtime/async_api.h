@@ -1,0 +1,67 @@
+// What a kernel sees of the asynchronous units of Hopper and Blackwell.
+//
+// Each operation happens as late as it may: at the wait that depends on it. It reads its sources only then, and
+// a copy's target is poison from its start. So a wait that is missing or too early gives a wrong result.
+#pragma once
+#include "api.h"
+
+namespace emu {
+
+uint shared_address(const void* pointer);
+
+// ---- mbarrier.cpp
+
+void init_mbarrier(const void* barrier, int count);
+void expect_bytes(const void* barrier, int bytes);
+void arrive(const void* barrier);
+void arrive_after_copies(const void* barrier);
+// Until the phase of this parity has completed.
+void wait_mbarrier(const void* barrier, int parity);
+
+// ---- tma.cpp
+
+// The arguments of cuTensorMapEncodeTiled. The innermost axis comes first.
+struct TensorMap {
+  char* start;
+  int rank, span;  // Rows of a box are swizzled over `span` bytes, or not at all if that is 16.
+  long extents[5], strides[5];  // In bytes; strides[0] is an element.
+  int box[5];
+};
+
+struct Coordinates {
+  int count, at[5];
+};
+
+void load_box(const TensorMap& map, Coordinates corner, const void* shared, const void* barrier);
+void store_box(const TensorMap& map, Coordinates corner, const void* shared);
+void load_bulk(void* shared, const void* global, long bytes, const void* barrier);
+void store_bulk(void* global, const void* shared, long bytes);
+void commit_stores();
+void wait_stores(int pending);
+
+// ---- wgmma.cpp
+
+struct Wgmma {
+  Type a, b, c;
+  int n, k;
+  bool a_transposed, b_transposed, negates, accumulates;
+  uint64_t a_descriptor, b_descriptor;
+  const void* a_registers;  // Instead of a descriptor.
+  void* sums;
+};
+
+void start_wgmma(const Wgmma& wgmma);
+void commit_wgmmas();
+void wait_wgmmas(int pending);
+
+// ---- tmem.cpp. An address has a lane in its high half, and a column in its low half.
+
+void allocate_tmem(uint* address, int columns);
+void free_tmem(uint address, int columns);
+// The 32x32b shape, with its wait.
+void move_tmem(uint address, uint* registers, int columns, bool stores);
+// `kind` is any type of the instruction's kind.
+void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates);
+void arrive_after_tcgen05(const void* barrier);
+
+}  // namespace emu

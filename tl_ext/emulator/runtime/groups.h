@@ -1,0 +1,28 @@
+// Operations that are committed in groups, and happen when a wait needs their group.
+#pragma once
+#include <deque>
+#include <utility>
+
+namespace emu {
+
+template <class Operation> class Groups {
+ public:
+  void add(Operation operation) { waiting_.emplace_back(committed_, std::move(operation)); }
+  void commit() { ++committed_; }
+  bool empty() const { return waiting_.empty(); }
+  void clear() { waiting_.clear(); }
+
+  // Whether there is an operation in any group but the newest `pending`.
+  bool due(int pending) const { return !empty() && waiting_.front().first < committed_ - pending; }
+
+  // -1 includes what is not committed.
+  template <class Run> void finish(int pending, Run run) {
+    for (; due(pending); waiting_.pop_front()) run(waiting_.front().second);
+  }
+
+ private:
+  std::deque<std::pair<long, Operation>> waiting_;
+  long committed_ = 0;
+};
+
+}  // namespace emu

@@ -1,0 +1,96 @@
+// TileLang's calls of mbarriers, TMA and wgmma. Clusters are left out, and so refused by name.
+#pragma once
+#include "async_api.h"
+
+using CUtensorMap = emu::TensorMap;
+
+struct Barrier {
+  uint64_t state;
+
+  void init(int count) { emu::init_mbarrier(this, count); }
+  void wait(int parity) { emu::wait_mbarrier(this, parity); }
+  void arrive() { emu::arrive(this); }
+  void arrive(int, int = 1) { emu::unsupported("clusters"); }
+  void expect_transaction(int bytes) { emu::expect_bytes(this, bytes); }
+  void arrive_and_expect_tx(int bytes) { expect_transaction(bytes), arrive(); }
+};
+
+// One kernel runs at a time.
+inline void cudaTriggerProgrammaticLaunchCompletion() {}
+inline void cudaGridDependencySynchronize() {}
+
+namespace tl {
+
+// One thread in each run of `threads`, or in the whole block for 0.
+template <int threads> bool tl_shuffle_elect() {
+  return portable::lane() == 0 && (threads ? get_warp_idx() % ((threads + 31) / 32) : get_warp_idx()) == 0;
+}
+
+template <int> void warpgroup_reg_alloc() {}
+template <int> void warpgroup_reg_dealloc() {}
+inline void fence_barrier_init() {}
+inline void fence_proxy_async() {}
+inline void prefetch_tma_descriptor(const CUtensorMap&) {}
+inline void mbarrier_cp_async_arrive_noinc(Barrier& barrier) { emu::arrive_after_copies(&barrier); }
+
+enum class CacheHintSm90 { EVICT_NORMAL, EVICT_FIRST, EVICT_LAST };
+
+template <CacheHintSm90 = {}, class... Index>
+void tma_load(const CUtensorMap& map, Barrier& barrier, const void* shared, Index... at) {
+  emu::load_box(map, {sizeof...(at), {int(at)...}}, shared, &barrier);
+}
+template <CacheHintSm90 = {}, class... Index> void tma_store(const CUtensorMap& map, const void* shared, Index... at) {
+  emu::store_box(map, {sizeof...(at), {int(at)...}}, shared);
+}
+template <CacheHintSm90 = {}> void tma_load(void* shared, const void* global, Barrier& barrier, uint bytes) {
+  emu::load_bulk(shared, global, bytes, &barrier);
+}
+template <CacheHintSm90 = {}> void tma_store(void* global, const void* shared, uint bytes) {
+  emu::store_bulk(global, shared, bytes);
+}
+inline void tma_store_arrive() { emu::commit_stores(); }
+template <int pending, bool = true> void tma_store_wait() { emu::wait_stores(pending); }
+
+// Adding moves the start address, in units of 2^shift times 16 bytes.
+template <int shift> struct Descriptor {
+  uint64_t bits;
+
+  Descriptor(uint64_t bits = 0) : bits(bits) {}
+  operator uint64_t() const { return bits; }
+  template <class T> Descriptor operator+(T offset) const { return bits >> 32 << 32 | uint(bits + (uint(offset) >> shift)); }
+
+  void describe(const void* start, uint64_t leading, uint64_t stride, uint64_t rest) {
+    bits = emu::shared_address(start) / 16 | leading % 0x4000 << 16 | stride % 0x4000 << 32 | rest;
+  }
+};
+template <class T, int shift> void increase_descriptor_offset(Descriptor<shift>& descriptor, T bytes) {
+  descriptor = descriptor + (bytes >> (4 - shift));
+}
+
+#if __CUDA_ARCH__ == 900
+
+using GmmaDescriptor = Descriptor<0>;
+
+template <uint64_t swizzle = 0, int leading = 0, int stride = 0>
+void initialize_wgmma_descriptor(GmmaDescriptor& descriptor, const void* start) {
+  descriptor.describe(start, leading, stride, swizzle << 62);
+}
+
+#define WGMMA(name, First, descriptor, registers)                                                                   \
+  template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_transposed, bool b_transposed,       \
+            int a_sign = 1, int b_sign = 1>                                                                         \
+  void name(First a, uint64_t b, uint* sums, bool accumulates) {                                                    \
+    emu::start_wgmma({A, B, C, n, k, a_transposed, b_transposed, a_sign != b_sign, accumulates, descriptor, b, registers, sums}); \
+  }
+WGMMA(wgmma_ss, uint64_t, a, nullptr)
+WGMMA(wgmma_rs, const uint*, 0, a)
+
+inline void warpgroup_fence_operand(const void*, int) {}
+inline void warpgroup_arrive() {}
+inline void warpgroup_commit_batch() { emu::commit_wgmmas(); }
+template <int pending> void warpgroup_wait() { emu::wait_wgmmas(pending); }
+template <int pending> void wait_wgmma() { emu::wait_wgmmas(pending); }
+
+#endif
+
+}  // namespace tl

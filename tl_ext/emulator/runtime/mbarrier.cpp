@@ -1,0 +1,82 @@
+// mbarriers. A phase completes when it has all its arrivals and all the bytes that it expects.
+#include <deque>
+#include <map>
+
+#include "runtime.h"
+
+namespace emu {
+namespace {
+
+struct Mbarrier {
+  int count, pending;
+  long bytes, phase;
+  std::deque<std::function<void()>> deferred;
+
+  void complete_if_done() {
+    if (!pending && !bytes) pending = count, ++phase;
+  }
+
+  void run_one_deferred() {
+    const auto operation = std::move(deferred.front());
+    deferred.pop_front();
+    operation();
+  }
+};
+
+std::map<uint, Mbarrier> mbarriers;
+
+const EachBlock each_block([] { mbarriers.clear(); });
+
+Mbarrier& find(const void* barrier) {
+  check(barrier, 8, "uses an mbarrier of", Space::shared);
+  const auto found = mbarriers.find(shared_address(barrier));
+  if (found == mbarriers.end()) fail("it uses the mbarrier %s before its init", element_name(barrier).c_str());
+  return found->second;
+}
+
+// For an operation that belongs to the next phase, if this one has all its arrivals. No one need have waited for it.
+Mbarrier& find_open(const void* barrier) {
+  Mbarrier& own = find(barrier);
+  while (!own.pending && !own.deferred.empty()) own.run_one_deferred();
+  return own;
+}
+
+}  // namespace
+
+void init_mbarrier(const void* barrier, int count) {
+  check(barrier, 8, "inits an mbarrier of", Space::shared);
+  if (count < 1 || count >= 1 << 20) fail("the mbarrier %s cannot count %d arrivals", element_name(barrier).c_str(), count);
+  mbarriers[shared_address(barrier)] = {count, count};
+}
+
+void expect_bytes(const void* barrier, int bytes) { find_open(barrier).bytes += bytes; }
+
+void count_bytes(const void* barrier, long bytes) {
+  Mbarrier& own = find(barrier);
+  own.bytes -= bytes;
+  own.complete_if_done();
+}
+
+void arrive(const void* barrier) {
+  Mbarrier& own = find_open(barrier);
+  if (!own.pending) fail("the mbarrier %s gets more than its %d arrivals in one phase", element_name(barrier).c_str(), own.count);
+  --own.pending;
+  own.complete_if_done();
+}
+
+void defer(const void* barrier, std::function<void()> operation) { find(barrier).deferred.push_back(std::move(operation)); }
+
+void wait_mbarrier(const void* barrier, int parity) {
+  Mbarrier& own = find(barrier);
+  const auto has_passed = [&] { return (own.phase ^ parity) & 1; };
+  const auto what = [&] {
+    return text("the mbarrier %s to end phase %ld, which lacks %d of %d arrivals and %ld bytes",
+                element_name(barrier).c_str(), own.phase, own.pending, own.count, own.bytes);
+  };
+  while (!has_passed()) {
+    if (!own.deferred.empty()) own.run_one_deferred();
+    else wait_until([&] { return has_passed() || !own.deferred.empty(); }, what);
+  }
+}
+
+}  // namespace emu

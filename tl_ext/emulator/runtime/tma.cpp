@@ -1,0 +1,106 @@
+// TMA: boxes of a tensor and runs of bytes, between global and shared memory.
+#include "groups.h"
+#include "runtime.h"
+
+namespace emu {
+namespace {
+
+Groups<std::function<void()>> stores[most_threads];
+
+void require_waited() {
+  for (int number = 0; number < most_threads; ++number) {
+    if (!stores[number].empty()) fail("thread %d ends without waiting for its TMA store to read shared memory", number);
+  }
+}
+
+const EachBlock each_block(nullptr, require_waited);
+
+long box_bytes(const TensorMap& map) {
+  long bytes = map.strides[0];
+  for (int axis = 0; axis < map.rank; ++axis) bytes *= map.box[axis];
+  return bytes;
+}
+
+uint checked_start(const TensorMap& map, Coordinates corner, const void* shared, const char* verb) {
+  if (corner.count != map.rank) fail("TMA gets %d coordinates for a tensor of %d axes", corner.count, map.rank);
+  if (corner.at[0] * map.strides[0] % 16) fail("a TMA box must start at a multiple of 16 bytes, not at column %d", corner.at[0]);
+  check(shared, box_bytes(map), verb, Space::shared);
+  if (shared_address(shared) % 128) fail("misaligned: TMA needs %s at a multiple of 128 bytes", element_name(shared).c_str());
+  return shared_address(shared);
+}
+
+// Calls `visit(shared, global)` for each element of the box, with null for one past the tensor's edges.
+template <class Visit> void each_element(const TensorMap& map, Coordinates corner, uint start, Visit visit) {
+  const long size = map.strides[0];
+  for (long number = 0, count = box_bytes(map) / size; number < count; ++number) {
+    long rest = number, offset = 0;
+    bool inside = true;
+    for (int axis = 0; axis < map.rank; rest /= map.box[axis++]) {
+      const long index = corner.at[axis] + rest % map.box[axis];
+      inside &= 0 <= index && index < map.extents[axis];
+      offset += index * map.strides[axis];
+    }
+    if (inside) check(map.start + offset, size, "copies by TMA", Space::global);
+    visit(shared_at(swizzled(start + number * size, map.span), size), inside ? map.start + offset : nullptr);
+  }
+}
+
+void check_bulk(const void* shared, const void* global, long bytes) {
+  check(shared, bytes, "copies by TMA", Space::shared);
+  check(global, bytes, "copies by TMA", Space::global);
+  if ((bytes | reinterpret_cast<long>(shared) | reinterpret_cast<long>(global)) % 16) {
+    fail("misaligned: TMA copies whole 16-byte vectors, not %ld bytes at %s", bytes, element_name(global).c_str());
+  }
+}
+
+}  // namespace
+
+void validate(const TensorMap& map) {
+  const long row = map.box[0] * map.strides[0];
+  if (row % 16 || (map.span > 16 && row > map.span)) fail("a TMA box cannot have rows of %ld bytes with its swizzle", row);
+  if (map.span > 16 && row < map.span) unsupported("a TMA box that is narrower than its swizzle");
+  for (int axis = 0; axis < map.rank; ++axis) {
+    if (map.box[axis] < 1 || map.box[axis] > 256) fail("a TMA box has extents from 1 to 256, not %d", map.box[axis]);
+    if (axis && map.strides[axis] % 16) fail("TMA needs strides in multiples of 16 bytes, not %ld", map.strides[axis]);
+  }
+}
+
+void load_box(const TensorMap& map, Coordinates corner, const void* shared, const void* barrier) {
+  const uint start = checked_start(map, corner, shared, "loads by TMA");
+  memset(const_cast<void*>(shared), poison, box_bytes(map));
+  defer(barrier, [=] {
+    each_element(map, corner, start, [&](char* to, const char* from) {
+      from ? memcpy(to, from, map.strides[0]) : memset(to, 0, map.strides[0]);
+    });
+    count_bytes(barrier, box_bytes(map));
+  });
+}
+
+void store_box(const TensorMap& map, Coordinates corner, const void* shared) {
+  const uint start = checked_start(map, corner, shared, "stores by TMA");
+  stores[thread()].add([=] {
+    each_element(map, corner, start, [&](const char* from, char* to) {
+      if (to) memcpy(to, from, map.strides[0]);
+    });
+  });
+}
+
+void load_bulk(void* shared, const void* global, long bytes, const void* barrier) {
+  check_bulk(shared, global, bytes);
+  memset(shared, poison, bytes);
+  defer(barrier, [=] { memcpy(shared, global, bytes), count_bytes(barrier, bytes); });
+}
+
+void store_bulk(void* global, const void* shared, long bytes) {
+  check_bulk(shared, global, bytes);
+  stores[thread()].add([=] { memcpy(global, shared, bytes); });
+}
+
+void commit_stores() { stores[thread()].commit(); }
+
+void wait_stores(int pending) {
+  if (stores[thread()].due(pending)) pause();  // Whoever would overwrite the source gets the chance.
+  stores[thread()].finish(pending, [](auto& store) { store(); });
+}
+
+}  // namespace emu

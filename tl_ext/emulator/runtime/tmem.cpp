@@ -1,0 +1,151 @@
+// Tensor memory, which is 128 lanes of 512 columns, and the tcgen05 instructions on it.
+#include <deque>
+#include <map>
+
+#include "runtime.h"
+
+namespace emu {
+namespace {
+
+constexpr int lanes = 128, all_columns = 512;
+
+struct Mma {
+  Type a, b, c;
+  int n, k, column;
+  bool negates, accumulates;
+  SharedMatrix a_matrix, b_matrix;
+};
+
+// The tensor core works in order. An entry is a product or, with a barrier, the arrival that a commit asks for.
+struct Entry {
+  Mma mma;
+  const void* barrier;
+};
+
+uint cells[lanes][all_columns];
+std::map<int, int> allocations;  // From the first column to their number.
+std::deque<Entry> pipe;
+long finished;  // Entries that have left the pipe.
+
+void require_freed() {
+  for (const auto& [first, count] : allocations) fail("the block ends without freeing its %d columns of TMEM", count);
+}
+
+const EachBlock each_block([] { pipe.clear(); }, require_freed);
+
+void require_allocated(int column, int count, const char* what) {
+  for (const auto& [first, size] : allocations) {
+    if (first <= column && column + count <= first + size) return;
+  }
+  fail("out of bounds: %s reaches columns %d to %d of TMEM, which are not allocated", what, column, column + count - 1);
+}
+
+void require_no_mma_in(int column, int count, const char* what) {
+  for (const Entry& entry : pipe) {
+    if (!entry.barrier && entry.mma.column < column + count && column < entry.mma.column + entry.mma.n) {
+      fail("%s reaches column %d of TMEM without a wait for the tcgen05.mma that writes it", what, std::max(column, entry.mma.column));
+    }
+  }
+}
+
+void run(const Mma& mma) {
+  static double a[lanes * 32], b[32 * 256], c[lanes * 256];
+  read_matrix(mma.a_matrix, mma.a, 0, lanes, mma.k, a, mma.k, 1);
+  read_matrix(mma.b_matrix, mma.b, 0, mma.n, mma.k, b, 1, mma.n);
+  for (int i = 0; mma.negates && i < lanes * mma.k; ++i) a[i] = -a[i];
+  for (int i = 0; i < lanes * mma.n; ++i) c[i] = mma.accumulates ? read(mma.c, cells[i / mma.n], mma.column + i % mma.n) : 0;
+  accumulate(lanes, mma.n, mma.k, a, b, c);
+  for (int i = 0; i < lanes * mma.n; ++i) write(mma.c, cells[i / mma.n], mma.column + i % mma.n, c[i]);
+}
+
+SharedMatrix matrix(uint64_t descriptor, bool transposed) {
+  constexpr int spans[] = {16, 0, 128, 0, 64, 0, 32, 0};
+  if ((descriptor >> 46 & 7) != 1) fail("a descriptor of tcgen05.mma needs 1 in bits 46 to 48");
+  if (descriptor >> 61 == 1) unsupported("tcgen05's swizzle in 32-byte pieces");
+  if (!spans[descriptor >> 61]) fail("a descriptor of tcgen05.mma has the invalid swizzle %lu", descriptor >> 61);
+  return {descriptor, spans[descriptor >> 61], transposed};
+}
+
+// What the instruction descriptor's code for an operand means in each kind.
+Type operand_type(Type kind, uint code) {
+  switch (kind) {
+    case Type::f16: case Type::bf16: if (code < 2) return code ? Type::bf16 : Type::f16; break;
+    case Type::tf32: if (code == 2) return Type::tf32; break;
+    case Type::s8: case Type::u8: if (code < 2) return code ? Type::s8 : Type::u8; break;
+    case Type::e4m3: case Type::e5m2: if (code < 2) return code ? Type::e5m2 : Type::e4m3; break;
+    default: break;
+  }
+  fail("the emulator has no operand type %u in this kind of tcgen05.mma", code);
+}
+
+void whole_warp(const char* name) { gather({name, [](void* const*) {}, ~0ul, true, nullptr}, cells); }
+
+}  // namespace
+
+void allocate_tmem(uint* address, int columns) {
+  check(address, 4, "writes", Space::shared);
+  if (columns < 32 || columns > all_columns || columns & (columns - 1)) fail("TMEM comes in 32, 64, ... 512 columns, not in %d", columns);
+  whole_warp("tcgen05.alloc");
+  if (thread() % 32 == 0) {
+    int first = 0;
+    for (const auto& [taken, count] : allocations) first = taken < first + columns ? taken + count : first;
+    if (first + columns > all_columns) fail("deadlock: tcgen05.alloc waits for %d free columns of TMEM", columns);
+    allocations[*address = first] = columns;
+    for (auto& lane : cells) memset(lane + first, poison, 4 * columns);
+  }
+  whole_warp("tcgen05.alloc");
+}
+
+// TileLang frees TMEM as its first warp ends, without waiting for the others. Its kernels run if that warp is last.
+void free_tmem(uint address, int columns) {
+  wait_for_the_others();
+  whole_warp("tcgen05.dealloc");
+  if (thread() % 32) return;
+  const auto found = allocations.find(address);
+  if (found == allocations.end() || found->second != columns) fail("it frees %d columns of TMEM at %u, which is no allocation", columns, address);
+  require_no_mma_in(address, columns, "tcgen05.dealloc");
+  allocations.erase(found);
+}
+
+void move_tmem(uint address, uint* registers, int columns, bool stores) {
+  const char* name = stores ? "tcgen05.st" : "tcgen05.ld";
+  const int lane = address >> 16, column = address & 0xFFFF, own = thread() % lanes / 32 * 32;
+  // Lane 0 stands for the warp's own first lane: the hardware takes it so, and TileLang and DeepGEMM rely on that.
+  if (lane && lane != own) fail("%s starts at lane %d of TMEM, and this warp reaches only lanes %d to %d", name, lane, own, own + 31);
+  check(registers, 4 * columns, stores ? "reads" : "writes");
+  whole_warp(name);
+  require_allocated(column, columns, name);
+  require_no_mma_in(column, columns, name);
+  uint* held = cells[thread() % lanes] + column;
+  memcpy(stores ? held : registers, stores ? registers : held, 4 * columns);
+}
+
+void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates) {
+  const auto field = [&](int bit, int width) { return instruction >> bit & ((1 << width) - 1); };
+  const bool integers = kind == Type::s8 || kind == Type::u8;
+  const int m = field(24, 5) * 16, n = field(17, 6) * 8;
+  if (field(0, 4) || field(30, 2)) unsupported("a tcgen05.mma that is sparse, saturates or shifts");
+  if (m != lanes || !field(4, 2)) unsupported("a tcgen05.mma with 16-bit sums, or whose M is not 128");
+  if (field(4, 2) != (integers ? 2 : 1)) fail("tcgen05.mma has the wrong type of sums for its kind");
+  const bool in_sixteens = (integers && n > 8) || (size_of(kind) == 1 && field(16, 1));
+  if (!n || n > 256 || (in_sixteens && n % 16)) fail("this tcgen05.mma cannot have an N of %d", n);
+  if (kind == Type::tf32 && field(15, 2)) unsupported("a tcgen05.mma that transposes tf32");
+  if (address >> 16) fail("a tcgen05.mma of 128 rows starts at lane 0 of TMEM, not at lane %u", address >> 16);
+  require_allocated(address, n, "tcgen05.mma");
+  pipe.push_back({{operand_type(kind, field(7, 3)), operand_type(kind, field(10, 3)), integers ? Type::s32 : Type::f32, n,
+                   32 / size_of(kind), int(address), field(13, 1) != field(14, 1), accumulates,
+                   matrix(a, field(15, 1)), matrix(b, field(16, 1))}});
+}
+
+void arrive_after_tcgen05(const void* barrier) {
+  pipe.push_back({{}, barrier});
+  defer(barrier, [until = finished + long(pipe.size())] {
+    while (finished < until) {
+      const Entry entry = pipe.front();
+      pipe.pop_front(), ++finished;
+      entry.barrier ? arrive(entry.barrier) : run(entry.mma);
+    }
+  });
+}
+
+}  // namespace emu

@@ -1,0 +1,87 @@
+// wgmma. Each of the four warps computes its own 16 rows, at its own wait.
+#include "groups.h"
+#include "runtime.h"
+
+namespace emu {
+namespace {
+
+struct Started {
+  Wgmma wgmma;
+  const void* a_registers[32];
+  void* sums[32];
+};
+
+Groups<Started> warps[most_threads / 32];
+
+void require_waited() {
+  for (int warp = 0; warp < most_threads / 32; ++warp) {
+    if (!warps[warp].empty()) fail("warp %d ends without waiting for its wgmma", warp);
+  }
+}
+
+const EachBlock each_block(nullptr, require_waited);
+
+Groups<Started>& own_warp() { return warps[thread() / 32]; }
+
+SharedMatrix matrix(uint64_t descriptor, bool transposed) {
+  constexpr int spans[] = {16, 128, 64, 32};
+  return {descriptor, spans[descriptor >> 62], transposed};
+}
+
+// Registers hold A and each 8 columns of the sums as they do for mma.sync.
+void run(const Started& started) {
+  const Wgmma& w = started.wgmma;
+  const Product in_registers{"wgmma", Family::mma_sync, 16, 8, w.k, w.a, w.b, w.c};
+  static double a[16 * 32], b[32 * 256], c[16 * 256];
+  if (!w.a_registers) read_matrix(matrix(w.a_descriptor, w.a_transposed), w.a, thread() / 32 % 4 * 16, 16, w.k, a, w.k, 1);
+  for (int i = 0; i < 16 * w.k; ++i) {
+    const Place at = place(in_registers, 'A', i / w.k, i % w.k);
+    if (w.a_registers) a[i] = read(w.a, started.a_registers[at.lane], at.index);
+    if (w.negates) a[i] = -a[i];
+  }
+  read_matrix(matrix(w.b_descriptor, w.b_transposed), w.b, 0, w.n, w.k, b, 1, w.n);
+  const auto each_sum = [&](auto visit) {
+    for (int i = 0; i < 16 * 8; ++i) {
+      const Place at = place(in_registers, 'C', i / 8, i % 8);
+      for (int j = 0; j < w.n / 8; ++j) visit(c[i / 8 * w.n + j * 8 + i % 8], started.sums[at.lane], j * 4 + at.index);
+    }
+  };
+  each_sum([&](double& sum, void* registers, int index) { sum = w.accumulates ? read(w.c, registers, index) : 0; });
+  accumulate(16, w.n, w.k, a, b, c);
+  const bool short_sums = w.a == Type::e4m3 || w.a == Type::e5m2;
+  each_sum([&](double& sum, void* registers, int index) { write(w.c, registers, index, sum, short_sums); });
+}
+
+void start(void* const* given) {
+  const auto lanes = reinterpret_cast<const Wgmma* const*>(given);
+  Started started{*lanes[0]};
+  for (int lane = 0; lane < 32; ++lane) {
+    if (lanes[lane]->a_descriptor != lanes[0]->a_descriptor || lanes[lane]->b_descriptor != lanes[0]->b_descriptor) {
+      fail("wgmma needs the same descriptors in every lane");
+    }
+    started.a_registers[lane] = lanes[lane]->a_registers, started.sums[lane] = lanes[lane]->sums;
+  }
+  own_warp().add(started);
+}
+
+}  // namespace
+
+void start_wgmma(const Wgmma& wgmma) {
+  if (thread() / 128 * 128 + 128 > int(blockDim.x * blockDim.y * blockDim.z)) fail("wgmma needs a whole warpgroup");
+  if ((wgmma.a_transposed || wgmma.b_transposed) && size_of(wgmma.a) != 2) fail("wgmma transposes only 16-bit operands");
+  check(wgmma.sums, wgmma.n / 2 * size_of(wgmma.c), "sums in");
+  if (wgmma.a_registers) check(wgmma.a_registers, 16, "multiplies");
+  gather({"wgmma", start, ~0ul, true, nullptr}, const_cast<Wgmma*>(&wgmma));
+}
+
+void commit_wgmmas() {
+  gather({"wgmma's commit", [](void* const*) { own_warp().commit(); }, ~0ul, true, nullptr}, warps);
+}
+
+void wait_wgmmas(int pending) {
+  if (own_warp().due(pending)) pause();  // Whoever would overwrite the operands gets the chance.
+  const auto finish = [](void* const* lanes) { own_warp().finish(*static_cast<int*>(lanes[0]), run); };
+  gather({"wgmma's wait", finish, ~0ul, true, nullptr}, &pending);
+}
+
+}  // namespace emu

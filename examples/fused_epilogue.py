@@ -37,14 +37,11 @@ def linear_relu(M, N, K):
 
 
 if __name__ == "__main__":
-    kernel = tl_ext.compile(linear_relu(300, 520, 512), "sm_90a")
+    kernel = tl_ext.compile(linear_relu(300, 520, 512))
     print(kernel.get_kernel_source())
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
-        x, w, bias = (
-            torch.randint(-2, 3, shape, device="cuda").bfloat16() for shape in [(300, 512), (520, 512), (520,)]
-        )
-        kernel(x, w, bias, y := torch.full((300, 520), torch.nan, device="cuda").bfloat16())
-        assert torch.equal(y, (x.double() @ w.double().T + bias).relu().bfloat16())
-        print("The result equals torch's.")
-    else:
-        print("Built, but not run: there is no Hopper GPU.")
+    device = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
+    x, w, bias = (torch.randint(-2, 3, shape, device=device).bfloat16() for shape in [(300, 512), (520, 512), (520,)])
+    run = kernel if device == "cuda" else kernel.emulate
+    run(x, w, bias, y := torch.full((300, 520), torch.nan, device=device).bfloat16())
+    assert torch.equal(y, (x.double() @ w.double().T + bias).relu().bfloat16())
+    print(f"On {device}, the result equals torch's.")

@@ -1,12 +1,14 @@
 """Tensor-core emitters, for people who write TileLang kernels. Only the names in `__all__` are public."""
 
 from .emit.matrix_core import MatrixCoreIntrinEmitter, MatrixCorePreshuffleIntrinEmitter, make_mfma_swizzle_layout
+from .emit.tmem import TmemEmitter
 from .emit.warp import WarpEmitter
 from .emit.warpgroup import WarpgroupEmitter
 
 __all__ = [
     "MatrixCoreIntrinEmitter",
     "MatrixCorePreshuffleIntrinEmitter",
+    "TmemEmitter",
     "WarpEmitter",
     "WarpgroupEmitter",
     "make_mfma_swizzle_layout",

@@ -51,7 +51,11 @@ def flagged(target, shape, dtype, a_transposed, b_transposed, k_pack, weight, ou
 def label(case):
     flags = ["at"] * case.a_transposed + ["bt"] * case.b_transposed + [f"pack{case.k_pack}"]
     flags += ["direct"] if case.b_g2l_load else ["shuffled"] * case.b_preshuffle
-    config = [f"{name}={value}".replace(" ", "") for name, value in vars(case.config).items() if value]
+    config = [
+        f"{name}={value}".replace(" ", "")
+        for name, value in vars(case.config).items()
+        if value != getattr(Config(), name)
+    ]
     types = ">".join(filter(None, [case.dtype, case.accum, case.out]))
     return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", types, *flags, *config])
 
@@ -126,6 +130,17 @@ CONFIGURED = [
     tiled("int8", (67, 35, 99)),
 ]
 CONFIGURED += [
+    persistent("bf16", ODD, tile=(128, 256, 64), tma=False, blocks=2),
+    persistent("int8", flags=SHUFFLED, tma=False),
+    *(persistent(d, TALL, target="sm_100a", tile=(128, 256, k), blocks=4) for d, k in [("bf16", 64), ("int8", 128)]),
+    persistent("bf16", (128, 256, 64), target="sm_100a", tile=(128, 256, 64), tma=False),
+    persistent("fp16", ODD, target="sm_100a", flags=BOTH_TRANSPOSED, tile=(128, 256, 64), tma=False, blocks=1),
+    persistent("e4m3", TALL, target="sm_100a", flags=BOTH_TRANSPOSED, tile=(256, 96, 64), blocks=3),
+    persistent("e5m2", TALL, target="sm_100a", flags=SHUFFLED_KN, tile=(256, 128, 128), warps=(8, 1), blocks=2),
+    persistent("tf32", TALL, target="sm_100a", tile=(128, 96, 64), warps=(4, 2), blocks=5, stages=2),
+    Case(*RAGGED, "fp16", None, "fp16", target="sm_100a"),
+    Case(*RAGGED, "e4m3", target="sm_120"),
+    Case(*RAGGED, "int8", target="sm_86"),
     tiled("fp16", TALL, target="gfx942", tile=(256, 256, 32), warps=(2, 4), panel=3),
     tiled("int8", TALL, target="gfx950", flags=SHUFFLED, tile=(256, 128, 128), warps=(4, 2), stages=3),
     tiled("bf16", target="gfx90a", flags=BOTH_TRANSPOSED, tile=(96, 48, 48), warps=(2, 3)),
@@ -147,6 +162,6 @@ MFMA = [
     flagged("gfx942", (256, 256, 256), "int8", True, True, 1, "shuffled"),
 ]
 
-GROUPS = [None, "sm_90a", *AMD]
+GROUPS = [None, "sm_90a", "sm_100a", *AMD]
 CASES = [case for target in GROUPS for case in pairwise(target) + named(target)] + CONFIGURED + MFMA
 EVERY_FLAG = [case for target in GROUPS for case in every_flag(target)]

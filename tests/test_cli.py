@@ -10,6 +10,7 @@ from tl_ext.cli import main
 from tl_ext.cli.bench import show
 from tl_ext.cli.demo import demo
 from tl_ext.compiler import toolchain
+from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.trial.case import Case
 from tl_ext.trial.race import Timing
 
@@ -70,7 +71,7 @@ def test_doctor_fails_only_if_nothing_can_be_built(command, monkeypatch):
 
 
 @without_gpu
-@pytest.mark.parametrize("target", ["", "--target gfx942"])
+@pytest.mark.parametrize("target", ["", *(f"--target {name}" for name in TARGETS)])
 def test_run_emulates_without_a_gpu(command, target):
     status, out, _ = command(f"run {target} -m 100 -n 72 -k 320 --dtype int8 --preshuffle")
     assert status == 0
@@ -98,7 +99,7 @@ def test_an_example_without_a_gpu(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     out = capsys.readouterr().out
     assert "__global__" in out
-    assert "On cpu, the result equals" in out or "not run" in out
+    assert "On cpu, the result equals" in out
 
 
 @pytest.mark.cuda
@@ -125,8 +126,6 @@ def test_the_demo_on_a_gpu(capsys):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_an_example_on_a_gpu(path, capsys):
-    if "sm_90a" in path.read_text() and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
+def test_an_example_with_a_gpu(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
-    assert "equals torch's" in capsys.readouterr().out
+    assert "the result equals" in capsys.readouterr().out

@@ -12,7 +12,6 @@ import tl_ext
 from tl_ext.emulator import job
 from tl_ext.trial.case import Case
 
-VENDORS = pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 READERS_SWIZZLE = r"(ldmatrix.*a_tiles.*|\(a \+ .*a_tiles.*) \^ "
 
 
@@ -155,7 +154,7 @@ def test_shared_memory_and_registers_start_poisoned():
     assert y.isnan().all()
 
 
-@VENDORS
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "gfx942"])
 def test_the_limit_on_work(target, monkeypatch):
     def emulate(size):
         kernel = tl_ext.compile(Case(size, size, size, "int8", target=target).program())

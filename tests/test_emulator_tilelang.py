@@ -6,28 +6,34 @@ import torch
 
 import tl_ext
 
-M, N, K = 200, 136, 256
+M, N, K = 200, 144, 320
 VENDORS = pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 
 
-def gemm(dtype, accum, b_transposed):
+def gemm(dtype, accum, b_transposed, target):
+    tile, in_tmem = 128 if target == "sm_100a" else 64, target == "sm_100a"
+
     @T.prim_func
     def main(
         A: T.Tensor((M, K), dtype), B: T.Tensor((N, K) if b_transposed else (K, N), dtype), C: T.Tensor((M, N), accum)
     ):
-        with T.Kernel(T.ceildiv(N, 64), T.ceildiv(M, 64), threads=128) as (col, row):
-            a, b, c = (
-                T.alloc_shared((64, 64), dtype),
-                T.alloc_shared((64, 64), dtype),
-                T.alloc_fragment((64, 64), accum),
-            )
+        with T.Kernel(T.ceildiv(N, tile), T.ceildiv(M, tile), threads=128) as (col, row):
+            a, b = T.alloc_shared((tile, 64), dtype), T.alloc_shared((tile, 64) if b_transposed else (64, tile), dtype)
+            c = T.alloc_fragment((tile, tile), accum)
+            if in_tmem:
+                sums, done = T.alloc_tmem((tile, tile), accum), T.alloc_barrier(1)
             T.use_swizzle(3)
             T.clear(c)
             for k in T.Pipelined(K // 64, num_stages=2):
-                T.copy(A[row * 64, k * 64], a)
-                T.copy(B[(col * 64, k * 64) if b_transposed else (k * 64, col * 64)], b)
-                T.gemm(a, b, c, transpose_B=b_transposed)
-            T.copy(c, C[row * 64, col * 64])
+                T.copy(A[row * tile, k * 64], a)
+                T.copy(B[(col * tile, k * 64) if b_transposed else (k * 64, col * tile)], b)
+                if in_tmem:
+                    T.gemm(a, b, sums, transpose_B=b_transposed, mbar=done, clear_accum=k == 0)
+                else:
+                    T.gemm(a, b, c, transpose_B=b_transposed)
+            if in_tmem:
+                T.copy(sums, c)
+            T.copy(c, C[row * tile, col * tile])
 
     return main
 
@@ -39,6 +45,15 @@ def gemm(dtype, accum, b_transposed):
         ("sm_80", "int8", True),
         ("sm_80", "float32", True),
         ("sm_89", "float8_e4m3fn", True),
+        ("sm_90a", "float16", False),
+        ("sm_90a", "bfloat16", True),
+        ("sm_90a", "int8", True),
+        ("sm_90a", "float8_e4m3fn", True),
+        ("sm_100a", "bfloat16", False),
+        ("sm_100a", "float16", True),
+        ("sm_100a", "int8", True),
+        ("sm_100a", "float8_e5m2", False),
+        ("sm_120", "float16", True),
         ("gfx942", "bfloat16", False),
         ("gfx942", "int8", True),
         ("gfx942", "float8_e4m3fnuz", True),
@@ -53,8 +68,31 @@ def test_gemm(target, dtype, b_transposed):
     a, b = torch.randint(-3, 4, (M, K)), torch.randint(-3, 4, (K, N))
     c = torch.full((M, N), -(2**31) if dtype == "int8" else torch.nan, dtype=getattr(torch, accum))
     operands = (x.contiguous().to(getattr(torch, dtype)) for x in (a, b.T if b_transposed else b))
-    tl_ext.compile(gemm(dtype, accum, b_transposed), target).emulate(*operands, c)
+    kernel = tl_ext.compile(gemm(dtype, accum, b_transposed, target), target)
+    assert {"sm_90a": "wgmma_ss", "sm_100a": "tcgen05mma_ss"}.get(target, "") in kernel.get_kernel_source()
+    kernel.emulate(*operands, c)
     assert torch.equal(c.double(), (a @ b).double())
+
+
+def test_hoppers_gemm_from_registers_and_its_tma_stores():
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), B: T.Tensor((2, 64, 64), "float16"), C: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            tile, out = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            T.copy(A, a)
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(B[k, :, :], tile)
+                T.gemm(a, tile, c)
+            T.copy(c, out)
+            T.copy(out, C)
+
+    kernel = tl_ext.compile(main, "sm_90a")
+    assert [name for name in ("wgmma_rs", "tma_store") if name not in kernel.get_kernel_source()] == []
+    a, b, c = torch.randint(-3, 4, (64, 64)), torch.randint(-3, 4, (2, 64, 64)), torch.full((64, 64), torch.nan).half()
+    kernel.emulate(a.half(), b.half(), c)
+    assert torch.equal(c, (a @ b.sum(0)).half())
 
 
 @VENDORS

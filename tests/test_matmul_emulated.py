@@ -1,14 +1,14 @@
 """The twins of test_matmul_gpu.py's cases, which need no card."""
 
 import pytest
-from cases import AMD, CASES, EVERY_FLAG, MFMA, named, pairwise, params
+from cases import CASES, CONFIGURED, EVERY_FLAG, MFMA, pairwise, params
 
 import tl_ext
 
-EMULATED = [case for case in CASES if case.target != "sm_90a"]
-SAMPLE = pairwise(None) + pairwise("gfx942") + MFMA + named("gfx942")[::2] + EMULATED[::8]
-# Every flag's cases are many, and the other AMD targets take the same paths.
-REST = EMULATED + [case for case in EVERY_FLAG if case.target not in [*AMD, "sm_90a"] or case.target == "gfx942"]
+SAMPLE = [case for target in ("sm_90a", "sm_100a", "gfx942") for case in pairwise(target)]
+SAMPLE += MFMA + [case for case in CONFIGURED if case.config.schedule == "persistent"] + CASES[::10]
+# Of all the flags' combinations, each target takes a different fifth.
+REST = CASES + EVERY_FLAG[::5]
 
 
 @pytest.mark.parametrize("case", params(SAMPLE, REST))

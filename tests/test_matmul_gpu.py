@@ -3,13 +3,15 @@
 import pytest
 import tilelang
 import torch
-from cases import CASES, EVERY_FLAG, pairwise, params, skip_unless_runs
+from cases import CASES, CONFIGURED, EVERY_FLAG, pairwise, params, skip_unless_runs
 
 import tl_ext
 from tl_ext import Config
 from tl_ext.intrinsics.isa.dtypes import FP16
 from tl_ext.trial.case import Case
 from tl_ext.trial.reference import summation_error
+
+AGREEING = pairwise(None) + pairwise("sm_90a") + [case for case in CONFIGURED if case.target == "sm_90a"]
 
 
 @pytest.mark.parametrize("case", params(CASES, EVERY_FLAG, on_gpu=True))
@@ -21,7 +23,7 @@ def test_product(case):
         assert not verdict.wrong, verdict
 
 
-@pytest.mark.parametrize("case", params(pairwise(None), on_gpu=True))
+@pytest.mark.parametrize("case", params(AGREEING, on_gpu=True))
 def test_the_emulator_agrees_with_the_gpu(case):
     """They may differ in the rounding of the sums and of the result, but must cut tf32's factors alike."""
     skip_unless_runs(case.target)

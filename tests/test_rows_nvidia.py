@@ -45,6 +45,12 @@ def test_wgmma(row):
     assert_same(row.c.tile(4, along="col", by="reg"), atoms.gmma_c_layout(32))
 
 
+@each([row for row in nvidia.MMAS if row.unit == "tmem"])
+def test_tcgen05(row):
+    """With M = 128, row m is lane m of tensor memory, and the 32x32b shape gives lane m to thread m."""
+    assert_same(row.c, lambda thread, reg: reg * 128 + thread)
+
+
 @each(nvidia.COPIES)
 def test_matrix_copy(row):
     size = f"U16x{2 * row.count}" if row.transposed else f"U32x{row.count}"

@@ -20,9 +20,7 @@ def twin(number, name, kind, target):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "target"), [twin(i, *case) for i, case in enumerate(CASES) if case[2] != "sm_90a"]
-)
+@pytest.mark.parametrize(("name", "kind", "target"), [twin(i, *case) for i, case in enumerate(CASES)])
 def test_emulated(name, kind, target):
     assert_right(name, target, tl_ext.compile(KERNELS[name](kind, target)).emulate, "cpu")
 

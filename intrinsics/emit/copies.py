@@ -102,8 +102,8 @@ class TileCopy:
     def turns(self) -> int:
         return -(-prod(self.source.shape) // (self.width * self.threads))
 
-    def run(self) -> None:
-        _each_vector(self, partial(_copy_vector, self))
+    def run(self, *, unrolled: bool = True) -> None:
+        _each_vector(self, partial(_copy_vector, self), unrolled)
 
     def start(self) -> None:
         """By cp.async, which the caller must commit and wait for."""
@@ -124,8 +124,8 @@ class TileCopy:
 
 
 @T.macro
-def _each_vector(copy: TileCopy, move: Callable[[Expr, Sequence[Expr]], object]) -> None:
-    for turn in T.unroll(copy.turns) if copy.turns <= MOST_UNROLLED else T.serial(copy.turns):
+def _each_vector(copy: TileCopy, move: Callable[[Expr, Sequence[Expr]], object], unrolled: bool = True) -> None:
+    for turn in T.unroll(copy.turns) if unrolled and copy.turns <= MOST_UNROLLED else T.serial(copy.turns):
         first = (turn * copy.threads + T.get_thread_binding() % copy.threads) * copy.width
         if first < prod(copy.source.shape):
             move(turn, _unravel(first, copy.source.shape))

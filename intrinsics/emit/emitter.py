@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from math import prod
 from typing import ClassVar
 
 import tilelang.language as T
@@ -175,10 +174,14 @@ class Emitter(ABC):
             self._require(size % multiple == 0, f"{axis} must be a multiple of {multiple}")
         partition = Partition(atom, units, (self.tile[0] // covered[0], self.tile[1] // covered[1]))
         self._require(partition.threads <= target.max_threads, f"a block has at most {target.max_threads} threads")
-        needed = partition.registers * self._row.accum.itemsize // 4
-        available = min(target.thread_registers, target.registers // (prod(self.warps) * target.warp_size))
-        self._require(needed < available, f"a thread has {available} registers and its accumulator needs {needed}")
+        self._require_room(partition)
         return partition
+
+    def _require_room(self, partition: Partition) -> None:
+        """For the accumulator."""
+        needed = partition.registers * self._row.accum.itemsize // 4
+        available = min(self._target.thread_registers, self._target.registers // partition.threads)
+        self._require(needed < available, f"a thread has {available} registers and its accumulator needs {needed}")
 
     def _require(self, condition: bool, why: str) -> None:
         if not condition:

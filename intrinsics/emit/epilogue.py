@@ -20,6 +20,8 @@ from .operand import tile_layout
 from .view import View
 
 Transform = Callable[..., Expr]
+Fetch = Callable[[Buffer, tuple[Expr, Expr]], None]
+"""Fills registers with the warp's piece that starts at a (row, col)."""
 
 
 class Epilogue:
@@ -50,8 +52,11 @@ class Epilogue:
     def shared_bytes(self) -> int:
         return 0 if self.target.is_amd else self.staging_shape[0] * self.staging_shape[1] * self.itemsize
 
-    def store(self, acc: Buffer, out: View, transform: Transform | None = None) -> None:
-        """Call `drain` before the block ends or reuses its shared memory."""
+    def store(self, acc: Buffer, out: View, transform: Transform | None = None, fetch: Fetch | None = None) -> None:
+        """Call `drain` before the block ends or reuses its shared memory.
+
+        `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
+        """
         if out.is_shared or self.target.is_amd:
             send = partial(_directly, out, self._moves(out.vector))
         else:
@@ -65,7 +70,7 @@ class Epilogue:
                 reader = row_major_copy(self.piece.shape[1], self.itemsize, self.partition.lanes, writes=False)
                 staging = self._staging(out, moves.access(self.itemsize, writes=True), reader)
                 send = partial(_by_vectors, self, out, staging, moves)
-        _store(self, acc, out, _with_position(transform), send)
+        _store(self, acc, out, _with_position(transform), fetch, send)
 
     def drain(self) -> None:
         if self._stores_pending:
@@ -103,7 +108,9 @@ def _with_position(transform: Transform | None) -> Transform:
 
 
 @T.macro
-def _store(epilogue: Epilogue, acc: Buffer, out: View, transform: Transform, send: Callable[..., None]) -> None:
+def _store(
+    epilogue: Epilogue, acc: Buffer, out: View, transform: Transform, fetch: Fetch | None, send: Callable[..., None]
+) -> None:
     partition, count = epilogue.partition, epilogue.piece.size("reg")
     thread = T.get_thread_binding()
     # Rounding to a narrow float is a second step, because pairs of fp32 convert in one instruction.
@@ -111,9 +118,11 @@ def _store(epilogue: Epilogue, acc: Buffer, out: View, transform: Transform, sen
     values = T.alloc_local((count,), "float32" if narrows else out.dtype)
     converted = T.alloc_local((count,), out.dtype) if narrows else values
     for piece in T.unroll(epilogue.pieces):
+        if fetch is not None:
+            fetch(acc, partition.warp_origin(thread, piece * count))
         for r in T.unroll(count):
             row, col = partition.element(thread, piece * count + r)
-            held = (row, col) if len(acc.shape) == 2 else (piece * count + r,)  # A fragment, or a plain local array.
+            held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
             values[r] = T.cast(transform(acc[held], *out.index((row, col))[-2:]), values.dtype)
         if narrows:
             for pair in T.unroll(count // 2):

@@ -24,6 +24,7 @@ TL_DEVICE void {name}(const void* a, int i, const void* b, int j, void* c, int i
   Sum sum = {{}};
   for (int r = 0; r < 8; ++r) sum[r * {stride}] = (({sum}*)c)[ij * 8 + r];
   sum = __builtin_amdgcn_{builtin}({arguments});
+  asm volatile("" : "+v"(sum));  // Or clang 22 may move it under a later `if`, where lanes are switched off.
   for (int r = 0; r < 8; ++r) (({sum}*)c)[ij * 8 + r] = sum[r * {stride}];
 }}
 #endif"""

@@ -12,6 +12,7 @@ FLOAT32_REFUSAL = (
     "most tensor cores do not multiply float32 at full precision; "
     'ask for "tf32" to multiply float32 tensors with 10 bits of their mantissas'
 )
+_UNITS = {"warp": "warp-level", "warpgroup": "wgmma", "tmem": "tcgen05"}
 _TO_FNUZ = "convert with (x.float() / 2).to(torch.{}), and double its scale"
 _FROM_FNUZ = "convert with x.float().to(torch.{})"
 _OTHER_FP8 = {
@@ -46,7 +47,7 @@ def _no_instruction(target: Target, unit: Unit, dtype: DType) -> str:
     here = dict.fromkeys(row.dtype for row in mmas_on(target, unit))
     others = [t.name for t in TARGETS.values() if any(row.dtype is dtype for row in mmas_on(t, unit))]
     other, conversion = _OTHER_FP8.get(dtype, (None, ""))
-    parts = [f"{target} has no {unit}-level instruction for {dtype}"]
+    parts = [f"{target} has no {_UNITS[unit]} instruction for {dtype}"]
     if other in here:
         parts.append(f"it computes in {other}: {conversion.format(other)}")
     elif here:

@@ -53,6 +53,25 @@ def _wgmma(dtype: DType, accum: DType) -> Mma:
     )
 
 
+def _tcgen05(dtype: DType, accum: DType) -> Mma:
+    """A row of C is a lane of tensor memory, and tcgen05.ld's 32x32b shape gives each thread one lane."""
+    k = 32 // dtype.itemsize
+    return Mma(
+        name=f"tcgen05.m128k{k}.{dtype.spelling}.{accum.spelling}",
+        needs=frozenset({"tcgen05"}),
+        unit="tmem",
+        shape=(128, 16, k),
+        dtype=dtype,
+        b_dtype=dtype,
+        accum=accum,
+        a=None,
+        b=None,
+        c=lane_map(reg=cols(16), lane=rows(32), warp=rows(128, 32)),
+        widths=tuple(range(16, 257, 16)),
+        transposes=dtype is not TF32,  # That needs a swizzle of its own.
+    )
+
+
 def _matrix_copy(name: str, count: int, transposed: bool) -> MatrixCopy:
     return MatrixCopy(
         name=f"{name}.x{count}{'.trans' if transposed else ''}",
@@ -65,6 +84,7 @@ def _matrix_copy(name: str, count: int, transposed: bool) -> MatrixCopy:
 
 
 MMAS = tuple(row(dtype, accum) for row in (_mma_sync, _wgmma) for dtype, accum in _PRODUCTS)
+MMAS += tuple(_tcgen05(dtype, accum) for dtype, accum in _PRODUCTS if accum is not FP16)
 COPIES = tuple(
     _matrix_copy(name, count, transposed)
     for name in ("ldmatrix", "stmatrix")

@@ -7,7 +7,7 @@ from ..layout.bits import BitLayout
 from .dtypes import DType
 from .targets import Target
 
-Unit = Literal["warp", "warpgroup"]
+Unit = Literal["warp", "warpgroup", "tmem"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,8 @@ class Mma(Row):
     """C[m, n] += A[m, k] B[n, k]. Each map takes (lane, reg) to the (row, col) of the matrix as written here.
 
     `reg` counts elements, not 32-bit words. An operand without a map is read from shared memory.
-    A warpgroup's maps also take `warp`, and its instruction comes in several `widths` that repeat C along N.
+    The map of a wider unit also takes `warp`, and its instruction comes in several `widths` that repeat C along N.
+    Sums in tensor memory are mapped to the registers that they are loaded into.
     """
 
     unit: Unit

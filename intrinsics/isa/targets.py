@@ -63,7 +63,7 @@ TARGETS = {
         Target("sm_86", 99 * _KB, 84, _AMPERE),
         Target("sm_89", 99 * _KB, 128, _ADA),
         Target("sm_90a", 227 * _KB, 132, _TMA | {"wgmma"}),
-        Target("sm_100a", 227 * _KB, 148, _TMA),
+        Target("sm_100a", 227 * _KB, 148, _TMA | {"tcgen05"}),
         Target("sm_120", 99 * _KB, 170, _TMA),
         replace(_CDNA, name="gfx90a", processors=110, features=frozenset({"cdna2"})),
         replace(_CDNA, name="gfx942", processors=304, features=frozenset({"cdna3", "xf32", "fnuz"}), chiplets=8),

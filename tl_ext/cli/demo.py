@@ -2,6 +2,7 @@
 
 from ..compiler.kernel import compile
 from ..intrinsics.device import card
+from ..kernels.config import Config
 from ..trial.case import Case
 from ..trial.race import time_beside_peer
 from . import report
@@ -9,8 +10,9 @@ from .run import DEFAULT_WITHOUT_GPU, verified
 
 
 def demo() -> None:
-    size, target = (4096, None) if card() else (256, DEFAULT_WITHOUT_GPU)
-    case = Case(size, size, size, "bf16", target=target)
+    # The emulator gets a smaller product, on the tiles that a large one would take.
+    small = Case(512, 512, 512, "bf16", target=DEFAULT_WITHOUT_GPU, config=Config(tile=(128, 256, 64), blocks=3))
+    case = Case(4096, 4096, 4096, "bf16") if card() else small
     kernel = compile(case.program())
     print(kernel.get_kernel_source())
     print(f"{report.title(case)}: {report.resources(kernel.resources)}.")

@@ -9,7 +9,7 @@ from ..kernels.config import Config
 from ..trial.case import Case
 from . import options, report
 
-DEFAULT_WITHOUT_GPU = "sm_80"
+DEFAULT_WITHOUT_GPU = "sm_90a"
 
 
 def run(

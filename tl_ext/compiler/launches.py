@@ -100,7 +100,9 @@ class HostProgram:
         *numbers, interleave, swizzle, _, fill = map(self._value, arguments)
         extents, strides, box, steps = (numbers[i : i + int(rank)] for i in range(0, len(numbers), int(rank)))
         if int(dtype) > _LAST_PLAIN_DTYPE or interleave or fill or swizzle not in _SPANS or set(steps) != {1}:
-            raise RuntimeError("the emulator supports TMA only on dense boxes of whole bytes, with zeros past the edges")
+            raise RuntimeError(
+                "the emulator supports TMA only on dense boxes of whole bytes, with zeros past the edges"
+            )
         if not isinstance(tensor, tir.Var):
             raise RuntimeError(f"the emulator supports TMA only from the start of a tensor, not from {tensor}")
         return TensorMap(tensor.name, _SPANS[swizzle], tuple(zip(extents, strides, box, strict=True)))

@@ -8,6 +8,8 @@ from itertools import count
 from ..portable import without_includes
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_EMPTY_ASSEMBLY = re.compile(r'\basm volatile\("" *:[^;]*\)')
+"""It holds no instruction, and only keeps the device compiler from moving code."""
 _ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[^"]*"([^"]*)')
 _KERNEL = re.compile(r'^extern "C" __global__ [^\n]*?(\w+)\([^()]*\) \{$.*?^\}', re.MULTILINE | re.DOTALL)
 _ARRAY = re.compile(
@@ -37,6 +39,7 @@ class Translation:
 
 def translate(source: str, parts: Mapping[str, Sequence[Part]]) -> Translation:
     """Each kernel's `parts` come in the order of its source."""
+    source = _EMPTY_ASSEMBLY.sub("", source)
     if found := _ASSEMBLY.search(_COMMENT.sub("", source)):
         instruction = found[1].replace("\\n", " ").replace("\\t", " ").strip()
         raise RuntimeError(f"the emulator cannot run inline assembly: {instruction!r}")

@@ -13,7 +13,7 @@ class Config:
     """Overrides parts of `tl_matmul`'s configuration. A field left out is chosen for you."""
 
     schedule: Literal["persistent", "tiled"] | None = None
-    """The persistent one is TMA and wgmma, on sm_90a. The tiled one is cp.async and mma.sync, anywhere."""
+    """The persistent one has warps with roles of their own, on sm_90a and sm_100a. The tiled one runs anywhere."""
     tile: tuple[int, int, int] | None = None
     """A block's (M, N, K)."""
     warps: tuple[int, int] | None = None
@@ -24,6 +24,8 @@ class Config:
     """Blocks walk down this many rows of tiles before they move across, so that they share operands in L2."""
     blocks: int | None = None
     """Persistent only: the most blocks to launch."""
+    tma: bool = True
+    """False makes threads do all the copying, which is slow but easier to debug."""
     fast_accum: bool = False
     """Leaves fp8 sums in the tensor cores' accumulator, which keeps about 14 bits, instead of promoting them."""
 
@@ -39,5 +41,6 @@ class Config:
                 raise TypeError(f"{name} must be an int, not {value!r}")
             if value is not None and value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value}")
-        if type(self.fast_accum) is not bool:
-            raise TypeError(f"fast_accum must be True or False, not {self.fast_accum!r}")
+        for name in ("tma", "fast_accum"):
+            if type(getattr(self, name)) is not bool:
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -1,13 +1,14 @@
 """A model of the machine, good enough to rank the plans for one problem. Rates are for one SM and one clock."""
 
+from collections.abc import Callable
 from math import ceil
 from typing import Any
 
-from ..intrinsics import WarpEmitter, WarpgroupEmitter
+from ..intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
 from .plan import Plan
 
 _WGMMA_BYTES = 4096
-"""Multiply-adds, times the bytes of an element. Warp-level instructions reach half of it."""
+"""Multiply-adds, times the bytes of an element. Warp-level instructions reach half of it, and tcgen05 twice."""
 _TENSOR_CORES = 4
 _L2_BYTES = 56
 _STORE_BYTES = 32
@@ -27,26 +28,38 @@ def cycles(plan: Plan[Any]) -> float:
     problem, emitter = plan.problem, plan.emitter
     m, n, k = emitter.tile
     depth = k * problem.dtype.itemsize
-    multiplying, reading = (_warpgroup if isinstance(emitter, WarpgroupEmitter) else _warp)(plan)
+    multiplying, reading = _STEPS[emitter._unit](plan)
     loading = (m + n) * depth / _L2_BYTES
     parts = multiplying, reading / problem.target.banks.line, loading, _LATENCY / (plan.stages - 1)
     step = max(parts) + sum(parts) / 8
     share = max(1, plan.raster.count / plan.blocks)
     waves = ceil(share) - min(ceil(share) - share, _POWER_SAVING * share)
-    total: float = waves * (plan.k_tiles * step + m * n * problem.out.itemsize / _STORE_BYTES + _LATENCY / 2)
-    return total
+    summing: float = plan.k_tiles * step
+    storing: float = m * n * problem.out.itemsize / _STORE_BYTES + _LATENCY / 2
+    hidden = min(summing, storing) * (waves - 1) if isinstance(emitter, TmemEmitter) else 0
+    return waves * (summing + storing) - hidden
+
+
+def _tmem(plan: Plan[TmemEmitter]) -> tuple[float, float]:
+    """The clocks that a step multiplies for, and the bytes that it reads from shared memory."""
+    m, n, k = plan.emitter.tile
+    depth = k * plan.problem.dtype.itemsize
+    return m * n * depth / (2 * _WGMMA_BYTES), _descriptor_bytes(plan)
+
+
+def _descriptor_bytes(plan: Plan[TmemEmitter] | Plan[WarpgroupEmitter]) -> int:
+    (m, n, k), height, width = plan.emitter.tile, plan.emitter._row.shape[0], plan.emitter._width
+    return m // height * n // width * (height + width) * k * plan.problem.dtype.itemsize
 
 
 def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float]:
-    """The clocks that a step multiplies for, and the bytes that it reads from shared memory."""
     emitter = plan.emitter
     m, n, k = emitter.tile
-    depth, height = k * plan.problem.dtype.itemsize, emitter._row.shape[0]
-    multiplying = m * n * depth / _WGMMA_BYTES
+    multiplying = m * n * k * plan.problem.dtype.itemsize / _WGMMA_BYTES
     if emitter._promotes:  # A warpgroup pauses to add. A second one fills the pause, and fully only on large tiles.
         alone = emitter.threads == emitter._partition.unit_threads
         multiplying *= 1.5 if alone else 1.25 if m * n < 128 * 256 else 1
-    return multiplying, m // height * n // emitter._width * (height + emitter._width) * depth
+    return multiplying, _descriptor_bytes(plan)
 
 
 def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float]:
@@ -69,3 +82,6 @@ def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float]:
     available = min(_MOST_REGISTERS, problem.target.registers // emitter.threads)
     spills = registers + _SPARE_REGISTERS > available
     return multiplying * (10 if spills else 1), reading
+
+
+_STEPS: dict[str, Callable[[Any], tuple[float, float]]] = {"warp": _warp, "warpgroup": _warpgroup, "tmem": _tmem}

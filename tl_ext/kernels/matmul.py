@@ -1,12 +1,13 @@
 """The factory."""
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import tilelang.language as T
 
 from ..compiler.program import stamp
-from ..intrinsics import WarpgroupEmitter
+from ..intrinsics import WarpEmitter
 from ..intrinsics.device import as_installed, resolve_target
 from ..intrinsics.isa.dtypes import as_dtype
 from .config import Config
@@ -41,6 +42,7 @@ def tl_matmul(
     """
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a tl_ext.Config, not {config!r}")
+    config, chosen = config or Config(), as_installed(resolve_target(target))
     problem = Problem(
         m=_integer("M", M),
         n=_integer("N", N),
@@ -53,10 +55,10 @@ def tl_matmul(
         k_pack=_integer("k_pack", k_pack),
         b_preshuffle=_flag("b_preshuffle", b_preshuffle),
         b_g2l_load=_flag("b_g2l_load", b_g2l_load),
-        target=as_installed(resolve_target(target)),
+        target=chosen if config.tma else replace(chosen, features=chosen.features - {"tma"}),
     )
-    plan = select(problem, config or Config())
-    program = persistent(plan) if isinstance(plan.emitter, WarpgroupEmitter) else tiled(plan)
+    plan = select(problem, config)
+    program = tiled(plan) if isinstance(plan.emitter, WarpEmitter) else persistent(plan)
     shuffle = f"shuffle_weight(B, k_pack={k_pack}, is_transpose={problem.b_transposed})"
     return stamp(program, output="C", hints={"B": f"pass {shuffle}"} if b_preshuffle else {})
 

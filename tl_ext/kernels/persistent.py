@@ -1,50 +1,26 @@
-"""A block for each SM, which takes tile after tile: one thread loads by TMA, and warpgroups multiply."""
+"""A block for each SM, which takes tile after tile. One warpgroup loads the operands, and the other warps use them."""
 
 import tilelang.language as T
 
-from ..intrinsics import WarpgroupEmitter
-from ..intrinsics.emit._tilelang import Buffer, Expr
-from .pipeline import Pipeline, load_tile
+from ..intrinsics import TmemEmitter, WarpgroupEmitter
+from ..intrinsics.emit._tilelang import Buffer, Expr, named
+from ..intrinsics.emit.descriptors import DescriptorEmitter
+from ..intrinsics.emit.tmem import commit
+from .pipeline import WARP, WARPGROUP, Pipeline
 from .plan import Plan
-from .staging import Ring, Tiles, alloc_ring, output_tile
+from .producer import Operands, produce
+from .staging import output_tile
 
-WARPGROUP = 128
 MOST_CONSUMERS = 2
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 """Two consuming warpgroups need some of the producer's share. A single one has enough."""
+ACCUMULATORS = 2
+"""In TMEM."""
 
 
-def persistent(plan: Plan[WarpgroupEmitter]) -> T.PrimFunc:
-    problem, emitter, raster = plan.problem, plan.emitter, plan.raster
-    consumers, blocks = emitter.threads // WARPGROUP, min(plan.blocks, raster.count)
-
-    @T.macro
-    def produce(block: Expr, pipeline: Pipeline, a: Tiles, b: Tiles, a_ring: Ring, b_ring: Ring) -> None:
-        for turn in T.serial(T.ceildiv(raster.count - block, blocks)):
-            row, col = raster.position(turn * blocks + block)
-            for k in T.serial(plan.k_tiles):
-                pipeline.acquire(plan.stage_bytes)
-                load_tile(emitter, a[row, k], a_ring, pipeline)
-                load_tile(emitter, b[col, k], b_ring, pipeline)
-                pipeline.advance()
-
-    @T.macro
-    def consume(block: Expr, pipeline: Pipeline, a_ring: Ring, b_ring: Ring, C: Buffer) -> None:
-        acc, epilogue = emitter.alloc_acc(), plan.epilogue()
-        for turn in T.serial(T.ceildiv(raster.count - block, blocks)):
-            if emitter._promotes:  # Its sums are in software, where clearing on the way would cost a select each.
-                T.clear(acc)
-            for k in T.serial(plan.k_tiles):
-                pipeline.wait()
-                emitter.mma(a_ring[pipeline.stage], b_ring[pipeline.stage], acc, clear=not emitter._promotes and k == 0)
-                emitter.wait(acc, pending=1)
-                if k > 0:
-                    pipeline.release_previous()
-                pipeline.advance()
-            emitter.wait(acc)
-            pipeline.release_previous()
-            epilogue.store(acc, output_tile(emitter, C, *raster.position(turn * blocks + block)))
-        epilogue.drain()
+def persistent(plan: Plan[DescriptorEmitter]) -> T.PrimFunc:
+    problem, in_tmem = plan.problem, isinstance(plan.emitter, TmemEmitter)
+    roles = _blackwell if in_tmem else _hopper
 
     @T.prim_func
     def tl_matmul(
@@ -53,19 +29,72 @@ def persistent(plan: Plan[WarpgroupEmitter]) -> T.PrimFunc:
         C: T.Tensor(problem.c_shape, problem.out.storage),
     ) -> None:
         T.annotate_pass_configs(plan.pass_configs)
-        with T.Kernel(blocks, threads=emitter.threads + WARPGROUP) as block:
-            a_ring, b_ring = alloc_ring(emitter, emitter._a, plan.stages), alloc_ring(emitter, emitter._b, plan.stages)
-            pipeline = Pipeline(plan.stages, emitter.threads, problem.target.warp_size)
+        with T.Kernel(plan.grid, threads=plan.emitter.threads + WARPGROUP + WARP * in_tmem) as block:
             T.pdl_trigger()  # The next kernel may start to set up, and this one waits here for the one before it.
             T.pdl_sync()
-            if T.get_thread_binding() >= emitter.threads:
-                if consumers > 1:
-                    T.dec_max_nreg(PRODUCER_REGISTERS)
-                if T.shuffle_elect(WARPGROUP):
-                    produce(block, pipeline, Tiles(emitter._a, A), Tiles(emitter._b, B), a_ring, b_ring)
-            else:
-                if consumers > 1:
-                    T.inc_max_nreg(CONSUMER_REGISTERS)
-                consume(block, pipeline, a_ring, b_ring, C)
+            roles(plan, A, B, C, block)
 
     return tl_matmul
+
+
+@T.macro
+def _hopper(plan: Plan[WarpgroupEmitter], A: Buffer, B: Buffer, C: Buffer, block: Expr) -> None:
+    """Warpgroups multiply into their registers, and store them."""
+    emitter, shares_registers = plan.emitter, plan.emitter.threads > WARPGROUP
+    operands = Operands(plan, A, B, emptiers=emitter.threads // WARP)
+    tiles = operands.pipeline
+    if T.get_thread_binding() >= emitter.threads:
+        if shares_registers:
+            T.dec_max_nreg(PRODUCER_REGISTERS)
+        produce(operands, block)
+    else:
+        if shares_registers:
+            T.inc_max_nreg(CONSUMER_REGISTERS)
+        acc, epilogue = emitter.alloc_acc(), plan.epilogue()
+        for turn in T.serial(plan.turns(block)):
+            if emitter._promotes:  # Its sums are in software, where clearing on the way would cost a select each.
+                T.clear(acc)
+            for k in T.serial(plan.k_tiles):
+                tiles.wait()
+                emitter.mma(*operands.tiles, acc, clear=not emitter._promotes and k == 0)
+                emitter.wait(acc, pending=1)
+                if k > 0:
+                    tiles.release_previous()
+                tiles.advance()
+            emitter.wait(acc)
+            tiles.release_previous()
+            epilogue.store(acc, output_tile(emitter, C, *plan.position(block, turn)))
+        epilogue.drain()
+
+
+@T.macro
+def _blackwell(plan: Plan[TmemEmitter], A: Buffer, B: Buffer, C: Buffer, block: Expr) -> None:
+    """One warp multiplies into an accumulator in TMEM, while the first warps store the other."""
+    emitter, thread = plan.emitter, T.get_thread_binding()
+    operands = Operands(plan, A, B, emptiers=1)
+    tiles, sums = operands.pipeline, Pipeline("sums", ACCUMULATORS, fillers=1, emptiers=emitter.threads // WARP)
+    acc = named("acc", emitter._alloc_tmem(ACCUMULATORS))
+    if thread >= emitter.threads + WARPGROUP:
+        for _ in T.serial(plan.turns(block)):
+            sums.acquire()
+            for k in T.serial(plan.k_tiles):
+                tiles.wait()
+                T.tcgen05_after_thread_sync()
+                emitter._issue(*operands.tiles, acc, sums.stage, clear=k == 0)
+                commit(tiles.empty)
+                tiles.advance()
+            commit(sums.full)
+            sums.advance()
+    elif thread >= emitter.threads:
+        produce(operands, block)
+    else:
+        epilogue = plan.epilogue()
+        for turn in T.serial(plan.turns(block)):
+            sums.wait()
+            T.tcgen05_after_thread_sync()
+            emitter._store(epilogue, acc, sums.stage, output_tile(emitter, C, *plan.position(block, turn)))
+            T.tcgen05_before_thread_sync()
+            sums.advance()
+            sums.release_previous()
+        epilogue.drain()
+    T.sync_threads()  # Then the first warp frees TMEM.

@@ -1,42 +1,47 @@
-"""Hands shared tiles from a TMA producer to its consumers and back."""
-
-from math import prod
+"""Hands the stages of a ring from its producers to its consumers and back."""
 
 import tilelang.language as T
 
-from ..intrinsics import WarpgroupEmitter
-from ..intrinsics.emit import tma
 from ..intrinsics.emit._tilelang import Buffer, Expr, named
-from ..intrinsics.emit.view import View
-from ..intrinsics.emit.warpgroup import CORE_ROWS
-from .staging import Ring
+
+WARP, WARPGROUP = 32, 128
 
 
 class Pipeline:
-    """A `full` and an `empty` barrier for each stage. Every thread counts its own way around the ring."""
+    """A `full` and an `empty` barrier for each stage, which count these many arrivals.
 
-    def __init__(self, stages: int, consumer_threads: int, warp_size: int) -> None:
-        self.stages, self.warp_size = stages, warp_size
-        self.full = named("full", T.alloc_barrier([1] * stages))
-        self.empty = named("empty", T.alloc_barrier([consumer_threads // warp_size] * stages))
-        self._stage = named("stage", T.alloc_var("int32", init=0))
-        self._phase = named("phase", T.alloc_var("int32", init=0))
+    Every thread counts its own way around the ring.
+    """
+
+    def __init__(self, name: str, stages: int, *, fillers: int, emptiers: int) -> None:
+        self.stages = stages
+        self._full = named(f"{name}_full", T.alloc_barrier([fillers] * stages))
+        self._empty = named(f"{name}_empty", T.alloc_barrier([emptiers] * stages))
+        self._stage = named(f"{name}_stage", T.alloc_var("int32", init=0))
+        self._phase = named(f"{name}_phase", T.alloc_var("int32", init=0))
 
     @property
     def stage(self) -> Expr:
         return self._stage[0]
 
-    def acquire(self, size: int) -> None:
-        """For the producer: waits until the stage is empty, and says that `size` bytes will fill it."""
-        T.evaluate(T.mbarrier_wait_parity(self.empty[self.stage], self._phase[0] ^ 1))
-        T.evaluate(T.mbarrier_arrive_expect_tx(self.full[self.stage], size))
+    @property
+    def full(self) -> Expr:
+        return self._full[self.stage]
+
+    @property
+    def empty(self) -> Expr:
+        return self._empty[self.stage]
+
+    def acquire(self) -> None:
+        """For a producer: waits until the stage is empty."""
+        T.evaluate(T.mbarrier_wait_parity(self.empty, self._phase[0] ^ 1))
 
     def wait(self) -> None:
         """For a consumer: waits until the stage is full."""
-        T.evaluate(T.mbarrier_wait_parity(self.full[self.stage], self._phase[0]))
+        T.evaluate(T.mbarrier_wait_parity(self.full, self._phase[0]))
 
     def release_previous(self) -> None:
-        """For a consumer: says that its warp has done with the stage before this one."""
+        """For a consumer: one arrival, which says that its warp has done with the stage before this one."""
         _release_previous(self)
 
     def advance(self) -> None:
@@ -45,8 +50,8 @@ class Pipeline:
 
 @T.macro
 def _release_previous(pipeline: Pipeline) -> None:
-    if T.get_thread_binding() % pipeline.warp_size == 0:
-        T.mbarrier_arrive(pipeline.empty[T.Select(pipeline.stage == 0, pipeline.stages, pipeline.stage) - 1])
+    if T.get_thread_binding() % WARP == 0:
+        T.mbarrier_arrive(pipeline._empty[T.Select(pipeline.stage == 0, pipeline.stages, pipeline.stage) - 1])
 
 
 @T.macro
@@ -55,21 +60,3 @@ def _advance(stage: Buffer, phase: Buffer, stages: int) -> None:
     if stage == stages:
         stage = 0
         phase ^= 1
-
-
-def load_tile(emitter: WarpgroupEmitter, source: View, ring: Ring, pipeline: Pipeline) -> None:
-    """Starts loading a tile into the pipeline's stage of the ring, in as few boxes as TMA allows."""
-    operand = ring.operand
-    (rows, *rest), multiple = operand.shape, 1 if operand.order else CORE_ROWS
-    height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
-    if operand.order:
-        panel, box = prod(rest), tma.Box(source, (height, *rest), None)
-    else:
-        panel = emitter._swizzle(operand, (rows, rest[0])).panel
-        box = tma.Box(source, (height, panel), panel * source.itemsize)
-    for col in range(0, prod(rest), panel):
-        for row in range(0, rows, height):
-            # TileLang does not apply a buffer's layout to TMA's pointers, so this offset is the physical one.
-            offset = pipeline.stage * rows * prod(rest) + col * rows + row * panel
-            pointer = ring.buffer.access_ptr("w", offset=offset, extent=height * panel)
-            box.load((row, col, *[0] * (len(rest) - 1)), pointer, pipeline.full[pipeline.stage])

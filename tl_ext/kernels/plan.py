@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from ..intrinsics.emit._tilelang import Expr
 from ..intrinsics.emit.emitter import Emitter
 from ..intrinsics.emit.epilogue import Epilogue
 from .problem import Problem
@@ -30,6 +31,22 @@ class Plan(Generic[E]):
     def raster(self) -> Raster:
         m, n, _ = self.emitter.tile
         return Raster(-(-self.problem.m // m), -(-self.problem.n // n), self.panel, self.problem.target.chiplets)
+
+    @property
+    def grid(self) -> int:
+        """Of the persistent schedule."""
+        return min(self.blocks, self.raster.count)
+
+    def turns(self, block: Expr) -> Expr:
+        """How many tiles a persistent block takes."""
+        return (self.raster.count - block + self.grid - 1) // self.grid
+
+    def position(self, block: Expr, turn: Expr) -> tuple[Expr, Expr]:
+        return self.raster.position(turn * self.grid + block)
+
+    @property
+    def has_tma(self) -> bool:
+        return "tma" in self.problem.target.features
 
     @property
     def stage_bytes(self) -> int:

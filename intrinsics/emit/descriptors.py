@@ -1,0 +1,141 @@
+"""What wgmma and tcgen05 share: both read whole tiles from shared memory, through descriptors."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+import tilelang.language as T
+
+from ..layout.banks import VECTOR_BYTES, Access
+from ..layout.bits import rows
+from ..layout.swizzle import Swizzle, panel_width, solve
+from ._tilelang import Buffer, Expr, is_multiple, mention, named
+from .emitter import Emitter
+from .operand import Operand
+from .view import View
+
+CORE_ROWS = 8
+"""They read shared memory in matrices of 8 rows by 16 bytes."""
+
+_SPANS = 32, 64, 128
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A shared tile as a descriptor sees it: panels `span` bytes wide, with the hardware's swizzle for that width."""
+
+    operand: Operand
+    tile: View
+    swizzle: Swizzle | None
+    descriptor: Buffer
+
+    @property
+    def span(self) -> int:
+        columns = self.swizzle.panel if self.swizzle else self.operand.order.cols  # type: ignore[union-attr]
+        return columns * self.operand.dtype.itemsize
+
+    def offset(self, mn: Expr, k: Expr) -> Expr:
+        """From the start of the tile's stage to a core matrix, in units of 16 bytes."""
+        vector = VECTOR_BYTES // self.operand.dtype.itemsize
+        if self.swizzle:
+            return self.swizzle.unswizzled_offset(*self.tile.index(self.operand.index(mn, k))[-2:]) // vector
+        order, rank = self.operand.order, len(self.tile.shape)
+        assert order is not None
+        down, across = self.tile.index(order.index(mn, k))[-rank:][:2]
+        block = down * int(self.tile.buffer.shape[1 - rank]) + across
+        return block * (order.rows * order.cols // vector) + k % order.cols // vector
+
+    @property
+    def start(self) -> Expr:
+        rank = len(self.tile.shape)
+        stage = self.tile.buffer[(*self.tile.origin[:-rank], *[0] * rank)]
+        return T.access_ptr(stage, "r", extent=self.operand.extent * self.operand.depth)
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        """The descriptor's leading and stride offsets, in units of 16 bytes."""
+        span = self.span // VECTOR_BYTES
+        if self.swizzle:
+            return 1 if self.operand.k_major else self.swizzle.shape[0] * span, CORE_ROWS * span
+        return 1, int(self.tile.buffer.shape[1 - len(self.tile.shape)]) * CORE_ROWS * span
+
+
+class DescriptorEmitter(Emitter):
+    """Its `mma` takes shared tiles and is asynchronous. `warps` counts single warps, in fours along M."""
+
+    _width: int
+    """The N of an instruction."""
+
+    def __init__(self, in_dtype: object, accum_dtype: object, **options: Any) -> None:
+        super().__init__(in_dtype, accum_dtype, **options)
+        self._in_use: dict[Buffer, list[Buffer]] = {}
+        for operand in (self._a, self._b):
+            why = f"it reads {operand.dtype} only with K contiguous, unlike {operand.name}; use WarpEmitter"
+            self._require(operand.k_major or self._row.transposes, why)
+
+    def _widths(self, columns: int) -> list[int]:
+        """Those of the instruction that divide `columns`. Where N is contiguous, each must span whole panels."""
+        multiple = 1 if self._b.k_major else _SPANS[0] // self._b.dtype.itemsize
+        self._require(columns % multiple == 0, f"a warpgroup's part of B must be a multiple of {multiple} wide")
+        return [width for width in self._row.widths if columns % width == 0 and width % multiple == 0]
+
+    @abstractmethod
+    def _alloc_descriptor(self) -> Buffer: ...
+
+    @abstractmethod
+    def _describe(self, matrix: Matrix) -> None: ...
+
+    def _matrices(self, a_tile: object, b_tile: object, acc: Buffer) -> tuple[Matrix, Matrix]:
+        a, b = self._matrix(self._a, a_tile), self._matrix(self._b, b_tile)
+        for matrix in (a, b):
+            # TileLang sets a descriptor field by field. Cleared first, it folds to a shift and an OR.
+            T.buffer_store(matrix.descriptor, T.uint64(0), [0])
+            self._describe(matrix)
+        if not isinstance(a_tile, View):  # Views come from our own schedules, which hand their stages back themselves.
+            self._in_use.setdefault(acc, []).extend((a.tile.buffer, b.tile.buffer))
+        return a, b
+
+    def _release_tiles(self, acc: Buffer) -> None:
+        """T.Pipelined refills a tile after the last statement that names it, and the instructions name descriptors."""
+        for buffer in self._in_use.pop(acc, ()):
+            mention(buffer)
+
+    @property
+    def _family(self) -> str:
+        return self._row.name.split(".")[0]
+
+    def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
+        itemsize, banks = operand.dtype.itemsize, self._target.banks
+        # Along M or N, an instruction must start where a panel does.
+        instruction = self._row.shape[0] if operand is self._a else self._width
+        panel = panel_width(shape[1] if operand.k_major else gcd(shape[1], instruction), itemsize, banks)
+        if panel * itemsize not in _SPANS or shape[0] % CORE_ROWS:
+            raise ValueError(
+                f"{self._family} needs a buffer of {operand.name} in multiples of 8 rows by 32 bytes, not {shape}"
+            )
+        return solve(shape, itemsize, banks, (Access(tuple(rows(CORE_ROWS)), VECTOR_BYTES),), panel)
+
+    def _matrix(self, operand: Operand, source: object) -> Matrix:
+        tile = operand.view(source)
+        if not tile.is_shared:
+            raise ValueError(
+                f"{self._family} reads {operand.name} from shared memory; WarpEmitter can read it from global memory"
+            )
+        layout = self._layout(operand, tile.buffer)
+        try:
+            T.annotate_layout({tile.buffer: layout})
+        except ValueError:
+            raise ValueError(
+                f"{self._family} needs the layout of swizzle_{operand.name.lower()} on {tile.buffer.name}, which has another"
+            ) from None
+        descriptor = named(f"{operand.name.lower()}_descriptor", self._alloc_descriptor())
+        if operand.order:
+            return Matrix(operand, tile, None, descriptor)
+        swizzle = self._swizzle(operand, (int(tile.buffer.shape[-2]), int(tile.buffer.shape[-1])))
+        multiples = (CORE_ROWS, self._row.shape[2]) if operand.k_major else (CORE_ROWS, swizzle.panel)
+        if not all(map(is_multiple, tile.origin[-2:], multiples)):
+            raise ValueError(
+                f"a slice of {operand.name} must start at multiples of {multiples}, not at {tile.origin[-2:]}"
+            )
+        return Matrix(operand, tile, swizzle, descriptor)

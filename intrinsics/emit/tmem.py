@@ -1,0 +1,184 @@
+"""The emitter for tcgen05, which one thread starts, and which sums in tensor memory (TMEM)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from ..isa.dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32, TF32
+from ..layout.banks import VECTOR_BYTES
+from ..layout.partition import Partition
+from ._tilelang import Buffer, Expr, call, keep_threads_in_place, named, note_target
+from .descriptors import DescriptorEmitter, Matrix
+from .epilogue import Epilogue, Transform
+from .view import View
+
+LANES, COLUMNS = 128, 512
+"""Of TMEM. A column is 32 bits wide."""
+
+_SWIZZLE_MODES = {128: 2, 64: 4, 32: 6}
+_FORMATS = {FP16: 0, BF16: 1, TF32: 2, E4M3: 0, E5M2: 1, INT8: 1, FP32: 1, INT32: 2}
+"""The instruction descriptor's codes. Those of the inputs depend on the instruction's kind."""
+_NAMED_BARRIER = 15
+"""TileLang takes its own from the low end."""
+
+
+@dataclass(frozen=True, eq=False)
+class _State:
+    """Of an accumulator: the mbarrier on which its products report, the next phase's parity, and whether it is new."""
+
+    barrier: Buffer
+    parity: Buffer
+    is_new: Buffer
+
+
+class TmemEmitter(DescriptorEmitter):
+    """Multiplies whole shared tiles into TMEM. The first of the `warps` starts the products, and all store the sums."""
+
+    _unit = "tmem"
+
+    def __init__(self, in_dtype: object, accum_dtype: object, **options: Any) -> None:
+        super().__init__(in_dtype, accum_dtype, **options)
+        self._width = max(self._widths(self.tile[1]))
+        self._states: dict[Buffer, _State] = {}
+
+    def alloc_acc(self) -> Buffer:
+        """Columns of TMEM, with each 128 rows of the tile beside the last. The first `mma` clears it."""
+        acc = self._alloc_tmem(1)
+        parity, is_new = (named(name, T.alloc_var("int32", init=i)) for i, name in enumerate(("parity", "is_new")))
+        self._states[acc] = _State(named("multiplied", T.alloc_barrier(1)), parity, is_new)
+        return acc
+
+    def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
+        """Starts adding the tiles' product to the accumulator or, where `clear` holds, replacing it.
+
+        Until `wait`, neither touch the accumulator nor overwrite the tiles. It gives their buffers
+        the layouts of `swizzle_a` and `swizzle_b`, and refuses buffers that have others.
+        """
+        self._check_acc(acc)
+        _multiply_together(self, *self._matrices(a_tile, b_tile, acc), acc, self._states[acc].is_new, clear)
+
+    def wait(self, acc: Buffer, pending: int = 0) -> None:
+        """Waits for every `mma` so far, however many `pending` would allow to be unfinished."""
+        self._check_acc(acc)
+        _wait(self, self._states[acc].barrier, self._states[acc].parity)
+        self._release_tiles(acc)
+
+    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None) -> None:
+        self._check_acc(acc)
+        view = View.of(out, self._partition.shape, "the output tile")
+        writer = Epilogue(self._partition, self._target, view.itemsize)
+        self._store(writer, acc, 0, view, epilogue)
+        writer.drain()
+        self._sync()  # The first warp goes on to overwrite the accumulator, or to free it.
+
+    @property
+    def _columns(self) -> int:
+        """Of one accumulator."""
+        return self.tile[0] // LANES * self.tile[1]
+
+    def _require_room(self, partition: Partition) -> None:
+        self._require(self._columns <= COLUMNS, f"TMEM has {COLUMNS} columns and the accumulator needs {self._columns}")
+
+    def _check_acc(self, acc: Buffer) -> None:
+        if not any(acc is known for known in self._states):
+            raise ValueError(f"the accumulator must come from this emitter's alloc_acc(), not be {acc!r}")
+        self._check_threads()
+
+    def _alloc_tmem(self, stages: int) -> Buffer:
+        """For several accumulators, side by side."""
+        shape = LANES, stages * self._columns
+        acc = T.alloc_tmem(shape, self._row.accum.storage)
+        T.annotate_layout({acc: T.Layout(shape, lambda lane, column: [lane, column])})
+        keep_threads_in_place()
+        note_target(self._target.name)
+        return acc
+
+    def _column(self, stage: Expr, row: Expr, col: Expr) -> Expr:
+        return stage * self._columns + row // LANES * self.tile[1] + col
+
+    def _issue(self, a_tile: View, b_tile: View, acc: Buffer, stage: Expr, clear: Expr) -> None:
+        """As `mma`, for one warp, which follows it with `commit`."""
+        _multiply(self, *self._matrices(a_tile, b_tile, acc), acc, stage, clear)
+
+    def _store(
+        self, epilogue: Epilogue, acc: Buffer, stage: Expr, out: View, transform: Transform | None = None
+    ) -> None:
+        count = epilogue.piece.size("reg")
+
+        def fetch(registers: Buffer, at: tuple[Expr, Expr]) -> None:
+            address = acc[at[0] % LANES, self._column(stage, *at)]
+            T.evaluate(T.sync_warp())  # The load needs the warp's lanes together.
+            call("tcgen05_ld", 32, count, T.bool(False), address, 0, T.access_ptr(registers, "w"))
+
+        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), out, transform, fetch)
+
+    def _sync(self) -> None:
+        """Of the emitter's threads, with the fences that order their use of TMEM."""
+        whole_block = T.get_thread_extent() == self.threads
+        T.evaluate(T.tcgen05_before_thread_sync())
+        T.evaluate(T.sync_threads() if whole_block else T.sync_threads(_NAMED_BARRIER, self.threads))
+        T.evaluate(T.tcgen05_after_thread_sync())
+
+    def _alloc_descriptor(self) -> Buffer:
+        return T.alloc_tcgen05_smem_desc()
+
+    def _describe(self, matrix: Matrix) -> None:
+        mode = _SWIZZLE_MODES[matrix.span]
+        T.initialize_tcgen05_descriptor(matrix.descriptor, matrix.start, *matrix.strides, swizzle_mode=mode)
+
+    def _instruction(
+        self, a: Matrix, b: Matrix, at: tuple[Expr, Expr, Expr], acc: Buffer, stage: Expr, clear: Expr
+    ) -> Expr:
+        """The one that starts at this (M, N, K) of the tile."""
+        (top, left, k), row = at, self._row
+        fields = {  # Of the instruction descriptor, by their first bit.
+            4: _FORMATS[row.accum],
+            7: _FORMATS[row.dtype],
+            10: _FORMATS[row.b_dtype],
+            15: not a.operand.k_major,
+            16: not b.operand.k_major,
+            17: self._width // 8,
+            24: row.shape[0] // 16,
+        }
+        return T.ptx_tcgen05_mma_ss(
+            row.dtype.spelling,
+            *(a.descriptor.data, a.offset(top, k) * VECTOR_BYTES),
+            *(b.descriptor.data, b.offset(left, k) * VECTOR_BYTES),
+            *(acc.data, self._column(stage, top, left)),
+            sum(value << bit for bit, value in fields.items()),
+            T.Select(clear, 0, 1),
+            *[0] * 4,  # No lane is masked.
+        )
+
+
+def commit(barrier: Expr) -> None:
+    """For the warp that started products: the barrier gets one arrival when all of them have ended."""
+    T.evaluate(T.tcgen05_mma_arrive(barrier))
+
+
+@T.macro
+def _multiply(emitter: TmemEmitter, a: Matrix, b: Matrix, acc: Buffer, stage: Expr, clear: Expr) -> None:
+    (m, n, k), width, depth = emitter.tile, emitter._width, emitter._row.shape[2]
+    for p in T.unroll(k // depth):
+        for i in T.unroll(m // LANES):
+            for j in T.unroll(n // width):
+                emitter._instruction(a, b, (i * LANES, j * width, p * depth), acc, stage, T.And(clear, p == 0))
+
+
+@T.macro
+def _multiply_together(emitter: TmemEmitter, a: Matrix, b: Matrix, acc: Buffer, is_new: Buffer, clear: Expr) -> None:
+    T.fence_proxy_async()  # Any of the threads may have written the tiles.
+    emitter._sync()
+    if T.get_thread_binding() < emitter._target.warp_size:
+        _multiply(emitter, a, b, acc, 0, T.Or(clear, is_new == 1))
+    is_new = 0
+
+
+@T.macro
+def _wait(emitter: TmemEmitter, barrier: Buffer, parity: Buffer) -> None:
+    if T.get_thread_binding() < emitter._target.warp_size:
+        commit(barrier[0])
+    T.mbarrier_wait_parity(barrier[0], parity)
+    parity ^= 1
+    emitter._sync()  # No warp may miss this phase because the first has ended the next.

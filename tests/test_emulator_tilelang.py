@@ -11,7 +11,7 @@ VENDORS = pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 
 
 def gemm(dtype, accum, b_transposed, target):
-    tile, in_tmem = 128 if target == "sm_100a" else 64, target == "sm_100a"
+    tile, in_tmem = 128 if target == "sm_100a" and dtype != "float16" else 64, target == "sm_100a"
 
     @T.prim_func
     def main(
@@ -69,7 +69,7 @@ def test_gemm(target, dtype, b_transposed):
     c = torch.full((M, N), -(2**31) if dtype == "int8" else torch.nan, dtype=getattr(torch, accum))
     operands = (x.contiguous().to(getattr(torch, dtype)) for x in (a, b.T if b_transposed else b))
     kernel = tl_ext.compile(gemm(dtype, accum, b_transposed, target), target)
-    assert {"sm_90a": "wgmma_ss", "sm_100a": "tcgen05mma_ss"}.get(target, "") in kernel.get_kernel_source()
+    assert {"sm_90a": "wgmma_ss", "sm_100a": "tcgen05mma_"}.get(target, "") in kernel.get_kernel_source()
     kernel.emulate(*operands, c)
     assert torch.equal(c.double(), (a @ b).double())
 

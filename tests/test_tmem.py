@@ -22,9 +22,7 @@ def test_the_roundtrip_is_exact(lanes):
 
 @pytest.mark.parametrize(("lanes", "offset"), [(32, 32), (32, 1), (128, 16)])
 def test_a_wrong_lane_offset_fails_it(lanes, offset):
-    with pytest.raises(
-        RuntimeError, match=f"starts at lane {offset} of TMEM, and this warp reaches only lanes 0 to 31"
-    ):
+    with pytest.raises(RuntimeError, match=r"starts at lane \d+ of TMEM, and this warp reaches only lanes"):
         check(tl_ext.compile(roundtrip(lanes, offset), "sm_100a").emulate, lanes)
 
 

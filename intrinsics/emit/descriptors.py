@@ -127,7 +127,8 @@ class DescriptorEmitter(Emitter):
             T.annotate_layout({tile.buffer: layout})
         except ValueError:
             raise ValueError(
-                f"{self._family} needs the layout of swizzle_{operand.name.lower()} on {tile.buffer.name}, which has another"
+                f"{self._family} needs the layout of swizzle_{operand.name.lower()} "
+                f"on {tile.buffer.name}, which has another"
             ) from None
         descriptor = named(f"{operand.name.lower()}_descriptor", self._alloc_descriptor())
         if operand.order:

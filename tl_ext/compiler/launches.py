@@ -8,7 +8,7 @@ import torch
 
 from ..emulator.job import Argument, Launch, TensorMap
 from ..emulator.translate import Part
-from ._tilelang import Analyzer, Lowered, children, dtype_bytes, substituted, tir, torch_dtype
+from ._tilelang import Analyzer, Lowered, PrimFunc, children, dtype_bytes, substituted, tir, torch_dtype
 from .work import block_work
 
 _LAST_PLAIN_DTYPE = 12
@@ -18,16 +18,19 @@ _SPANS = {0: 16, 1: 32, 2: 64, 3: 128}
 
 def shared_parts(lowered: Lowered) -> dict[str, list[Part]]:
     """For each kernel, the buffers that its dynamic shared memory is cut into."""
-    found: dict[str, list[Part]] = {}
-    for name, kernel in lowered.kernels.items():
-        statements = list(_statements(kernel.body))
-        buffers = [s.buffer for s in statements if isinstance(s, tir.DeclBuffer)]
-        found[name] = []
-        for cut in (s.var for s in statements if isinstance(s, tir.Bind) and _is_cut(s.value)):
-            sizes = [(int(prod(b.shape)), dtype_bytes(b.dtype)) for b in buffers if b.data.same_as(cut)]
-            count, itemsize = max(sizes, key=prod, default=(0, 1))
-            found[name].append(Part(count * itemsize or None, itemsize))
-    return found
+    return {name: list(_parts(kernel, lowered.configs)) for name, kernel in lowered.kernels.items()}
+
+
+def _parts(kernel: PrimFunc, configs: Mapping[str, Any]) -> Iterator[Part]:
+    """One that only instructions address has lost its shape. It ends where the next starts, if none can overlap."""
+    statements = list(_statements(kernel.body))
+    buffers = [s.buffer for s in statements if isinstance(s, tir.DeclBuffer)]
+    starts = {s.var: int(s.value.args[1]) for s in statements if isinstance(s, tir.Bind) and _is_cut(s.value)}
+    ends = list(starts.values()) if configs.get("tl.disable_shared_memory_reuse") else []
+    for pointer, start in starts.items():
+        sizes = [int(prod(b.shape)) * dtype_bytes(b.dtype) for b in buffers if b.data.same_as(pointer)]
+        room = min((end - start for end in ends if end > start), default=None)
+        yield Part(max(sizes, default=room), dtype_bytes(pointer.type_annotation.element_type.dtype))
 
 
 def _is_cut(value: Any) -> bool:

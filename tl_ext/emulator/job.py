@@ -21,7 +21,7 @@ _SECONDS, _SECONDS_FOR_THE_DEFAULT_LIMIT = 20, 1200
 
 @dataclass(frozen=True)
 class TensorMap:
-    """What TMA knows of a tensor. Each axis, innermost first, is its extent, its stride in bytes, and the box's extent."""
+    """What TMA knows of a tensor. Each axis, innermost first, is (extent, stride in bytes, the box's extent)."""
 
     tensor: str
     span: int

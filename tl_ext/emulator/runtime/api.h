@@ -20,7 +20,7 @@ void* registers(int site, const char* name, long bytes, int itemsize);
 void barrier(int number, int count, bool wait = true);
 // Before an explicit return: the block's later barriers do not wait for this thread.
 void leave();
-// Lets the other warps run, for a thread that polls.
+// Suspends this thread until no other can run.
 void pause();
 
 // The lanes that an instruction waits for: those of a mask or, for AMD's, whichever reach it together.

@@ -60,8 +60,8 @@ void allocate_tmem(uint* address, int columns);
 void free_tmem(uint address, int columns);
 // The 32x32b shape, with its wait.
 void move_tmem(uint address, uint* registers, int columns, bool stores);
-// `kind` is any type of the instruction's kind.
-void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates);
+// `kind` is any type of the instruction's kind, and `stationary` its .ws form.
+void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates, bool stationary);
 void arrive_after_tcgen05(const void* barrier);
 
 }  // namespace emu

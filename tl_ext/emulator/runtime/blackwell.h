@@ -17,12 +17,16 @@ template <bool paired = false> void tmem_allocate(uint* address, int columns) {
 }
 template <bool = false> void tmem_deallocate(uint* address, int columns) { emu::free_tmem(*address, columns); }
 
-// A warp calls these two, and they elect one lane.
-template <emu::Type kind, bool = false>
-void tcgen05mma_ss(uint64_t a, uint64_t b, uint address, uint accumulates, uint instruction, int m0, int m1, int m2, int m3) {
-  if (m0 || m1 || m2 || m3) emu::unsupported("the lane masks of tcgen05.mma");
-  if (portable::lane() == 0) emu::start_tcgen05(kind, instruction, a, b, address, accumulates);
-}
+// A warp calls these, and they elect one lane.
+#define TCGEN05_MMA(name, stationary) \
+  template <emu::Type kind, bool = false> \
+  void name(uint64_t a, uint64_t b, uint address, uint accumulates, uint instruction, int m0, int m1, int m2, int m3) { \
+    if (m0 || m1 || m2 || m3) emu::unsupported("the lane masks of tcgen05.mma"); \
+    if (portable::lane() == 0) emu::start_tcgen05(kind, instruction, a, b, address, accumulates, stationary); \
+  }
+TCGEN05_MMA(tcgen05mma_ss, false)
+TCGEN05_MMA(tcgen05mma_ws_ss, true)
+
 template <bool = false> void tcgen05_mma_arrive(const void* barrier) {
   if (portable::lane() == 0) emu::arrive_after_tcgen05(barrier);
 }

@@ -76,6 +76,13 @@ template <int count> struct NamedBarrier {
 template <class Op, int threads, int scale, int first = 0, class Barrier = NamedBarrier<0>, int batch = 1, int stride = 0>
 using AllReduce = portable::AllReduce<Op, threads, scale, first, Barrier, batch, stride>;
 
+template <class T> TL_DEVICE T load_global_256(const T* address) { return *address; }
+template <class T> TL_DEVICE T load_global_256_conditional(const T* address, bool inside) { return inside ? *address : T{}; }
+template <class T> TL_DEVICE void store_global_256_conditional(void* address, const T& value, bool inside) {
+  if (inside) *static_cast<T*>(address) = value;
+}
+template <class T> TL_DEVICE void store_global_256(void* address, const T& value) { *static_cast<T*>(address) = value; }
+
 template <int N> void cp_async_gs(void* shared, const void* global) { emu::copy_async(shared, global, N, true); }
 template <int N> void cp_async_gs_conditional(void* shared, const void* global, bool inside) {
   emu::copy_async(shared, global, N, inside);

@@ -34,8 +34,8 @@ struct Gathering {
 };
 void gather(const Gathering& gathering, void* operands);
 
-// Suspends this thread until no other can run.
-void wait_for_the_others();
+// As `pause`, but those that pause go on first.
+void go_last();
 
 // Declared at namespace scope, it calls `before` and `after` around each block. Either may be null.
 struct EachBlock {

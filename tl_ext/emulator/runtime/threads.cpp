@@ -128,9 +128,9 @@ bool run_gathering(int first, int end) {
   fail("deadlock in block (%u, %u, %u):%s", blockIdx.x, blockIdx.y, blockIdx.z, report.c_str());
 }
 
-bool wake(int first, int end, decltype(Fiber::state) state) {
+bool wake(decltype(Fiber::state) state) {
   bool woke = false;
-  for (int number = first; number < end; ++number) {
+  for (int number = 0; number < threads; ++number) {
     if (fibers[number].state == state) fibers[number].state = Fiber::ready, woke = true;
   }
   return woke;
@@ -145,10 +145,9 @@ void run_block() {
     moved = false;
     for (int first = 0; first < threads; first += warpSize) {
       const int end = std::min(first + warpSize, threads);
-      wake(first, end, Fiber::paused);
       while (run_lanes(first, end) || run_gathering(first, end)) moved = true;
     }
-    moved = moved || wake(0, threads, Fiber::last);
+    moved = moved || wake(Fiber::paused) || wake(Fiber::last);
   }
   if (std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.state != Fiber::done; })) report_deadlock();
   for (const EachBlock* hook : hooks()) {
@@ -199,7 +198,7 @@ void launch(int kernel, void* const* arguments) {
 
 void pause() { suspend(Fiber::paused); }
 
-void wait_for_the_others() { suspend(Fiber::last); }
+void go_last() { suspend(Fiber::last); }
 
 void wait_until(const std::function<bool()>& holds, const std::function<std::string()>& what) {
   fibers[running].holds = &holds, fibers[running].what = &what;

@@ -11,9 +11,12 @@ constexpr int lanes = 128, all_columns = 512;
 
 struct Mma {
   Type a, b, c;
-  int n, k, column;
+  int m, n, k, column;
   bool negates, accumulates;
   SharedMatrix a_matrix, b_matrix;
+
+  // With fewer rows than lanes, equal parts of N lie one below the other.
+  int columns() const { return n * m / lanes; }
 };
 
 // The tensor core works in order. An entry is a product or, with a barrier, the arrival that a commit asks for.
@@ -42,7 +45,7 @@ void require_allocated(int column, int count, const char* what) {
 
 void require_no_mma_in(int column, int count, const char* what) {
   for (const Entry& entry : pipe) {
-    if (!entry.barrier && entry.mma.column < column + count && column < entry.mma.column + entry.mma.n) {
+    if (!entry.barrier && entry.mma.column < column + count && column < entry.mma.column + entry.mma.columns()) {
       fail("%s reaches column %d of TMEM without a wait for the tcgen05.mma that writes it", what, std::max(column, entry.mma.column));
     }
   }
@@ -50,12 +53,18 @@ void require_no_mma_in(int column, int count, const char* what) {
 
 void run(const Mma& mma) {
   static double a[lanes * 32], b[32 * 256], c[lanes * 256];
-  read_matrix(mma.a_matrix, mma.a, 0, lanes, mma.k, a, mma.k, 1);
+  read_matrix(mma.a_matrix, mma.a, 0, mma.m, mma.k, a, mma.k, 1);
   read_matrix(mma.b_matrix, mma.b, 0, mma.n, mma.k, b, 1, mma.n);
-  for (int i = 0; mma.negates && i < lanes * mma.k; ++i) a[i] = -a[i];
-  for (int i = 0; i < lanes * mma.n; ++i) c[i] = mma.accumulates ? read(mma.c, cells[i / mma.n], mma.column + i % mma.n) : 0;
-  accumulate(lanes, mma.n, mma.k, a, b, c);
-  for (int i = 0; i < lanes * mma.n; ++i) write(mma.c, cells[i / mma.n], mma.column + i % mma.n, c[i]);
+  for (int i = 0; mma.negates && i < mma.m * mma.k; ++i) a[i] = -a[i];
+  const auto each_sum = [&](auto visit) {
+    for (int lane = 0; lane < lanes; ++lane) {
+      double* sums = c + lane % mma.m * mma.n + lane / mma.m * mma.columns();
+      for (int j = 0; j < mma.columns(); ++j) visit(sums[j], cells[lane], mma.column + j);
+    }
+  };
+  each_sum([&](double& sum, uint* lane, int column) { sum = mma.accumulates ? read(mma.c, lane, column) : 0; });
+  accumulate(mma.m, mma.n, mma.k, a, b, c);
+  each_sum([&](double& sum, uint* lane, int column) { write(mma.c, lane, column, sum); });
 }
 
 SharedMatrix matrix(uint64_t descriptor, bool transposed) {
@@ -98,7 +107,7 @@ void allocate_tmem(uint* address, int columns) {
 
 // TileLang frees TMEM as its first warp ends, without waiting for the others. Its kernels run if that warp is last.
 void free_tmem(uint address, int columns) {
-  wait_for_the_others();
+  go_last();
   whole_warp("tcgen05.dealloc");
   if (thread() % 32) return;
   const auto found = allocations.find(address);
@@ -113,6 +122,7 @@ void move_tmem(uint address, uint* registers, int columns, bool stores) {
   // Lane 0 stands for the warp's own first lane: the hardware takes it so, and TileLang and DeepGEMM rely on that.
   if (lane && lane != own) fail("%s starts at lane %d of TMEM, and this warp reaches only lanes %d to %d", name, lane, own, own + 31);
   check(registers, 4 * columns, stores ? "reads" : "writes");
+  pause();  // Whoever would overwrite the columns gets the chance.
   whole_warp(name);
   require_allocated(column, columns, name);
   require_no_mma_in(column, columns, name);
@@ -120,19 +130,20 @@ void move_tmem(uint address, uint* registers, int columns, bool stores) {
   memcpy(stores ? held : registers, stores ? registers : held, 4 * columns);
 }
 
-void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates) {
+void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates, bool stationary) {
   const auto field = [&](int bit, int width) { return instruction >> bit & ((1 << width) - 1); };
   const bool integers = kind == Type::s8 || kind == Type::u8;
   const int m = field(24, 5) * 16, n = field(17, 6) * 8;
   if (field(0, 4) || field(30, 2)) unsupported("a tcgen05.mma that is sparse, saturates or shifts");
-  if (m != lanes || !field(4, 2)) unsupported("a tcgen05.mma with 16-bit sums, or whose M is not 128");
+  if (!field(4, 2)) unsupported("a tcgen05.mma with 16-bit sums");
+  if (m != lanes && !(stationary && (m == 32 || m == 64))) unsupported("a tcgen05.mma whose M is not 128");
   if (field(4, 2) != (integers ? 2 : 1)) fail("tcgen05.mma has the wrong type of sums for its kind");
   const bool in_sixteens = (integers && n > 8) || (size_of(kind) == 1 && field(16, 1));
-  if (!n || n > 256 || (in_sixteens && n % 16)) fail("this tcgen05.mma cannot have an N of %d", n);
+  if (!n || n > 256 || (in_sixteens && n % 16) || (stationary && (n < 64 || n & (n - 1)))) fail("this tcgen05.mma cannot have an N of %d", n);
   if (kind == Type::tf32 && field(15, 2)) unsupported("a tcgen05.mma that transposes tf32");
-  if (address >> 16) fail("a tcgen05.mma of 128 rows starts at lane 0 of TMEM, not at lane %u", address >> 16);
-  require_allocated(address, n, "tcgen05.mma");
-  pipe.push_back({{operand_type(kind, field(7, 3)), operand_type(kind, field(10, 3)), integers ? Type::s32 : Type::f32, n,
+  if (address >> 16) fail("this tcgen05.mma starts at lane 0 of TMEM, not at lane %u", address >> 16);
+  require_allocated(address, n * m / lanes, "tcgen05.mma");
+  pipe.push_back({{operand_type(kind, field(7, 3)), operand_type(kind, field(10, 3)), integers ? Type::s32 : Type::f32, m, n,
                    32 / size_of(kind), int(address), field(13, 1) != field(14, 1), accumulates,
                    matrix(a, field(15, 1)), matrix(b, field(16, 1))}});
 }

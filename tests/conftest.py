@@ -32,6 +32,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an AMD GPU and a ROCm build of torch")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def whole_gpu(tmp_path_factory):
     """A lock for tests whose tensors take gigabytes, so that the workers run them one at a time."""

@@ -1,5 +1,6 @@
 """The command, the demo and the examples, as a user runs them."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from tl_ext.trial.case import Case
 from tl_ext.trial.race import Timing
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
 
 @pytest.fixture
@@ -100,6 +102,12 @@ def test_an_example_without_a_gpu(path, capsys):
     out = capsys.readouterr().out
     assert "__global__" in out
     assert "On cpu, the result equals" in out
+
+
+def test_the_readmes_code(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(code, {})
+    assert "spill_bytes=0" in capsys.readouterr().out
 
 
 @pytest.mark.cuda

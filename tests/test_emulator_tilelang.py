@@ -64,7 +64,6 @@ def gemm(dtype, accum, b_transposed, target):
 )
 def test_gemm(target, dtype, b_transposed):
     accum = "int32" if dtype == "int8" else "float32"
-    torch.manual_seed(0)
     a, b = torch.randint(-3, 4, (M, K)), torch.randint(-3, 4, (K, N))
     c = torch.full((M, N), -(2**31) if dtype == "int8" else torch.nan, dtype=getattr(torch, accum))
     operands = (x.contiguous().to(getattr(torch, dtype)) for x in (a, b.T if b_transposed else b))

@@ -71,7 +71,6 @@ def matmul(M, N, K, dtype, accum, *, direct=False, out="global", **options):
 
 def assert_right(M, N, K, dtype, accum, **options):
     program, e = matmul(M, N, K, dtype, accum, **options)
-    torch.manual_seed(0)
     size = 128 if dtype == "int8" else 3
     a, b = (torch.randint(-size, size, shape) for shape in [(M, K), (K, N)])
     left, right = (x.to(getattr(torch, dtype)) for x in (a.T if e.a_transposed else a, b.T if e.b_transposed else b))

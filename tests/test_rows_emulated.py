@@ -33,7 +33,6 @@ def is_right(row, target):
 
     kernel = tl_ext.compile(main)
     assert (row.builtin or "mma_sync") in kernel.get_kernel_source()
-    torch.manual_seed(0)
     a, b, c = torch.randint(-2, 3, (M, K)), torch.randint(-3, 4, (N, K)), torch.full((M, N), torch.nan)
     kernel.emulate(a.to(getattr(torch, row.dtype.storage)), b.to(getattr(torch, row.b_dtype.storage)), c)
     return torch.equal(c, (a @ b.T).float())

@@ -26,7 +26,6 @@ def test_emulated(name, kind, target):
 
 
 def assert_right(name, target, run, device):
-    torch.manual_seed(0)
     a, b, bias = (torch.randint(-2, 3, shape, device=device).half() for shape in [(M, K), (N, K), (N,)])
     inputs, product = [a, b], a.double() @ b.double().T
     ramp = torch.arange(M, device=device)[:, None] - 2 * torch.arange(N, device=device)

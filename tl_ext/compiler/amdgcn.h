@@ -12,15 +12,15 @@
 #define HUGE_VAL __builtin_inf()
 #define NAN __builtin_nanf("")
 
-#define AXES(name, read)                                          \
-  struct name##_t {                                               \
-    static TL_DEVICE unsigned get_x() { return read(x); }         \
-    static TL_DEVICE unsigned get_y() { return read(y); }         \
-    static TL_DEVICE unsigned get_z() { return read(z); }         \
-    __declspec(property(get = get_x)) unsigned x;                 \
-    __declspec(property(get = get_y)) unsigned y;                 \
-    __declspec(property(get = get_z)) unsigned z;                 \
-  };                                                              \
+#define AXES(name, read)                                  \
+  struct name##_t {                                       \
+    static TL_DEVICE unsigned get_x() { return read(x); } \
+    static TL_DEVICE unsigned get_y() { return read(y); } \
+    static TL_DEVICE unsigned get_z() { return read(z); } \
+    __declspec(property(get = get_x)) unsigned x;         \
+    __declspec(property(get = get_y)) unsigned y;         \
+    __declspec(property(get = get_z)) unsigned z;         \
+  };                                                      \
   static const __device__ name##_t name;
 #define THREAD_INDEX(axis) __builtin_amdgcn_workitem_id_##axis()
 #define BLOCK_INDEX(axis) __builtin_amdgcn_workgroup_id_##axis()
@@ -47,8 +47,8 @@ template <class T> TL_DEVICE T portable::from_lane(T value, int source) {
   return bit_cast<T>(words);
 }
 
-#define ATOMIC(name, builtin)                                                     \
-  template <class T, class U> TL_DEVICE T name(T* address, U value, int = 0) {    \
+#define ATOMIC(name, builtin)                                                      \
+  template <class T, class U> TL_DEVICE T name(T* address, U value, int = 0) {     \
     return builtin(address, T(value), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); \
   }
 ATOMIC(AtomicAdd, __hip_atomic_fetch_add)
@@ -59,6 +59,18 @@ ATOMIC(AtomicMin, __hip_atomic_fetch_min)
 // The functions that need none of ROCm's device libraries.
 #define MATH(name) \
   TL_DEVICE float name##f(float x) { return __builtin_##name##f(x); }
-MATH(exp) MATH(exp2) MATH(log) MATH(log2) MATH(sqrt) MATH(sin) MATH(cos)
-MATH(fabs) MATH(floor) MATH(ceil) MATH(trunc) MATH(round) MATH(rint) MATH(nearbyint)
+MATH(exp)
+MATH(exp2)
+MATH(log)
+MATH(log2)
+MATH(sqrt)
+MATH(sin)
+MATH(cos)
+MATH(fabs)
+MATH(floor)
+MATH(ceil)
+MATH(trunc)
+MATH(round)
+MATH(rint)
+MATH(nearbyint)
 TL_DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }

@@ -81,7 +81,12 @@ def run(
         for path, span in copies.items():
             path.write_bytes(span.numpy().data)
         text = " ".join(map(str, job))
-        done = subprocess.run([program], input=text, cwd=folder, stderr=subprocess.PIPE, text=True, check=False)
+        try:
+            done = subprocess.run([program], input=text, cwd=folder, stderr=subprocess.PIPE, text=True, check=False)
+        except OSError as error:
+            raise RuntimeError(
+                f"cannot start the emulation ({error}); delete that file, or set TL_EXT_CACHE_DIR"
+            ) from None
         if done.returncode:
             raise RuntimeError(done.stderr.strip() or f"the emulation was ended by signal {-done.returncode}")
         for path, span in copies.items():

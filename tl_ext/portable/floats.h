@@ -80,15 +80,15 @@ using fp8_e4_t = portable::Small<portable::E4M3, uchar>;
 using fp8_e5_t = portable::Small<portable::E5M2, uchar>;
 #endif
 
-#define PORTABLE_FP8_VECTOR(name, N, ...)                        \
-  using name##_##N##_t = portable::Vector<__VA_ARGS__>;          \
+#define PORTABLE_FP8_VECTOR(name, N, ...)                                        \
+  using name##_##N##_t = portable::Vector<__VA_ARGS__>;                          \
   template <class... E> TL_DEVICE name##_##N##_t make_##name##_##N##_t(E... e) { \
-    return portable::packed<name##_##N##_t>(e...);               \
+    return portable::packed<name##_##N##_t>(e...);                               \
   }
-#define PORTABLE_FP8_VECTORS(name)             \
-  PORTABLE_FP8_VECTOR(name, 2, name##_t, 2)    \
-  PORTABLE_FP8_VECTOR(name, 4, name##_t, 4)    \
-  PORTABLE_FP8_VECTOR(name, 8, name##_4_t, 2)  \
+#define PORTABLE_FP8_VECTORS(name)            \
+  PORTABLE_FP8_VECTOR(name, 2, name##_t, 2)   \
+  PORTABLE_FP8_VECTOR(name, 4, name##_t, 4)   \
+  PORTABLE_FP8_VECTOR(name, 8, name##_4_t, 2) \
   PORTABLE_FP8_VECTOR(name, 16, name##_8_t, 2)
 PORTABLE_FP8_VECTORS(fp8_e4)
 PORTABLE_FP8_VECTORS(fp8_e5)

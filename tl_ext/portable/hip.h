@@ -18,9 +18,9 @@ using bfloat16x2 = portable::Vector<bfloat16_t, 2>;
 template <class E, class Pair> TL_DEVICE E tl_fp8x2_get_lane(Pair pair, int i) { return i ? pair.y : pair.x; }
 template <class Pair, class E> TL_DEVICE void tl_fp8x2_set_lane(Pair& pair, int i, E e) { (i ? pair.y : pair.x) = e; }
 
-#define PORTABLE_SHUFFLE(name, source)                                    \
+#define PORTABLE_SHUFFLE(name, source)                                         \
   template <class T> TL_DEVICE T name(T value, int by, int width = warpSize) { \
-    return portable::from_lane(value, portable::source(by, width));       \
+    return portable::from_lane(value, portable::source(by, width));            \
   }
 PORTABLE_SHUFFLE(__shfl, lane_at)
 PORTABLE_SHUFFLE(__shfl_up, lane_up)

@@ -14,7 +14,9 @@ TL_DEVICE int lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDi
 TL_DEVICE int lane_at(int index, int width) { return lane() / width * width + (index & (width - 1)); }
 TL_DEVICE int lane_up(int by, int width) { return lane() % width >= by ? lane() - by : lane(); }
 TL_DEVICE int lane_down(int by, int width) { return lane() % width + by < width ? lane() + by : lane(); }
-TL_DEVICE int lane_xor(int mask, int width) { return (lane() ^ mask) / width > lane() / width ? lane() : lane() ^ mask; }
+TL_DEVICE int lane_xor(int mask, int width) {
+  return (lane() ^ mask) / width > lane() / width ? lane() : lane() ^ mask;
+}
 
 // Combines the values of threads whose numbers differ only in the bits from `scale` up to `threads`.
 template <class Op, class T, class Sync>
@@ -61,18 +63,18 @@ namespace tl {
 using ::max;
 using ::min;
 
-#define PORTABLE_REDUCTION(Name, name, result)                                \
-  struct Name##Op {                                                           \
-    template <class T> TL_DEVICE T operator()(T x, T y) const { return result; } \
-  };                                                                          \
-  template <class T> TL_DEVICE T name(T value) {                              \
+#define PORTABLE_REDUCTION(Name, name, result)                                                                       \
+  struct Name##Op {                                                                                                  \
+    template <class T> TL_DEVICE T operator()(T x, T y) const { return result; }                                     \
+  };                                                                                                                 \
+  template <class T> TL_DEVICE T name(T value) {                                                                     \
     for (int bit = 16; bit; bit /= 2) value = Name##Op()(value, portable::from_lane(value, portable::lane() ^ bit)); \
-    return value;                                                             \
+    return value;                                                                                                    \
   }
 PORTABLE_REDUCTION(Sum, warp_reduce_sum, x + y)
 PORTABLE_REDUCTION(Max, warp_reduce_max, max(x, y))
 PORTABLE_REDUCTION(Min, warp_reduce_min, min(x, y))
-PORTABLE_REDUCTION(BitAnd, warp_reduce_bitand, x & y)
+PORTABLE_REDUCTION(BitAnd, warp_reduce_bitand, x& y)
 PORTABLE_REDUCTION(BitOr, warp_reduce_bitor, x | y)
 PORTABLE_REDUCTION(BitXor, warp_reduce_bitxor, x ^ y)
 

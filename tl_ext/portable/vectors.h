@@ -16,10 +16,18 @@ using uint = unsigned;
 namespace portable {
 
 template <class T, int N> struct Vector;
-template <class T> struct Vector<T, 1> { T x; };
-template <class T> struct alignas(2 * sizeof(T)) Vector<T, 2> { T x, y; };
-template <class T> struct Vector<T, 3> { T x, y, z; };
-template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Vector<T, 4> { T x, y, z, w; };
+template <class T> struct Vector<T, 1> {
+  T x;
+};
+template <class T> struct alignas(2 * sizeof(T)) Vector<T, 2> {
+  T x, y;
+};
+template <class T> struct Vector<T, 3> {
+  T x, y, z;
+};
+template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Vector<T, 4> {
+  T x, y, z, w;
+};
 
 template <class To, class From> TL_DEVICE To bit_cast(const From& from) {
   To to;
@@ -36,11 +44,11 @@ template <class V, class E, class... More> TL_DEVICE V packed(E first, More... m
 
 }  // namespace portable
 
-#define PORTABLE_VECTOR(name, T, N)                                  \
-  using name##N = portable::Vector<T, N>;                            \
-  template <class... E> TL_DEVICE name##N make_##name##N(E... e) {   \
-    if constexpr (sizeof...(E) == N) return {static_cast<T>(e)...};  \
-    else return portable::packed<name##N>(static_cast<char>(e)...);  \
+#define PORTABLE_VECTOR(name, T, N)                                 \
+  using name##N = portable::Vector<T, N>;                           \
+  template <class... E> TL_DEVICE name##N make_##name##N(E... e) {  \
+    if constexpr (sizeof...(E) == N) return {static_cast<T>(e)...}; \
+    else return portable::packed<name##N>(static_cast<char>(e)...); \
   }
 #define PORTABLE_VECTORS(name, T) \
   PORTABLE_VECTOR(name, T, 1) PORTABLE_VECTOR(name, T, 2) PORTABLE_VECTOR(name, T, 3) PORTABLE_VECTOR(name, T, 4)

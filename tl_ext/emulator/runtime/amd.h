@@ -26,22 +26,23 @@ template <class In, class Sum> Sum multiplied(const Product& product, In a, In b
 
 }  // namespace emu
 
-#define PRODUCT(name, family, size, k, a, b, c) \
-  namespace emu::products {                     \
+#define PRODUCT(name, family, size, k, a, b, c)                                            \
+  namespace emu::products {                                                                \
   constexpr Product name{#name, Family::family, size, size, k, Type::a, Type::b, Type::c}; \
   }
 
-#define MFMA(name, size, k, a, b, c)                                                               \
-  PRODUCT(mfma_##name, mfma, size, k, a, b, c)                                                     \
+#define MFMA(name, size, k, a, b, c)                                                                                 \
+  PRODUCT(mfma_##name, mfma, size, k, a, b, c)                                                                       \
   template <class In, class Sum> Sum __builtin_amdgcn_mfma_##name(In x, In y, Sum z, int cbsz, int abid, int blgp) { \
-    if (cbsz || abid || blgp) emu::unsupported("the broadcasts of mfma_" #name);                   \
-    return emu::multiplied(emu::products::mfma_##name, x, y, z);                                   \
+    if (cbsz || abid || blgp) emu::unsupported("the broadcasts of mfma_" #name);                                     \
+    return emu::multiplied(emu::products::mfma_##name, x, y, z);                                                     \
   }
 // An instruction has a 16x16 form, and a 32x32 one of half the K.
-#define MFMAS(sum, k, half_k, inputs, a, b, c)   \
-  MFMA(sum##_16x16x##k##inputs, 16, k, a, b, c)  \
+#define MFMAS(sum, k, half_k, inputs, a, b, c)  \
+  MFMA(sum##_16x16x##k##inputs, 16, k, a, b, c) \
   MFMA(sum##_32x32x##half_k##inputs, 32, half_k, a, b, c)
-#define FP8_PAIRS(each, fp8, bf8) each(_fp8_fp8, fp8, fp8) each(_fp8_bf8, fp8, bf8) each(_bf8_fp8, bf8, fp8) each(_bf8_bf8, bf8, bf8)
+#define FP8_PAIRS(each, fp8, bf8) \
+  each(_fp8_fp8, fp8, fp8) each(_fp8_bf8, fp8, bf8) each(_bf8_fp8, bf8, fp8) each(_bf8_bf8, bf8, bf8)
 #define FP8_MFMAS(inputs, a, b) MFMAS(f32, 32, 16, inputs, a, b, f32)
 
 #if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
@@ -66,26 +67,27 @@ MFMAS(f32, 32, 16, _bf16, bf16, bf16, f32)
 FP8_PAIRS(FP8_MFMAS, e4m3, e5m2)
 #endif
 
-#define WMMA(name, family, a, b, c)                                                                 \
-  PRODUCT(wmma_##name, family, 16, 16, a, b, c)                                                     \
+#define WMMA(name, family, a, b, c)                                                                       \
+  PRODUCT(wmma_##name, family, 16, 16, a, b, c)                                                           \
   template <class In, class Sum> Sum __builtin_amdgcn_wmma_##name(In x, In y, Sum z, bool high = false) { \
-    emu::Product product = emu::products::wmma_##name;                                              \
-    product.high_halves = high;                                                                     \
-    return emu::multiplied(product, x, y, z);                                                       \
+    emu::Product product = emu::products::wmma_##name;                                                    \
+    product.high_halves = high;                                                                           \
+    return emu::multiplied(product, x, y, z);                                                             \
   }
-#define INTEGER_WMMA(name, family)                                                                  \
-  PRODUCT(wmma_##name, family, 16, 16, s8, s8, s32)                                                 \
-  template <class In, class Sum> Sum __builtin_amdgcn_wmma_##name(bool x_signed, In x, bool y_signed, In y, Sum z, bool clamps) { \
-    if (clamps) emu::unsupported("the clamp of wmma_" #name);                                       \
-    emu::Product product = emu::products::wmma_##name;                                              \
-    if (!x_signed) product.a = emu::Type::u8;                                                       \
-    if (!y_signed) product.b = emu::Type::u8;                                                       \
-    return emu::multiplied(product, x, y, z);                                                       \
+#define INTEGER_WMMA(name, family)                                                                 \
+  PRODUCT(wmma_##name, family, 16, 16, s8, s8, s32)                                                \
+  template <class In, class Sum>                                                                   \
+  Sum __builtin_amdgcn_wmma_##name(bool x_signed, In x, bool y_signed, In y, Sum z, bool clamps) { \
+    if (clamps) emu::unsupported("the clamp of wmma_" #name);                                      \
+    emu::Product product = emu::products::wmma_##name;                                             \
+    if (!x_signed) product.a = emu::Type::u8;                                                      \
+    if (!y_signed) product.b = emu::Type::u8;                                                      \
+    return emu::multiplied(product, x, y, z);                                                      \
   }
-#define WMMAS(suffix, family)                              \
-  WMMA(f32_16x16x16_f16##suffix, family, f16, f16, f32)    \
-  WMMA(f32_16x16x16_bf16##suffix, family, bf16, bf16, f32) \
-  WMMA(f16_16x16x16_f16##suffix, family, f16, f16, f16)    \
+#define WMMAS(suffix, family)                                \
+  WMMA(f32_16x16x16_f16##suffix, family, f16, f16, f32)      \
+  WMMA(f32_16x16x16_bf16##suffix, family, bf16, bf16, f32)   \
+  WMMA(f16_16x16x16_f16##suffix, family, f16, f16, f16)      \
   WMMA(bf16_16x16x16_bf16##suffix, family, bf16, bf16, bf16) \
   INTEGER_WMMA(i32_16x16x16_iu8##suffix, family)
 #define FP8_WMMA(inputs, a, b) WMMA(f32_16x16x16##inputs##_w32_gfx12, wmma_rdna4, a, b, f32)

@@ -45,7 +45,7 @@ struct Product {
   Family family;
   int m, n, k;
   Type a, b, c;
-  bool short_sums = false;  // The sums keep 14 bits.
+  bool short_sums = false;   // The sums keep 14 bits.
   bool high_halves = false;  // RDNA 3: 16-bit sums are in the high halves of their registers.
 };
 

@@ -23,7 +23,7 @@ void wait_mbarrier(const void* barrier, int parity);
 // The arguments of cuTensorMapEncodeTiled. The innermost axis comes first.
 struct TensorMap {
   char* start;
-  int rank, span;  // Rows of a box are swizzled over `span` bytes, or not at all if that is 16.
+  int rank, span;               // Rows of a box are swizzled over `span` bytes, or not at all if that is 16.
   long extents[5], strides[5];  // In bytes; strides[0] is an element.
   int box[5];
 };
@@ -61,7 +61,8 @@ void free_tmem(uint address, int columns);
 // The 32x32b shape, with its wait.
 void move_tmem(uint address, uint* registers, int columns, bool stores);
 // `kind` is any type of the instruction's kind, and `stationary` its .ws form.
-void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates, bool stationary);
+void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates,
+                   bool stationary);
 void arrive_after_tcgen05(const void* barrier);
 
 }  // namespace emu

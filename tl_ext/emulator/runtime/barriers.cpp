@@ -57,7 +57,8 @@ void barrier(int number, int count, bool wait) {
   Barrier& own = barriers[number];
   const int before = own.arrived ? expected(own) : 0;
   own.count = count;
-  if (before && before != expected(own)) fail("barrier %d counts both %d and %d threads", number, before, expected(own));
+  if (before && before != expected(own))
+    fail("barrier %d counts both %d and %d threads", number, before, expected(own));
   const long generation = own.generation;
   ++own.arrived;
   open_if_complete(own);

@@ -1,4 +1,5 @@
-// cp.async. Its target is poison from the start, as the data might land at any time, and gets the data only at the wait.
+// cp.async. Its target is poison from the start, as the data might land at any time, and gets the data only at the
+// wait.
 #include "groups.h"
 #include "runtime.h"
 

@@ -5,7 +5,8 @@ namespace emu {
 
 uint swizzled(uint address, int span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
 
-void read_matrix(const SharedMatrix& matrix, Type type, int first, int rows, int depth, double* to, int row_step, int k_step) {
+void read_matrix(const SharedMatrix& matrix, Type type, int first, int rows, int depth, double* to, int row_step,
+                 int k_step) {
   const uint64_t descriptor = matrix.descriptor;
   const auto field = [&](int bit) -> uint { return (descriptor >> bit & 0x3FFF) * 16; };
   if (descriptor >> 49 & 15) unsupported("a matrix descriptor with a base offset or an absolute leading address");

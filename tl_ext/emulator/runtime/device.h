@@ -23,17 +23,29 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 #define HALF_MATH(name) \
   template <class T> T h##name(T x) { return name##f(x); }
-HALF_MATH(exp) HALF_MATH(exp2) HALF_MATH(log) HALF_MATH(log2) HALF_MATH(sqrt) HALF_MATH(rsqrt) HALF_MATH(sin)
-HALF_MATH(cos) HALF_MATH(tanh) HALF_MATH(erf) HALF_MATH(floor) HALF_MATH(ceil) HALF_MATH(rint) HALF_MATH(trunc)
+HALF_MATH(exp)
+HALF_MATH(exp2)
+HALF_MATH(log)
+HALF_MATH(log2)
+HALF_MATH(sqrt)
+HALF_MATH(rsqrt)
+HALF_MATH(sin)
+HALF_MATH(cos)
+HALF_MATH(tanh)
+HALF_MATH(erf)
+HALF_MATH(floor)
+HALF_MATH(ceil)
+HALF_MATH(rint)
+HALF_MATH(trunc)
 template <class T> T __habs(T x) { return fabsf(x); }
 
 // Threads take turns, so a plain update is atomic. The last argument is a memory order.
-#define ATOMIC(name, result)                                       \
+#define ATOMIC(name, result)                                              \
   template <class T, class U> T name##Ret(T* address, U given, int = 0) { \
-    const T old = *address, value = given;                         \
-    *address = result;                                             \
-    return old;                                                    \
-  }                                                                \
+    const T old = *address, value = given;                                \
+    *address = result;                                                    \
+    return old;                                                           \
+  }                                                                       \
   template <class T, class U> void name(T* address, U value, int = 0) { name##Ret(address, value); }
 ATOMIC(AtomicAdd, old + value)
 ATOMIC(AtomicMax, max(old, value))
@@ -47,13 +59,13 @@ template <class T> T AtomicLoad(T* address, int = 0) {
 }
 
 // The addends come by pointer, or as a vector.
-#define ATOMIC_ADDS(N)                                                          \
-  template <class T, class U> void AtomicAddx##N(T* address, U* values, int = 0) { \
-    for (int i = 0; i < N; ++i) AtomicAdd(address + i, values[i]);              \
-  }                                                                             \
+#define ATOMIC_ADDS(N)                                                                                        \
+  template <class T, class U> void AtomicAddx##N(T* address, U* values, int = 0) {                            \
+    for (int i = 0; i < N; ++i) AtomicAdd(address + i, values[i]);                                            \
+  }                                                                                                           \
   template <class T, class U, int M> void AtomicAddx##N(T* address, portable::Vector<U, M> values, int = 0) { \
     if (sizeof(values) == N * sizeof(float) && M == N) AtomicAddx##N(address, reinterpret_cast<U*>(&values)); \
-    else AtomicAddx##N(address, reinterpret_cast<T*>(&values));                 \
+    else AtomicAddx##N(address, reinterpret_cast<T*>(&values));                                               \
   }
 ATOMIC_ADDS(2)
 ATOMIC_ADDS(4)

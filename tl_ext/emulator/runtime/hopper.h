@@ -57,7 +57,9 @@ template <int shift> struct Descriptor {
 
   Descriptor(uint64_t bits = 0) : bits(bits) {}
   operator uint64_t() const { return bits; }
-  template <class T> Descriptor operator+(T offset) const { return bits >> 32 << 32 | uint(bits + (uint(offset) >> shift)); }
+  template <class T> Descriptor operator+(T offset) const {
+    return bits >> 32 << 32 | uint(bits + (uint(offset) >> shift));
+  }
 
   void describe(const void* start, uint64_t leading, uint64_t stride, uint64_t rest) {
     bits = emu::shared_address(start) / 16 | leading % 0x4000 << 16 | stride % 0x4000 << 32 | rest;
@@ -76,11 +78,12 @@ void initialize_wgmma_descriptor(GmmaDescriptor& descriptor, const void* start) 
   descriptor.describe(start, leading, stride, swizzle << 62);
 }
 
-#define WGMMA(name, First, descriptor, registers)                                                                   \
-  template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_transposed, bool b_transposed,       \
-            int a_sign = 1, int b_sign = 1>                                                                         \
-  void name(First a, uint64_t b, uint* sums, bool accumulates) {                                                    \
-    emu::start_wgmma({A, B, C, n, k, a_transposed, b_transposed, a_sign != b_sign, accumulates, descriptor, b, registers, sums}); \
+#define WGMMA(name, First, descriptor, registers)                                                                    \
+  template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_transposed, bool b_transposed,        \
+            int a_sign = 1, int b_sign = 1>                                                                          \
+  void name(First a, uint64_t b, uint* sums, bool accumulates) {                                                     \
+    emu::start_wgmma(                                                                                                \
+        {A, B, C, n, k, a_transposed, b_transposed, a_sign != b_sign, accumulates, descriptor, b, registers, sums}); \
   }
 WGMMA(wgmma_ss, uint64_t, a, nullptr)
 WGMMA(wgmma_rs, const uint*, 0, a)

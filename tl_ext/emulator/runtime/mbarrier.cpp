@@ -45,7 +45,8 @@ Mbarrier& find_open(const void* barrier) {
 
 void init_mbarrier(const void* barrier, int count) {
   check(barrier, 8, "inits an mbarrier of", Space::shared);
-  if (count < 1 || count >= 1 << 20) fail("the mbarrier %s cannot count %d arrivals", element_name(barrier).c_str(), count);
+  if (count < 1 || count >= 1 << 20)
+    fail("the mbarrier %s cannot count %d arrivals", element_name(barrier).c_str(), count);
   mbarriers[shared_address(barrier)] = {count, count};
 }
 
@@ -59,12 +60,15 @@ void count_bytes(const void* barrier, long bytes) {
 
 void arrive(const void* barrier) {
   Mbarrier& own = find_open(barrier);
-  if (!own.pending) fail("the mbarrier %s gets more than its %d arrivals in one phase", element_name(barrier).c_str(), own.count);
+  if (!own.pending)
+    fail("the mbarrier %s gets more than its %d arrivals in one phase", element_name(barrier).c_str(), own.count);
   --own.pending;
   own.complete_if_done();
 }
 
-void defer(const void* barrier, std::function<void()> operation) { find(barrier).deferred.push_back(std::move(operation)); }
+void defer(const void* barrier, std::function<void()> operation) {
+  find(barrier).deferred.push_back(std::move(operation));
+}
 
 void wait_mbarrier(const void* barrier, int parity) {
   Mbarrier& own = find(barrier);

@@ -37,13 +37,15 @@ char* map(int window, long bytes, int file) {
 }
 
 void map_shared(int site, const char* name, long offset, long bytes, int itemsize) {
-  if (shared_end > shared_limit) fail("the kernel needs %ld bytes of shared memory, and its target has %ld", shared_end, shared_limit);
+  if (shared_end > shared_limit)
+    fail("the kernel needs %ld bytes of shared memory, and its target has %ld", shared_end, shared_limit);
   char* start = map(first_site + site, shared_capacity, shared_file) + offset;
   windows[first_site + site] = {name, Space::shared, start, bytes, 0, itemsize};
 }
 
 const Window* window_of(const void* address) {
-  const unsigned long number = (reinterpret_cast<unsigned long>(address) - reinterpret_cast<unsigned long>(arena)) / window_bytes;
+  const unsigned long number =
+      (reinterpret_cast<unsigned long>(address) - reinterpret_cast<unsigned long>(arena)) / window_bytes;
   return number < windows.size() ? &windows[number] : nullptr;
 }
 
@@ -55,7 +57,8 @@ void check_in(const Window& window, const void* address, long bytes, const char*
   }
   const bool is_vector = 0 < bytes && bytes <= 16 && !(bytes & (bytes - 1));
   if (window.space != Space::registers && is_vector && reinterpret_cast<unsigned long>(address) & (bytes - 1)) {
-    fail("misaligned: it %s %ld bytes at element %ld of %s", verb, bytes, offset / window.itemsize, window.name.c_str());
+    fail("misaligned: it %s %ld bytes at element %ld of %s", verb, bytes, offset / window.itemsize,
+         window.name.c_str());
   }
 }
 
@@ -73,7 +76,8 @@ void reserve(int tensors, int sites) {
   windows.resize(tensors + sites);
   const long bytes = (windows.size() + 1) * window_bytes;
   arena = static_cast<char*>(mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  if (arena == MAP_FAILED) fail("the emulator needs %ld GiB of address space, but no memory; check `ulimit -v`", bytes >> 30);
+  if (arena == MAP_FAILED)
+    fail("the emulator needs %ld GiB of address space, but no memory; check `ulimit -v`", bytes >> 30);
   shared_file = memfd_create("shared", 0);
   if (ftruncate(shared_file, shared_capacity)) fail("cannot make shared memory");
   shared_memory = map(windows.size(), shared_capacity, shared_file);
@@ -112,7 +116,8 @@ void* static_shared(int site, const char* name, long bytes, int itemsize, int al
 }
 
 void* dynamic_shared(int site, const char* name, long offset, long bytes, int itemsize) {
-  if (!windows[first_site + site].start) map_shared(site, name, offset, std::min(bytes, dynamic_bytes - offset), itemsize);
+  if (!windows[first_site + site].start)
+    map_shared(site, name, offset, std::min(bytes, dynamic_bytes - offset), itemsize);
   return windows[first_site + site].start;
 }
 
@@ -150,14 +155,15 @@ uint shared_address(const void* pointer) {
 }
 
 char* shared_at(uint address, long bytes) {
-  if (address + bytes > shared_end) fail("out of bounds: a descriptor reaches byte %u of %ld bytes of shared memory", address, shared_end);
+  if (address + bytes > shared_end)
+    fail("out of bounds: a descriptor reaches byte %u of %ld bytes of shared memory", address, shared_end);
   return shared_memory + address;
 }
 
 }  // namespace emu
 
-#define HOOKS(prefix, bytes)                                                           \
-  void prefix##read##bytes(void* address) { emu::check(address, bytes, "reads"); }     \
+#define HOOKS(prefix, bytes)                                                       \
+  void prefix##read##bytes(void* address) { emu::check(address, bytes, "reads"); } \
   void prefix##write##bytes(void* address) { emu::check(address, bytes, "writes"); }
 #define HOOKS_OF_EACH_SIZE(prefix) HOOKS(prefix, 1) HOOKS(prefix, 2) HOOKS(prefix, 4) HOOKS(prefix, 8) HOOKS(prefix, 16)
 

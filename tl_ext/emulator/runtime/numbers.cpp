@@ -25,8 +25,11 @@ float cut(float value, int bits) {
 int size_of(Type type) {
   switch (type) {
     case Type::f64: return 8;
-    case Type::tf32: case Type::f32: case Type::s32: return 4;
-    case Type::f16: case Type::bf16: return 2;
+    case Type::tf32:
+    case Type::f32:
+    case Type::s32: return 4;
+    case Type::f16:
+    case Type::bf16: return 2;
     default: return 1;
   }
 }

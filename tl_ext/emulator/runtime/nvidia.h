@@ -20,7 +20,8 @@ TL_DEVICE half2 __float22half2_rn(float2 v) { return {v.x, v.y}; }
 TL_DEVICE __nv_bfloat162 __float22bfloat162_rn(float2 v) { return {v.x, v.y}; }
 TL_DEVICE float2 __half22float2(half2 v) { return {v.x, v.y}; }
 TL_DEVICE ushort __nv_cvt_float2_to_fp8x2(float2 v, int, int format) {
-  return format == __NV_E4M3 ? portable::packed<ushort>(fp8_e4_t(v.x), v.y) : portable::packed<ushort>(fp8_e5_t(v.x), v.y);
+  return format == __NV_E4M3 ? portable::packed<ushort>(fp8_e4_t(v.x), v.y)
+                             : portable::packed<ushort>(fp8_e5_t(v.x), v.y);
 }
 TL_DEVICE float2 __tl_cvt_fp8x2_to_float2(ushort bits, int format) {
   if (format == __NV_E4M3) return {portable::E4M3::decode(bits % 256), portable::E4M3::decode(bits / 256)};
@@ -34,9 +35,9 @@ template <class T> TL_DEVICE T shuffled(uint mask, T value, int source) {
 }
 template <class T> TL_DEVICE T portable::from_lane(T value, int source) { return shuffled(~0u, value, source); }
 
-#define SHUFFLE(name, source)                                                 \
+#define SHUFFLE(name, source)                                                       \
   template <class T> TL_DEVICE T name(uint mask, T value, int by, int width = 32) { \
-    return shuffled(mask, value, portable::source(by, width));                \
+    return shuffled(mask, value, portable::source(by, width));                      \
   }
 SHUFFLE(__shfl_sync, lane_at)
 SHUFFLE(__shfl_up_sync, lane_up)
@@ -73,11 +74,14 @@ inline void __named_barrier_arrive(int number, int count) { emu::barrier(number,
 template <int count> struct NamedBarrier {
   void operator()() const { emu::barrier(1, count); }
 };
-template <class Op, int threads, int scale, int first = 0, class Barrier = NamedBarrier<0>, int batch = 1, int stride = 0>
+template <class Op, int threads, int scale, int first = 0, class Barrier = NamedBarrier<0>, int batch = 1,
+          int stride = 0>
 using AllReduce = portable::AllReduce<Op, threads, scale, first, Barrier, batch, stride>;
 
 template <class T> TL_DEVICE T load_global_256(const T* address) { return *address; }
-template <class T> TL_DEVICE T load_global_256_conditional(const T* address, bool inside) { return inside ? *address : T{}; }
+template <class T> TL_DEVICE T load_global_256_conditional(const T* address, bool inside) {
+  return inside ? *address : T{};
+}
 template <class T> TL_DEVICE void store_global_256_conditional(void* address, const T& value, bool inside) {
   if (inside) *static_cast<T*>(address) = value;
 }
@@ -90,16 +94,20 @@ template <int N> void cp_async_gs_conditional(void* shared, const void* global, 
 inline void cp_async_commit() { emu::commit_copies(); }
 template <int pending> void cp_async_wait() { emu::wait_copies(pending); }
 
-#define MATRIX_COPIES(count, suffix, transposed)                                       \
-  inline void ptx_ldmatrix_x##count##suffix(const void* row, void* registers) {        \
-    emu::move_matrices(row, static_cast<uint*>(registers), count, transposed, false);  \
-  }                                                                                    \
+#define MATRIX_COPIES(count, suffix, transposed)                                               \
+  inline void ptx_ldmatrix_x##count##suffix(const void* row, void* registers) {                \
+    emu::move_matrices(row, static_cast<uint*>(registers), count, transposed, false);          \
+  }                                                                                            \
   template <class... Word> void ptx_stmatrix_m8n8_x##count##suffix(void* row, Word... given) { \
-    uint words[count] = {uint(given)...};                                              \
-    emu::move_matrices(row, words, count, transposed, true);                           \
+    uint words[count] = {uint(given)...};                                                      \
+    emu::move_matrices(row, words, count, transposed, true);                                   \
   }
-MATRIX_COPIES(1, , false) MATRIX_COPIES(2, , false) MATRIX_COPIES(4, , false)
-MATRIX_COPIES(1, _trans, true) MATRIX_COPIES(2, _trans, true) MATRIX_COPIES(4, _trans, true)
+MATRIX_COPIES(1, , false)
+MATRIX_COPIES(2, , false)
+MATRIX_COPIES(4, , false)
+MATRIX_COPIES(1, _trans, true)
+MATRIX_COPIES(2, _trans, true)
+MATRIX_COPIES(4, _trans, true)
 
 struct DataType {
   using T = emu::Type;
@@ -110,7 +118,8 @@ struct DataType {
 
 constexpr bool is_fp8(emu::Type type) { return type == emu::Type::e4m3 || type == emu::Type::e5m2; }
 
-template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_by_columns, bool b_by_columns, bool saturates = false>
+template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_by_columns, bool b_by_columns,
+          bool saturates = false>
 void mma_sync(void* c, const void* a, const void* b) {
   if (a_by_columns || !b_by_columns || saturates) emu::unsupported("an mma.sync that saturates, or is not .row.col");
   emu::multiply({"mma.sync", emu::Family::mma_sync, m, n, k, A, B, C, is_fp8(A) && __CUDA_ARCH__ == 890}, a, b, c);

@@ -24,7 +24,8 @@ void launch(int kernel, void* const* arguments);
 // Suspends this thread. `what` names the thing that it waits for, should that never come.
 void wait_until(const std::function<bool()>& holds, const std::function<std::string()>& what);
 
-// Suspends this thread until the lanes have gathered. Then `run` gets each one's `operands`, or null for an absent lane.
+// Suspends this thread until the lanes have gathered. Then `run` gets each one's `operands`, or null for an absent
+// lane.
 struct Gathering {
   const char* name;
   void (*run)(void* const* operands);

@@ -53,7 +53,8 @@ void run_kernels() {
 }
 
 void start_fiber() {
-  auto* stack = static_cast<char*>(mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  auto* stack =
+      static_cast<char*>(mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   if (stack == MAP_FAILED) fail("there is no memory for its stack");
   mprotect(stack, guard_bytes, PROT_NONE);
   static ucontext_t context;

@@ -23,9 +23,11 @@ long box_bytes(const TensorMap& map) {
 
 uint checked_start(const TensorMap& map, Coordinates corner, const void* shared, const char* verb) {
   if (corner.count != map.rank) fail("TMA gets %d coordinates for a tensor of %d axes", corner.count, map.rank);
-  if (corner.at[0] * map.strides[0] % 16) fail("a TMA box must start at a multiple of 16 bytes, not at column %d", corner.at[0]);
+  if (corner.at[0] * map.strides[0] % 16)
+    fail("a TMA box must start at a multiple of 16 bytes, not at column %d", corner.at[0]);
   check(shared, box_bytes(map), verb, Space::shared);
-  if (shared_address(shared) % 128) fail("misaligned: TMA needs %s at a multiple of 128 bytes", element_name(shared).c_str());
+  if (shared_address(shared) % 128)
+    fail("misaligned: TMA needs %s at a multiple of 128 bytes", element_name(shared).c_str());
   return shared_address(shared);
 }
 
@@ -57,7 +59,8 @@ void check_bulk(const void* shared, const void* global, long bytes) {
 
 void validate(const TensorMap& map) {
   const long row = map.box[0] * map.strides[0];
-  if (row % 16 || (map.span > 16 && row > map.span)) fail("a TMA box cannot have rows of %ld bytes with its swizzle", row);
+  if (row % 16 || (map.span > 16 && row > map.span))
+    fail("a TMA box cannot have rows of %ld bytes with its swizzle", row);
   if (map.span > 16 && row < map.span) unsupported("a TMA box that is narrower than its swizzle");
   for (int axis = 0; axis < map.rank; ++axis) {
     if (map.box[axis] < 1 || map.box[axis] > 256) fail("a TMA box has extents from 1 to 256, not %d", map.box[axis]);

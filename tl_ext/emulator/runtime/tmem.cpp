@@ -46,7 +46,8 @@ void require_allocated(int column, int count, const char* what) {
 void require_no_mma_in(int column, int count, const char* what) {
   for (const Entry& entry : pipe) {
     if (!entry.barrier && entry.mma.column < column + count && column < entry.mma.column + entry.mma.columns()) {
-      fail("%s reaches column %d of TMEM without a wait for the tcgen05.mma that writes it", what, std::max(column, entry.mma.column));
+      fail("%s reaches column %d of TMEM without a wait for the tcgen05.mma that writes it", what,
+           std::max(column, entry.mma.column));
     }
   }
 }
@@ -78,22 +79,36 @@ SharedMatrix matrix(uint64_t descriptor, bool transposed) {
 // What the instruction descriptor's code for an operand means in each kind.
 Type operand_type(Type kind, uint code) {
   switch (kind) {
-    case Type::f16: case Type::bf16: if (code < 2) return code ? Type::bf16 : Type::f16; break;
-    case Type::tf32: if (code == 2) return Type::tf32; break;
-    case Type::s8: case Type::u8: if (code < 2) return code ? Type::s8 : Type::u8; break;
-    case Type::e4m3: case Type::e5m2: if (code < 2) return code ? Type::e5m2 : Type::e4m3; break;
+    case Type::f16:
+    case Type::bf16:
+      if (code < 2) return code ? Type::bf16 : Type::f16;
+      break;
+    case Type::tf32:
+      if (code == 2) return Type::tf32;
+      break;
+    case Type::s8:
+    case Type::u8:
+      if (code < 2) return code ? Type::s8 : Type::u8;
+      break;
+    case Type::e4m3:
+    case Type::e5m2:
+      if (code < 2) return code ? Type::e5m2 : Type::e4m3;
+      break;
     default: break;
   }
   fail("the emulator has no operand type %u in this kind of tcgen05.mma", code);
 }
 
-void whole_warp(const char* name) { gather({name, [](void* const*) {}, ~0ul, true, nullptr}, cells); }
+void whole_warp(const char* name) {
+  gather({name, [](void* const*) {}, ~0ul, true, nullptr}, cells);
+}
 
 }  // namespace
 
 void allocate_tmem(uint* address, int columns) {
   check(address, 4, "writes", Space::shared);
-  if (columns < 32 || columns > all_columns || columns & (columns - 1)) fail("TMEM comes in 32, 64, ... 512 columns, not in %d", columns);
+  if (columns < 32 || columns > all_columns || columns & (columns - 1))
+    fail("TMEM comes in 32, 64, ... 512 columns, not in %d", columns);
   whole_warp("tcgen05.alloc");
   if (thread() % 32 == 0) {
     int first = 0;
@@ -111,7 +126,8 @@ void free_tmem(uint address, int columns) {
   whole_warp("tcgen05.dealloc");
   if (thread() % 32) return;
   const auto found = allocations.find(address);
-  if (found == allocations.end() || found->second != columns) fail("it frees %d columns of TMEM at %u, which is no allocation", columns, address);
+  if (found == allocations.end() || found->second != columns)
+    fail("it frees %d columns of TMEM at %u, which is no allocation", columns, address);
   require_no_mma_in(address, columns, "tcgen05.dealloc");
   allocations.erase(found);
 }
@@ -120,7 +136,8 @@ void move_tmem(uint address, uint* registers, int columns, bool stores) {
   const char* name = stores ? "tcgen05.st" : "tcgen05.ld";
   const int lane = address >> 16, column = address & 0xFFFF, own = thread() % lanes / 32 * 32;
   // Lane 0 stands for the warp's own first lane: the hardware takes it so, and TileLang and DeepGEMM rely on that.
-  if (lane && lane != own) fail("%s starts at lane %d of TMEM, and this warp reaches only lanes %d to %d", name, lane, own, own + 31);
+  if (lane && lane != own)
+    fail("%s starts at lane %d of TMEM, and this warp reaches only lanes %d to %d", name, lane, own, own + 31);
   check(registers, 4 * columns, stores ? "reads" : "writes");
   pause();  // Whoever would overwrite the columns gets the chance.
   whole_warp(name);
@@ -130,7 +147,8 @@ void move_tmem(uint address, uint* registers, int columns, bool stores) {
   memcpy(stores ? held : registers, stores ? registers : held, 4 * columns);
 }
 
-void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates, bool stationary) {
+void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates,
+                   bool stationary) {
   const auto field = [&](int bit, int width) { return instruction >> bit & ((1 << width) - 1); };
   const bool integers = kind == Type::s8 || kind == Type::u8;
   const int m = field(24, 5) * 16, n = field(17, 6) * 8;
@@ -139,12 +157,13 @@ void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint add
   if (m != lanes && !(stationary && (m == 32 || m == 64))) unsupported("a tcgen05.mma whose M is not 128");
   if (field(4, 2) != (integers ? 2 : 1)) fail("tcgen05.mma has the wrong type of sums for its kind");
   const bool in_sixteens = (integers && n > 8) || (size_of(kind) == 1 && field(16, 1));
-  if (!n || n > 256 || (in_sixteens && n % 16) || (stationary && (n < 64 || n & (n - 1)))) fail("this tcgen05.mma cannot have an N of %d", n);
+  if (!n || n > 256 || (in_sixteens && n % 16) || (stationary && (n < 64 || n & (n - 1))))
+    fail("this tcgen05.mma cannot have an N of %d", n);
   if (kind == Type::tf32 && field(15, 2)) unsupported("a tcgen05.mma that transposes tf32");
   if (address >> 16) fail("this tcgen05.mma starts at lane 0 of TMEM, not at lane %u", address >> 16);
   require_allocated(address, n * m / lanes, "tcgen05.mma");
-  pipe.push_back({{operand_type(kind, field(7, 3)), operand_type(kind, field(10, 3)), integers ? Type::s32 : Type::f32, m, n,
-                   32 / size_of(kind), int(address), field(13, 1) != field(14, 1), accumulates,
+  pipe.push_back({{operand_type(kind, field(7, 3)), operand_type(kind, field(10, 3)), integers ? Type::s32 : Type::f32,
+                   m, n, 32 / size_of(kind), int(address), field(13, 1) != field(14, 1), accumulates,
                    matrix(a, field(15, 1)), matrix(b, field(16, 1))}});
 }
 

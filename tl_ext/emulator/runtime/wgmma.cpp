@@ -33,7 +33,8 @@ void run(const Started& started) {
   const Wgmma& w = started.wgmma;
   const Product in_registers{"wgmma", Family::mma_sync, 16, 8, w.k, w.a, w.b, w.c};
   static double a[16 * 32], b[32 * 256], c[16 * 256];
-  if (!w.a_registers) read_matrix(matrix(w.a_descriptor, w.a_transposed), w.a, thread() / 32 % 4 * 16, 16, w.k, a, w.k, 1);
+  if (!w.a_registers)
+    read_matrix(matrix(w.a_descriptor, w.a_transposed), w.a, thread() / 32 % 4 * 16, 16, w.k, a, w.k, 1);
   for (int i = 0; i < 16 * w.k; ++i) {
     const Place at = place(in_registers, 'A', i / w.k, i % w.k);
     if (w.a_registers) a[i] = read(w.a, started.a_registers[at.lane], at.index);
@@ -68,7 +69,8 @@ void start(void* const* given) {
 
 void start_wgmma(const Wgmma& wgmma) {
   if (thread() / 128 * 128 + 128 > int(blockDim.x * blockDim.y * blockDim.z)) fail("wgmma needs a whole warpgroup");
-  if ((wgmma.a_transposed || wgmma.b_transposed) && size_of(wgmma.a) != 2) fail("wgmma transposes only 16-bit operands");
+  if ((wgmma.a_transposed || wgmma.b_transposed) && size_of(wgmma.a) != 2)
+    fail("wgmma transposes only 16-bit operands");
   check(wgmma.sums, wgmma.n / 2 * size_of(wgmma.c), "sums in");
   if (wgmma.a_registers) check(wgmma.a_registers, 16, "multiplies");
   gather({"wgmma", start, ~0ul, true, nullptr}, const_cast<Wgmma*>(&wgmma));

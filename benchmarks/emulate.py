@@ -7,7 +7,7 @@ import torch
 
 import tl_ext
 
-SIZE, TARGETS = 256, ["sm_80", "gfx942", "gfx1100"]
+SIZE, TARGETS = 256, ["sm_80", "sm_90a", "sm_100a", "gfx942", "gfx1100"]
 
 slowest = 0.0
 for target in TARGETS:

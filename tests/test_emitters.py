@@ -114,6 +114,8 @@ def linear_then_mma(e, tile, acc, C):
         ("warp", lambda e, t, acc, C: e.swizzle_a(C), TypeError, "shared buffer"),
         ("warpgroup", lambda e, t, acc, C: e.mma(C[0, 0], t, acc), ValueError, "from shared memory"),
         ("warpgroup", lambda e, t, acc, C: e.mma(T.alloc_shared((72, 32), F16)[4, 0], t, acc), ValueError, "start at"),
+        ("warp", lambda e, t, acc, C: e.stmatrix(acc, C[-8, 0]), ValueError, "must start inside"),
+        ("warpgroup", lambda e, t, acc, C: e.mma(T.alloc_shared((64, 32), F16, "shared"), t, acc), ValueError, "scope"),
         ("warpgroup", linear_then_mma, ValueError, "needs the layout of swizzle_a"),
     ],
 )

@@ -139,6 +139,19 @@ def test_shuffles_and_static_shared_memory(target):
     assert torch.equal(y, torch.stack(expected))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_arithmetic_on_pairs(dtype):
+    @T.prim_func
+    def main(X: T.Tensor((2, 256), dtype), Y: T.Tensor((256,), dtype)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                Y[i] = T.max(X[0, i] * X[1, i] + X[0, i], X[1, i] - X[0, i])
+
+    x = torch.randint(-9, 10, (2, 256)).to(getattr(torch, dtype))
+    tl_ext.compile(main, "sm_80").emulate(x, y := torch.full_like(x[0], torch.nan))
+    assert torch.equal(y, torch.maximum(x[0] * x[1] + x[0], x[1] - x[0]))
+
+
 def test_several_kernels_a_workspace_and_a_result():
     n = T.dynamic("n")
 

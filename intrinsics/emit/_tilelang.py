@@ -1,7 +1,9 @@
 """Every TileLang and TVM internal that the emitters use. These move between releases."""
 
 import inspect
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from math import prod
 from typing import Any, TypeAlias
 
 import tilelang.language as T
@@ -129,6 +131,22 @@ def active_warps(warp_size: int) -> list[int]:
         )
 
     return [first // warp_size for first in range(0, int(T.get_thread_extent()), warp_size) if reaches(first)]
+
+
+def in_a_loop() -> bool:
+    """Whether the statement being built is, within its kernel."""
+    kinds = [type(frame).__name__ for frame in IRBuilder.current().frames]
+    return "ForFrame" in kinds[kinds.index("SBlockFrame") :] or "WhileFrame" in kinds
+
+
+def annotated_offset(buffer: Buffer) -> Callable[[Sequence[int]], int] | None:
+    """From an element's indices to its place, under the layout that the buffer has been given so far."""
+    notes = (getattr(frame, "annotations", None) or {} for frame in IRBuilder.current().frames)
+    layout = next(filter(None, (note.get("layout_map", {}).get(buffer.data) for note in notes)), None)
+    if layout is None:
+        return None
+    sizes = [int(size) for size in layout.get_output_shape()]
+    return lambda at: sum(int(i) * prod(sizes[axis + 1 :]) for axis, i in enumerate(layout.map_forward_index(at)))
 
 
 def mention(buffer: Buffer) -> None:

@@ -122,6 +122,8 @@ class DescriptorEmitter(Emitter):
             raise ValueError(
                 f"{self._family} reads {operand.name} from shared memory; WarpEmitter can read it from global memory"
             )
+        if tile.buffer.scope() != "shared.dyn":
+            raise ValueError(f"{self._family} needs {operand.name} aligned as only T.alloc_shared's default scope is")
         layout = self._layout(operand, tile.buffer)
         try:
             T.annotate_layout({tile.buffer: layout})

@@ -244,7 +244,11 @@ def _moved(source: object, offset: Sequence[Expr], shape: Sequence[int], what: s
     parts = unpack(source)
     if parts is None or len(parts[1]) < len(shape):
         raise ValueError(f"{what} must be a buffer of at least {len(shape)} axes, or a slice of one, not {source!r}")
-    start = View(parts[0], tuple(parts[1]), tuple(shape))
+    start, room = View(parts[0], tuple(parts[1]), tuple(shape)), (parts[2] or ())[-len(shape) :]
+    if source is not parts[0] and any(
+        (constant(r - o - s) or 0) < 0 for r, o, s in zip(room, offset, shape, strict=False)
+    ):
+        raise ValueError(f"{what} is a slice of {room}, which does not hold {tuple(shape)} from {tuple(offset)} on")
     return View.of(replace(start, origin=start.index(offset)), shape, what)
 
 

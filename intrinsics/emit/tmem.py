@@ -8,7 +8,7 @@ import tilelang.language as T
 from ..isa.dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32, TF32
 from ..layout.banks import VECTOR_BYTES
 from ..layout.partition import Partition
-from ._tilelang import Buffer, Expr, call, keep_threads_in_place, named, note_target
+from ._tilelang import Buffer, Expr, call, in_a_loop, keep_threads_in_place, named, note_target
 from .descriptors import DescriptorEmitter, Matrix
 from .epilogue import Epilogue, Transform
 from .view import View
@@ -44,6 +44,8 @@ class TmemEmitter(DescriptorEmitter):
 
     def alloc_acc(self) -> Buffer:
         """Columns of TMEM, with each 128 rows of the tile beside the last. The first `mma` clears it."""
+        if in_a_loop():
+            raise ValueError("call alloc_acc() outside the kernel's loops, and start each sum with mma(clear=...)")
         acc = self._alloc_tmem(1)
         parity, is_new = (named(name, T.alloc_var("int32", init=i)) for i, name in enumerate(("parity", "is_new")))
         self._states[acc] = _State(named("multiplied", T.alloc_barrier(1)), parity, is_new)

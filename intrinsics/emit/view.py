@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from math import prod
 
 import tilelang.language as T
 
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import powers
-from ._tilelang import Buffer, Expr, constant, is_multiple, itemsize, unpack
+from ._tilelang import Buffer, Expr, annotated_offset, constant, is_multiple, itemsize, unpack
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,8 @@ class View:
         if leading < 0 or (extents is not None and list(map(constant, extents)) != [1] * leading + list(shape)):
             raise ValueError(f"{what} must have the shape {tuple(shape)}, not {tuple(extents or buffer.shape)}")
         view = cls(buffer, tuple(origin), tuple(shape))
+        if any((constant(start) or 0) < 0 for start in origin):
+            raise ValueError(f"{what} must start inside its buffer, not at {origin}")
         for start, extent, size in zip(origin[leading:], shape, buffer.shape[leading:], strict=True):
             if view.is_shared and (constant(start) or 0) + extent > int(size):
                 raise ValueError(f"{what}, of shape {tuple(shape)}, does not fit in its buffer of {buffer.shape}")
@@ -56,14 +58,27 @@ class View:
         wide = [T.cast(size, "int64") for size in sizes]
         return list(self.buffer.strides) or [prod(wide[axis + 1 :]) for axis in range(len(sizes))]
 
-    @property
+    @cached_property
     def vector(self) -> int:
         """The most elements that one access may take: aligned in every row, and never partly past an edge."""
         *outer, inner = self.strides
         if constant(inner) != 1:
             return 1
         steps = [*outer, self.origin[-1], self.shape[-1], self.buffer.shape[-1], self.buffer.elem_offset]
-        return max(v for v in powers(2 * VECTOR_BYTES // self.itemsize) if all(is_multiple(s, v) for s in steps))
+        widths = reversed(powers(2 * VECTOR_BYTES // self.itemsize))
+        return next(v for v in widths if all(is_multiple(s, v) for s in steps) and self._layout_keeps(v))
+
+    def _layout_keeps(self, width: int) -> bool:
+        """Whether an annotated layout leaves vectors whole and aligned. Each bit of a row or a column is tried."""
+        if not self.is_shared or width == 1 or (offset := annotated_offset(self.buffer)) is None:
+            return True
+        *outer, height, length = (1, *map(int, self.buffer.shape))
+        starts = [(0, 0), *((row, 0) for row in powers(height)), *((0, col) for col in powers(length, width))]
+        for row, col in starts:
+            first, *others = (offset([*[0] * len(outer), row, col + v][1:]) for v in (0, *powers(width)))
+            if first % width or others != [first + v for v in powers(width)]:
+                return False
+        return True
 
     def index(self, at: Sequence[Expr], step: Expr = 0) -> tuple[Expr, ...]:
         """The buffer's indices of the tile's element `at`, or of one `step` further along its row."""

@@ -43,6 +43,13 @@ def find_mma(target: Target, unit: Unit, dtype: DType, accum: DType | None = Non
     return named[0]
 
 
+def require_native(target: Target, dtype: DType) -> None:
+    """A target's source has one pair of fp8 types, so it would take the other pair's bytes for its own."""
+    if dtype in _OTHER_FP8 and (dtype in (E4M3FNUZ, E5M2FNUZ)) != ("fnuz" in target.features):
+        other, conversion = _OTHER_FP8[dtype]
+        raise ValueError(f"{target} has no {dtype}; it has {other}: {conversion.format(other)}")
+
+
 def _no_instruction(target: Target, unit: Unit, dtype: DType) -> str:
     here = dict.fromkeys(row.dtype for row in mmas_on(target, unit))
     others = [t.name for t in TARGETS.values() if any(row.dtype is dtype for row in mmas_on(t, unit))]

@@ -1,5 +1,6 @@
 """Builds HIP source into a code object, and reads what that takes from the card."""
 
+import re
 from pathlib import Path
 
 from ..intrinsics.isa.targets import Target
@@ -15,11 +16,16 @@ def assemble(lowered: Lowered, target: Target) -> Assembly:
     """hipcc builds against ROCm's headers and TileLang's, as for a launch. A bare clang gets stand-ins for them."""
     compiler, source = amd_compiler(), lowered.source
     command = [compiler, "-x", "hip", "-O3", f"--offload-arch={target}", *hipcc_options(lowered)]
-    if "clang" in Path(compiler).name:
+    if is_bare := "clang" in Path(compiler).name:
         command += ["-nogpuinc", "-nogpulib", "-fdeclspec", f"-I{HEADERS}", "-include", str(_PRELUDE)]
         source = without_includes(source)
     command += ["--cuda-device-only", "--no-gpu-bundle-output", "--save-temps", "-c", "-o", "kernel.hsaco"]
-    text, _ = build(command, "kernel.hip", source, f"*{target}.s")
+    try:
+        text, _ = build(command, "kernel.hip", source, f"*{target}.s")
+    except RuntimeError as error:
+        if is_bare and (names := dict.fromkeys(re.findall(r"undeclared identifier '(\w+)'", str(error)))):
+            raise RuntimeError(f"a bare clang has no {', '.join(names)}; install ROCm, or set ROCM_PATH") from None
+        raise
     registers, fixed, stack = (
         most(rf"\.{field}: +(\d+)", text)
         for field in ("vgpr_count", "group_segment_fixed_size", "private_segment_fixed_size")

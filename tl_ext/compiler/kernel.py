@@ -12,6 +12,7 @@ from . import _tilelang, amdgcn, arguments, nvcc
 from ._tilelang import Lowered, PrimFunc
 from .assembly import Assembly, Resources
 from .emulation import Emulation, poisoned
+from .hazards import refuse_hazards
 from .program import stamp_of, targets_of
 from .toolchain import require_for_launch
 
@@ -88,6 +89,7 @@ def compile(program: PrimFunc, target: str | None = None) -> Kernel:
     for each in made_for:
         if not each.runs_on(chosen.card):
             raise ValueError(f"the program was made for {each}, not for {chosen}; make it again with target='{chosen}'")
+    refuse_hazards(program, chosen)
     kernel = Kernel(program, chosen)
     if (gpu := card()) and chosen.runs_on(gpu):
         kernel._launcher(gpu)

@@ -93,4 +93,5 @@ def _run(compiler: str, arguments: Sequence[str], folder: Path, target: str = ""
         return
     if target and (names := dict.fromkeys(first or second for first, second in _UNKNOWN_NAME.findall(done.stderr))):
         raise RuntimeError(f"the emulator does not support {', '.join(names)} for {target}")
-    raise RuntimeError(f"{compiler} could not build the emulation; it needs C++20:\n{done.stderr[:4000]}")
+    cause = "the emulator does not support some of this source" if target else "the emulator needs a compiler of C++20"
+    raise RuntimeError(f"{cause}; {compiler} says:\n{done.stderr[:4000]}")

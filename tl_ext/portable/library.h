@@ -88,13 +88,24 @@ template <int panel> TL_DEVICE dim3 rasterization2DColumn() {
   return {at.y, at.x, blockIdx.z};
 }
 
-#define PORTABLE_PAIRWISE(name, Op) \
-  TL_DEVICE float2 name(float2 a, float2 b) { return {Op(a.x, b.x), Op(a.y, b.y)}; }
-PORTABLE_PAIRWISE(add2, SumOp())
-PORTABLE_PAIRWISE(max2, max)
-PORTABLE_PAIRWISE(min2, min)
-TL_DEVICE float2 sub2(float2 a, float2 b) { return {a.x - b.x, a.y - b.y}; }
-TL_DEVICE float2 mul2(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
-TL_DEVICE float2 fma2(float2 a, float2 b, float2 c) { return add2(mul2(a, b), c); }
+#define PORTABLE_PAIRWISE(name, result)                        \
+  template <class Pair> TL_DEVICE Pair name(Pair a, Pair b) {  \
+    const auto each = [](float x, float y) { return result; }; \
+    return {each(a.x, b.x), each(a.y, b.y)};                   \
+  }
+PORTABLE_PAIRWISE(add2, x + y)
+PORTABLE_PAIRWISE(sub2, x - y)
+PORTABLE_PAIRWISE(mul2, x* y)
+PORTABLE_PAIRWISE(max2, max(x, y))
+PORTABLE_PAIRWISE(min2, min(x, y))
+template <class Pair> TL_DEVICE Pair abs2(Pair a) { return {__builtin_fabsf(a.x), __builtin_fabsf(a.y)}; }
+template <class Pair> TL_DEVICE Pair fma2(Pair a, Pair b, Pair c) {
+  return {__builtin_fmaf(a.x, b.x, c.x), __builtin_fmaf(a.y, b.y, c.y)};
+}
+
+template <int exponent, class T> TL_DEVICE T pow_of_int(T x) {
+  if constexpr (exponent > 1) return pow_of_int<exponent - 1>(x) * x;
+  else return x;
+}
 
 }  // namespace tl

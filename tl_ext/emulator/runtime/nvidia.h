@@ -27,6 +27,9 @@ TL_DEVICE float2 __tl_cvt_fp8x2_to_float2(ushort bits, int format) {
   if (format == __NV_E4M3) return {portable::E4M3::decode(bits % 256), portable::E4M3::decode(bits / 256)};
   return {portable::E5M2::decode(bits % 256), portable::E5M2::decode(bits / 256)};
 }
+TL_DEVICE half2 __tl_cvt_fp8x2_to_half2(ushort bits, int format) {
+  return __float22half2_rn(__tl_cvt_fp8x2_to_float2(bits, format));
+}
 template <class T> TL_DEVICE T __ldg(const T* address) { return *address; }
 
 template <class T> TL_DEVICE T shuffled(uint mask, T value, int source) {

@@ -81,6 +81,9 @@ void load_box(const TensorMap& map, Coordinates corner, const void* shared, cons
 
 void store_box(const TensorMap& map, Coordinates corner, const void* shared) {
   const uint start = checked_start(map, corner, shared, "stores by TMA");
+  for (int axis = 0; axis < map.rank; ++axis) {
+    if (corner.at[axis] < 0) fail("a TMA store cannot start at the negative coordinate %d", corner.at[axis]);
+  }
   stores[thread()].add([=] {
     each_element(map, corner, start, [&](const char* from, char* to) {
       if (to) memcpy(to, from, map.strides[0]);

@@ -1,10 +1,14 @@
 """From a `target` argument to a target, asking the GPU when there is none."""
 
+from contextvars import ContextVar
 from dataclasses import replace
 
 import torch
 
 from .isa.targets import TARGETS, Target, target_for, target_named
+
+EMULATED: ContextVar[str | None] = ContextVar("emulated", default=None)
+"""The target of the enclosing `tl_ext.emulation`."""
 
 
 def card(device: torch.device | None = None) -> str | None:
@@ -23,11 +27,11 @@ def can_run(target: Target) -> bool:
 
 
 def resolve_target(target: str | Target | None, device: torch.device | None = None) -> Target:
-    """None means the GPU `device`, or else the current one."""
+    """None means the emulated one, or else the GPU `device`, or else the current GPU."""
     if isinstance(target, Target):
         return target
-    if target is not None:
-        return target_named(target)
+    if target is not None or EMULATED.get():
+        return target_named(EMULATED.get() if target is None else target)
     name = card(device)
     found = target_for(name) if name else None
     if found is None:

@@ -1,9 +1,31 @@
-"""Tensor-core matmuls on TileLang. Only the names in `__all__`, here and in `tl_ext.intrinsics`, are public."""
+"""Tensor-core matmuls on TileLang. Only the names in `__all__`, here and in `intrinsics` and `nn`, are public."""
 
-from . import intrinsics
+from . import intrinsics, nn
 from .compiler.kernel import compile
 from .kernels.config import Config
 from .kernels.matmul import tl_matmul
+from .ops.layer import warmup
+from .ops.linear import linear
+from .ops.matmul import matmul
+from .ops.place import emulation
+from .weights.packed import PackedWeight, pack
 from .weights.shuffle import shuffle_weight, unshuffle_weight
+from .weights.storage import load, save
 
-__all__ = ["Config", "compile", "intrinsics", "shuffle_weight", "tl_matmul", "unshuffle_weight"]
+__all__ = [
+    "Config",
+    "PackedWeight",
+    "compile",
+    "emulation",
+    "intrinsics",
+    "linear",
+    "load",
+    "matmul",
+    "nn",
+    "pack",
+    "save",
+    "shuffle_weight",
+    "tl_matmul",
+    "unshuffle_weight",
+    "warmup",
+]

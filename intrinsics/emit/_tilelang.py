@@ -159,6 +159,24 @@ def named(name: str, buffer: Buffer) -> Buffer:
     return IRBuilder.name(name, buffer)
 
 
+def held(name: str, value: Expr) -> Expr:
+    """A variable with this value. TileLang would copy an assigned expression into each use, and simplify it there."""
+    variable = named(name, T.alloc_var(value.dtype))
+    T.buffer_store(variable, value, [0])
+    return variable[0]
+
+
+def pointer(dtype: str) -> Expr:
+    """Annotates a parameter that is a bare address."""
+    return _tir.Var("", tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+
+
+def buffer_at(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr] | None = None) -> Buffer:
+    """At a `pointer`. TileLang's own way would check a tensor's shape against it, or keep TMA from it."""
+    dtype = address.type_annotation.element_type.dtype
+    return _tir.decl_buffer(tuple(shape), dtype, address.name, data=address, strides=strides, scope="global")
+
+
 def parameter_count(function: Any) -> int:
     """Of a macro or a plain function."""
     return len(inspect.signature(getattr(function, "orig_func", function)).parameters)

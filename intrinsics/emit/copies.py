@@ -20,7 +20,7 @@ MOST_UNROLLED = 16
 
 
 @T.macro
-def _load_vector(registers: Buffer, first: Expr, source: View, at: Sequence[Expr], width: int) -> None:
+def load_vector(registers: Buffer, first: Expr, source: View, at: Sequence[Expr], width: int) -> None:
     """Loads zeros from past an edge."""
     if source.contains(at):
         for v in T.vectorized(width):
@@ -48,10 +48,10 @@ def load_fragment(registers: Buffer, first: Expr, source: View, locate: Locate, 
                 T.access_ptr(registers[first + reg], "w", extent=moves.elements),
             )
         elif moves.run == moves.width:
-            _load_vector(registers, first + reg, source, at, moves.width)
+            load_vector(registers, first + reg, source, at, moves.width)
         else:
             loaded = T.alloc_local((moves.width,), registers.dtype)
-            _load_vector(loaded, 0, source, at, moves.width)
+            load_vector(loaded, 0, source, at, moves.width)
             for i in T.unroll(moves.width // moves.run):
                 (place,) = moves.registers(element=i * moves.run)
                 for v in T.vectorized(moves.run):
@@ -78,7 +78,7 @@ def _unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
 
 
 @T.macro
-def _store_vector(registers: Buffer, first: Expr, target: View, at: Sequence[Expr], width: int) -> None:
+def store_vector(registers: Buffer, first: Expr, target: View, at: Sequence[Expr], width: int) -> None:
     for v in T.vectorized(width):
         target.buffer[target.index(at, v)] = registers[first + v]
 
@@ -116,7 +116,7 @@ class TileCopy:
 
     def load(self, registers: Buffer) -> None:
         """The first half of a copy through `turns * width` registers of each thread, into a shared tile."""
-        _each_vector(self, lambda turn, at: _load_vector(registers, turn * self.width, self.source, at, self.width))
+        _each_vector(self, lambda turn, at: load_vector(registers, turn * self.width, self.source, at, self.width))
 
     def store(self, registers: Buffer) -> None:
         """The second half."""
@@ -135,8 +135,8 @@ def _each_vector(copy: TileCopy, move: Callable[[Expr, Sequence[Expr]], object],
 def _copy_vector(copy: TileCopy, turn: Expr, at: Sequence[Expr]) -> None:
     if copy.target.contains(at):
         values = T.alloc_local((copy.width,), copy.source.dtype)
-        _load_vector(values, 0, copy.source, at, copy.width)
-        _store_vector(values, 0, copy.target, at, copy.width)
+        load_vector(values, 0, copy.source, at, copy.width)
+        store_vector(values, 0, copy.target, at, copy.width)
 
 
 @T.macro
@@ -145,4 +145,4 @@ def _store_held_vector(copy: TileCopy, registers: Buffer, turn: Expr, at: Sequen
     values, count = T.alloc_local((copy.width,), copy.source.dtype), 4 // copy.source.itemsize
     for i in T.unroll(copy.width // count):
         set_word(values, i * count, word(registers, turn * copy.width + i * count))
-    _store_vector(values, 0, copy.target, at, copy.width)
+    store_vector(values, 0, copy.target, at, copy.width)

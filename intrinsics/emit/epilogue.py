@@ -22,6 +22,13 @@ from .view import View
 Transform = Callable[..., Expr]
 Fetch = Callable[[Buffer, tuple[Expr, Expr]], None]
 """Fills registers with the warp's piece that starts at a (row, col)."""
+Finish = Callable[[Buffer, Callable[[Expr], Expr]], None]
+"""Changes an array of values in place, given the output's column for each."""
+
+
+def working_dtype(out: View) -> str:
+    """Rounding to a narrow float is a last step of its own, in which pairs of fp32 convert in one instruction."""
+    return "float32" if "float" in out.dtype and out.itemsize < 4 else out.dtype
 
 
 class Epilogue:
@@ -52,7 +59,14 @@ class Epilogue:
     def shared_bytes(self) -> int:
         return 0 if self.target.is_amd else self.staging_shape[0] * self.staging_shape[1] * self.itemsize
 
-    def store(self, acc: Buffer, out: View, transform: Transform | None = None, fetch: Fetch | None = None) -> None:
+    def store(
+        self,
+        acc: Buffer,
+        out: View,
+        transform: Transform | None = None,
+        fetch: Fetch | None = None,
+        finish: Finish | None = None,
+    ) -> None:
         """Call `drain` before the block ends or reuses its shared memory.
 
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
@@ -70,7 +84,7 @@ class Epilogue:
                 reader = row_major_copy(self.piece.shape[1], self.itemsize, self.partition.lanes, writes=False)
                 staging = self._staging(out, moves.access(self.itemsize, writes=True), reader)
                 send = partial(_by_vectors, self, out, staging, moves)
-        _store(self, acc, out, _with_position(transform), fetch, send)
+        _store(self, acc, out, _with_position(transform), fetch, finish, send)
 
     def drain(self) -> None:
         if self._stores_pending:
@@ -109,13 +123,17 @@ def _with_position(transform: Transform | None) -> Transform:
 
 @T.macro
 def _store(
-    epilogue: Epilogue, acc: Buffer, out: View, transform: Transform, fetch: Fetch | None, send: Callable[..., None]
+    epilogue: Epilogue,
+    acc: Buffer,
+    out: View,
+    transform: Transform,
+    fetch: Fetch | None,
+    finish: Finish | None,
+    send: Callable[..., None],
 ) -> None:
     partition, count = epilogue.partition, epilogue.piece.size("reg")
     thread = T.get_thread_binding()
-    # Rounding to a narrow float is a second step, because pairs of fp32 convert in one instruction.
-    narrows = "float" in out.dtype and out.itemsize < 4
-    values = T.alloc_local((count,), "float32" if narrows else out.dtype)
+    values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
     converted = T.alloc_local((count,), out.dtype) if narrows else values
     for piece in T.unroll(epilogue.pieces):
         if fetch is not None:
@@ -124,11 +142,17 @@ def _store(
             row, col = partition.element(thread, piece * count + r)
             held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
             values[r] = T.cast(transform(acc[held], *out.index((row, col))[-2:]), values.dtype)
+        if finish is not None:
+            finish(values, partial(_column, partition, out, piece * count))
         if narrows:
             for pair in T.unroll(count // 2):
                 for v in T.vectorized(2):
                     converted[pair * 2 + v] = T.cast(values[pair * 2 + v], out.dtype)
         send(converted, piece, partition.warp_origin(thread, piece * count))
+
+
+def _column(partition: Partition, out: View, first: Expr, register: Expr) -> Expr:
+    return out.index(partition.element(T.get_thread_binding(), first + register))[-1]
 
 
 def _directly(out: View, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]) -> None:

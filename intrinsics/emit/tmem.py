@@ -10,7 +10,7 @@ from ..layout.banks import VECTOR_BYTES
 from ..layout.partition import Partition
 from ._tilelang import Buffer, Expr, call, in_a_loop, keep_threads_in_place, named, note_target
 from .descriptors import DescriptorEmitter, Matrix
-from .epilogue import Epilogue, Transform
+from .epilogue import Epilogue, Finish, Transform
 from .view import View
 
 LANES, COLUMNS = 128, 512
@@ -104,7 +104,13 @@ class TmemEmitter(DescriptorEmitter):
         _multiply(self, *self._matrices(a_tile, b_tile, acc), acc, stage, clear)
 
     def _store(
-        self, epilogue: Epilogue, acc: Buffer, stage: Expr, out: View, transform: Transform | None = None
+        self,
+        epilogue: Epilogue,
+        acc: Buffer,
+        stage: Expr,
+        out: View,
+        transform: Transform | None = None,
+        finish: Finish | None = None,
     ) -> None:
         count = epilogue.piece.size("reg")
 
@@ -113,7 +119,7 @@ class TmemEmitter(DescriptorEmitter):
             T.evaluate(T.sync_warp())  # The load needs the warp's lanes together.
             call("tcgen05_ld", 32, count, T.bool(False), address, 0, T.access_ptr(registers, "w"))
 
-        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), out, transform, fetch)
+        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), out, transform, fetch, finish)
 
     def _sync(self) -> None:
         """Of the emitter's threads, with the fences that order their use of TMEM."""

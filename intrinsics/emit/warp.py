@@ -69,6 +69,11 @@ class WarpEmitter(Emitter):
         self._check_acc(acc)
         multiply_step(self, a, b, acc)
 
+    def _alloc_sums(self) -> Buffer:
+        """An accumulator that is not a fragment, so that any warp can have its own, for `multiply_step`."""
+        instruction.declare(self._row)
+        return T.alloc_local((self._partition.registers,), self._row.accum.storage)
+
     def _alloc(self, operand: Operand) -> Buffer:
         return T.alloc_local((self._elements(operand),), operand.dtype.storage)
 
@@ -150,7 +155,8 @@ def multiply_step(emitter: WarpEmitter, a: Buffer, b: Buffer, acc: Buffer) -> No
                 for p in T.unroll(emitter._pack):
                     _mma(emitter, a, b, i, j, p, (short, 0))
                 for r in T.unroll(row.c.size("reg")):
-                    acc[partition.element(T.get_thread_binding(), partition.register(i, j) + r)] += short[r]
+                    held = partition.register(i, j) + r
+                    acc[partition.element(T.get_thread_binding(), held) if len(acc.shape) == 2 else held] += short[r]
             else:
                 for p in T.unroll(emitter._pack):
                     _mma(emitter, a, b, i, j, p, (acc, partition.register(i, j)))

@@ -27,7 +27,7 @@ class Target:
     chiplets: int = 1
     """Each has an L2 of its own, and they take a grid's blocks in turn."""
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.name
 
     @property
@@ -47,7 +47,7 @@ class Target:
 
 _AMPERE = frozenset({"mma", "ldmatrix", "cp_async"})
 _ADA = _AMPERE | {"fp8"}
-_TMA = _ADA | {"stmatrix", "tma"}
+_TMA = _ADA | {"stmatrix", "tma", "pdl"}
 
 # A 16-byte read serves lanes 0-3 with 20-23 (AMD's Composable Kernel manual). gfx950 adds 12-15 and 24-27, and
 # has 64 banks for reads alone (measured in the HipKittens paper).

@@ -23,6 +23,10 @@ def power_of_two_in(number: int) -> int:
     return number & -number
 
 
+def ceil_div(number: Index, by: Index) -> Index:
+    return (number + by - 1) // by
+
+
 def rank(vectors: Sequence[int]) -> int:
     """The dimension of the space that these bit vectors span."""
     basis: list[int] = []

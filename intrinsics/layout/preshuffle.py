@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .banks import VECTOR_BYTES, Access, Banks
-from .bits import BitLayout, Index, cols, lane_map, rows
+from .bits import BitLayout, Index, ceil_div, cols, lane_map, rows
 from .swizzle import solve
 
 
@@ -29,9 +29,9 @@ class Preshuffle:
     def k_major(self) -> bool:
         return self.is_transpose or self.swizzle is not None
 
-    def shape(self, n: int, k: int) -> tuple[int, ...]:
+    def shape(self, n: Index, k: Index) -> tuple[Index, ...]:
         block = (*self._marker(1), self.rows * self.cols) if self.swizzle else self._ordered(self.rows, self.cols)
-        return *self._ordered(-(-n // self.rows), -(-k // self.cols)), *block
+        return *self._ordered(ceil_div(n, self.rows), ceil_div(k, self.cols)), *block
 
     def index(self, n: Index, k: Index) -> tuple[Index, ...]:
         grid = self._ordered(n // self.rows, k // self.cols)

@@ -104,15 +104,35 @@ class Lowered:
 
 def lower(program: PrimFunc, target: Target) -> Lowered:
     """Needs no GPU and no compiler."""
-    _, configs, flags = _merge_func_compile_args(program, None, None, None)
-    configs, tvm_target = normalize_pass_configs(configs), _target(target)
-    with tvm.transform.PassContext(opt_level=3, config=configs), tvm_target:
-        artifact = tilelang.lower(program, target=tvm_target)
+    artifact, configs, flags = _artifact(program, target)
     more = configs.get("tl.device_compile_flags") or ()
     flags = [*(flags or ()), *([more] if isinstance(more, str) else more)]
     (host,) = artifact.host_mod.functions.values()
     kernels = {name.name_hint: kernel for name, kernel in artifact.device_mod.functions.items()}
     return Lowered(artifact.kernel_source, host, kernels, dict(configs), list(map(str, flags)))
+
+
+def export(program: PrimFunc, target: Target, path: Path) -> None:
+    """Builds the program, with the host code that launches it, into a shared library. It needs no GPU."""
+    artifact, _, _ = _artifact(program, target, enable_host_codegen=True, enable_device_compile=True)
+    artifact.rt_mod.export_library(str(path))
+
+
+def load(path: Path, name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = tvm.runtime.load_module(str(path))[name]
+    return function
+
+
+def default_configs() -> list[tuple[str, Any]]:
+    """Those that the environment sets."""
+    return sorted(normalize_pass_configs(None).items())
+
+
+def _artifact(program: PrimFunc, target: Target, **options: bool) -> tuple[Any, dict[str, Any], list[str] | None]:
+    _, configs, flags = _merge_func_compile_args(program, None, None, None)
+    configs, tvm_target = normalize_pass_configs(configs), _target(target)
+    with tvm.transform.PassContext(opt_level=3, config=configs), tvm_target:
+        return tilelang.lower(program, target=tvm_target, **options), configs, flags
 
 
 def nvcc_options(lowered: Lowered) -> list[str]:

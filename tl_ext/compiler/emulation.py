@@ -1,7 +1,6 @@
 """Joins a lowered program to the emulator."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -20,19 +19,22 @@ class Emulation:
     def __init__(self, lowered: Lowered, target: Target) -> None:
         self._lowered, self._target = lowered, target
         self._translation = translate(lowered.source, shared_parts(lowered))
+        self._program: Path | None = None
 
-    def run(self, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> None:
+    def run(self, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any], least_work: int = 0) -> None:
         """`values` are those of the scalar parameters and of the shapes' symbols."""
         target = self._target
         host = HostProgram(self._lowered, values, target.warp_size)
-        job.require_within_limit(sum(launch.work for launch in host.launches))
+        work = max(least_work, sum(launch.work for launch in host.launches))
+        job.require_within_limit(work)
         workspaces = {name: poisoned((count,), dtype) for name, (count, dtype) in host.workspaces.items()}
-        limits = {"warp_size": target.warp_size, "shared_limit": target.shared_bytes}
-        job.run(self._program, self._translation, host.launches, {**tensors, **workspaces}, **limits)
+        limits = {"work": work, "warp_size": target.warp_size, "shared_limit": target.shared_bytes}
+        job.run(self.build(), self._translation, host.launches, {**tensors, **workspaces}, **limits)
 
-    @cached_property
-    def _program(self) -> Path:
-        return build.executable(self._translation.text, self._target.name, host_compiler())
+    def build(self) -> Path:
+        if self._program is None or not self._program.exists():
+            self._program = build.executable(self._translation.text, self._target.name, host_compiler())
+        return self._program
 
 
 def poisoned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

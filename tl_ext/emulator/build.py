@@ -4,12 +4,12 @@ import hashlib
 import os
 import re
 import subprocess
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from ..files import cached
 from ..portable import HEADERS
 
 _RUNTIME = Path(__file__).with_name("runtime")
@@ -39,42 +39,26 @@ def executable(text: str, target: str, compiler: str) -> Path:
     else:
         flags = "-include", "nvidia.h", f"-D__CUDA_ARCH__={target[3:].removesuffix('a')}0"
 
-    def make(folder: Path) -> None:
+    def make(out: Path) -> None:
+        folder = out.parent
         (folder / "kernel.cpp").write_text(text)
         _run(compiler, [*_KERNEL_FLAGS, *flags, "-c", "kernel.cpp"], folder, target)
-        _run(compiler, ["kernel.o", str(runtime(compiler)), "-lstdc++", "-lm", "-o", "out"], folder, target)
+        _run(compiler, ["kernel.o", str(runtime(compiler)), "-lstdc++", "-lm", "-o", out.name], folder, target)
 
-    return _cached(compiler, [text, *flags], make)
+    return cached("emulator", (_toolchain(compiler), text, flags), make)
 
 
 def runtime(compiler: str) -> Path:
     """One object file, for every kernel and target."""
 
-    def make(folder: Path) -> None:
+    def make(out: Path) -> None:
+        folder = out.parent
         sources = sorted(_RUNTIME.glob("*.cpp"))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda source: _run(compiler, ["-O3", "-c", str(source)], folder), sources))
-        _run(compiler, ["-r", "-nostdlib", *(f"{source.stem}.o" for source in sources), "-o", "out"], folder)
+        _run(compiler, ["-r", "-nostdlib", *(f"{source.stem}.o" for source in sources), "-o", out.name], folder)
 
-    return _cached(compiler, [], make)
-
-
-def _cached(compiler: str, key: Sequence[str], make: Callable[[Path], None]) -> Path:
-    """`make` leaves a file named `out` in the folder that it gets."""
-    home = os.environ.get("TL_EXT_CACHE_DIR") or Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tl-ext"
-    )
-    path = Path(home, "emulator", hashlib.sha256(repr((_toolchain(compiler), key)).encode()).hexdigest()).absolute()
-    if not path.is_file():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(dir=path.parent)
-        except OSError as error:
-            raise RuntimeError(f"cannot write to the cache ({error}); set TL_EXT_CACHE_DIR to another folder") from None
-        with scratch as folder:
-            make(Path(folder))
-            Path(folder, "out").replace(path)
-    return path
+    return cached("emulator", _toolchain(compiler), make)
 
 
 @cache

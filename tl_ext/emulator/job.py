@@ -61,13 +61,14 @@ def run(
     launches: Sequence[Launch],
     tensors: Mapping[str, torch.Tensor],
     *,
+    work: int,
     warp_size: int,
     shared_limit: int,
 ) -> None:
     """The tensors change only if every launch ends well."""
-    spans = {name: _span(tensor) for name, tensor in tensors.items()}
+    spans = {name: span(tensor) for name, tensor in tensors.items()}
     files = _files(spans)
-    patience = _SECONDS + sum(launch.work for launch in launches) * _SECONDS_FOR_THE_DEFAULT_LIMIT // _DEFAULT_LIMIT
+    patience = _SECONDS + work * _SECONDS_FOR_THE_DEFAULT_LIMIT // _DEFAULT_LIMIT
     job: list[object] = [warp_size, patience, shared_limit, translation.sites, len(tensors)]
     for name, tensor in tensors.items():
         job += re.sub(r"\W", "_", name), files[name], len(spans[name]), tensor.itemsize
@@ -77,9 +78,9 @@ def run(
         job += launch.shared_bytes, len(launch.arguments)
         job += (word for argument in launch.arguments for word in _words(argument, list(tensors)))
     with tempfile.TemporaryDirectory(prefix="tl-ext-") as folder:
-        copies = {Path(folder, str(files[name])): span for name, span in spans.items()}
-        for path, span in copies.items():
-            path.write_bytes(span.numpy().data)
+        copies = {Path(folder, str(files[name])): part for name, part in spans.items()}
+        for path, part in copies.items():
+            path.write_bytes(part.numpy().data)
         text = " ".join(map(str, job))
         try:
             done = subprocess.run([program], input=text, cwd=folder, stderr=subprocess.PIPE, text=True, check=False)
@@ -89,11 +90,11 @@ def run(
             ) from None
         if done.returncode:
             raise RuntimeError(done.stderr.strip() or f"the emulation was ended by signal {-done.returncode}")
-        for path, span in copies.items():
-            if len(span) and not torch.equal(
-                result := torch.from_file(str(path), size=len(span), dtype=torch.uint8), span
+        for path, part in copies.items():
+            if len(part) and not torch.equal(
+                result := torch.from_file(str(path), size=len(part), dtype=torch.uint8), part
             ):
-                span.copy_(result)
+                part.copy_(result)
 
 
 def _words(argument: Argument, tensors: list[str]) -> Sequence[object]:
@@ -104,7 +105,7 @@ def _words(argument: Argument, tensors: list[str]) -> Sequence[object]:
     return "map", tensors.index(argument.tensor), len(argument.axes), argument.span, *chain(*argument.axes)
 
 
-def _span(tensor: torch.Tensor) -> torch.Tensor:
+def span(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes from a tensor's first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)).view(torch.uint8)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
 from .plan import Plan
+from .problem import Shape
 
 _WGMMA_BYTES = 4096
 """Multiply-adds, times the bytes of an element. Warp-level instructions reach half of it, and tcgen05 twice."""
@@ -23,18 +24,18 @@ _SPARE_REGISTERS = 56
 """What a warp-level kernel needs for addresses and loads in flight."""
 
 
-def cycles(plan: Plan[Any]) -> float:
+def cycles(plan: Plan[Any], shape: Shape, splits: int = 1) -> float:
     """The busiest SM's clocks. Each step along K waits for the slowest of its parts, and a little for the rest."""
     problem, emitter = plan.problem, plan.emitter
-    m, n, k = emitter.tile
+    (m, n, k), (rows, cols, k_tiles) = emitter.tile, plan.tiles(shape)
     depth = k * problem.dtype.itemsize
     multiplying, reading = _STEPS[emitter._unit](plan)
     loading = (m + n) * depth / _L2_BYTES
     parts = multiplying, reading / problem.target.banks.line, loading, _LATENCY / (plan.stages - 1)
     step = max(parts) + sum(parts) / 8
-    share = max(1, plan.raster.count / plan.blocks)
+    share = max(1, rows * cols * shape.batches * splits / plan.blocks)
     waves = ceil(share) - min(ceil(share) - share, _POWER_SAVING * share)
-    summing: float = plan.k_tiles * step
+    summing: float = ceil(k_tiles / splits) * step + 3000 * plan.recipe.is_split
     storing: float = m * n * problem.out.itemsize / _STORE_BYTES + _LATENCY / 2
     hidden = min(summing, storing) * (waves - 1) if isinstance(emitter, TmemEmitter) else 0
     return waves * (summing + storing) - hidden

@@ -1,4 +1,4 @@
-"""The ways in which the tiled schedule brings an operand to a warp's registers."""
+"""The ways in which an operand comes to a warp's registers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,20 +8,18 @@ import tilelang.language as T
 from ..intrinsics import WarpEmitter
 from ..intrinsics.emit._tilelang import Buffer, Expr, named
 from ..intrinsics.emit.copies import MOST_UNROLLED, TileCopy
-from ..intrinsics.emit.operand import Operand
 from .plan import Plan
-from .staging import Tiles, alloc_ring
+from .staging import Strip, alloc_ring
 
 _WORD = 4
 """Neither cp.async nor a register takes less."""
 
 
 class Feed(ABC):
-    """One row of an operand's tiles, numbered along K."""
+    """Of one strip."""
 
-    def __init__(self, plan: Plan[WarpEmitter], operand: Operand, tensor: Buffer, position: Expr) -> None:
-        self.plan, self.operand, self.position, self.tiles = plan, operand, position, Tiles(operand, tensor)
-        self.name = operand.name.lower()
+    def __init__(self, plan: Plan[WarpEmitter], strip: Strip) -> None:
+        self.plan, self.strip, self.operand, self.name = plan, strip, strip.operand, strip.operand.name.lower()
 
     def fetch(self, k: Expr) -> None:  # noqa: B027
         """Asks for a tile, before the multiplying of an earlier one."""
@@ -40,8 +38,9 @@ class Feed(ABC):
 class Streamed(Feed):
     """Through a ring in shared memory: by cp.async or, on AMD, by way of registers. Very ragged rows go at once."""
 
-    def __init__(self, plan: Plan[WarpEmitter], operand: Operand, tensor: Buffer, position: Expr) -> None:
-        super().__init__(plan, operand, tensor, position)
+    def __init__(self, plan: Plan[WarpEmitter], strip: Strip, depth: Expr) -> None:
+        super().__init__(plan, strip)
+        operand, self.depth = strip.operand, depth
         self.ring = alloc_ring(plan.emitter, operand, plan.stages)
         self.registers = named(self.name, plan.emitter._alloc(operand))
         copy = self._copy(0, 0)
@@ -54,9 +53,9 @@ class Streamed(Feed):
     def fetch(self, k: Expr) -> None:
         if self.relay is None:
             copy = self._copy(k, k)
-            _when(k < self.plan.k_tiles, copy.start if self.is_asynchronous else copy.run)
+            _when(k < self.depth, copy.start if self.is_asynchronous else copy.run)
         else:  # Past the end it loads the last tile again. Under a condition, clang would move the loads to their use.
-            self._copy(T.min(k, self.plan.k_tiles - 1), k).load(self.relay)
+            self._copy(T.min(k, self.depth - 1), k).load(self.relay)
 
     def land(self, k: Expr) -> None:
         if self.relay is not None:
@@ -67,7 +66,7 @@ class Streamed(Feed):
         return self.registers
 
     def _copy(self, tile: Expr, k: Expr) -> TileCopy:
-        return TileCopy(self.tiles[self.position, tile], self.ring[k % self.plan.stages], self.plan.emitter.threads)
+        return TileCopy(self.strip[tile], self.ring[k % self.plan.stages], self.plan.emitter.threads)
 
 
 @T.macro
@@ -77,17 +76,14 @@ def _when(condition: Expr, action: Callable[[], None]) -> None:
 
 
 class Direct(Feed):
-    """Straight from global memory. Each step has its own registers, refilled a whole tile before their use."""
+    """Straight from global memory. Each step has its own registers, so that a whole tile can be in flight."""
 
-    def __init__(self, plan: Plan[WarpEmitter], operand: Operand, tensor: Buffer, position: Expr) -> None:
-        super().__init__(plan, operand, tensor, position)
-        steps = range(plan.emitter.k_steps)
-        self.registers = [named(self.name, plan.emitter._alloc(operand)) for _ in steps]
-        for step in steps:
-            self.refill(0, step)
+    def __init__(self, plan: Plan[WarpEmitter], strip: Strip) -> None:
+        super().__init__(plan, strip)
+        self.registers = [named(self.name, plan.emitter._alloc(self.operand)) for _ in range(plan.emitter.k_steps)]
 
     def load(self, k: Expr, step: int) -> Buffer:
         return self.registers[step]
 
     def refill(self, k: Expr, step: int) -> None:
-        self.plan.emitter._load(self.operand, self.registers[step], self.tiles[self.position, k], step)
+        self.plan.emitter._load(self.operand, self.registers[step], self.strip[k], step)

@@ -7,14 +7,14 @@ from typing import Any
 import tilelang.language as T
 
 from ..compiler.program import stamp
-from ..intrinsics import WarpEmitter
 from ..intrinsics.device import as_installed, resolve_target
 from ..intrinsics.isa.dtypes import as_dtype
+from ..intrinsics.layout.banks import VECTOR_BYTES
+from .choose import fastest
 from .config import Config
-from .persistent import persistent
-from .problem import Problem
-from .select import select
-from .tiled import tiled
+from .problem import Problem, Shape
+from .programs import fixed
+from .select import plans
 
 
 def tl_matmul(
@@ -43,10 +43,9 @@ def tl_matmul(
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a tl_ext.Config, not {config!r}")
     config, chosen = config or Config(), as_installed(resolve_target(target))
+    shape = Shape(_integer("M", M), _integer("N", N), _integer("K", K))
+    shape.require_within_limits()
     problem = Problem(
-        m=_integer("M", M),
-        n=_integer("N", N),
-        k=_integer("K", K),
         dtype=as_dtype(in_dtype),
         out=as_dtype(out_dtype),
         accum=as_dtype(accum_dtype),
@@ -57,8 +56,9 @@ def tl_matmul(
         b_g2l_load=_flag("b_g2l_load", b_g2l_load),
         target=chosen if config.tma else replace(chosen, features=chosen.features - {"tma"}),
     )
-    plan = select(problem, config)
-    program = tiled(plan) if isinstance(plan.emitter, WarpEmitter) else persistent(plan)
+    if any(each[-1] * problem.dtype.itemsize % VECTOR_BYTES for each in problem.operand_shapes(shape)):
+        problem = replace(problem, rows_are_aligned=False)
+    program = fixed(fastest(plans(problem, config), shape).plan, shape)
     shuffle = f"shuffle_weight(B, k_pack={k_pack}, is_transpose={problem.b_transposed})"
     return stamp(program, output="C", hints={"B": f"pass {shuffle}"} if b_preshuffle else {})
 

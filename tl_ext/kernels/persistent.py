@@ -3,13 +3,13 @@
 import tilelang.language as T
 
 from ..intrinsics import TmemEmitter, WarpgroupEmitter
-from ..intrinsics.emit._tilelang import Buffer, Expr, named
+from ..intrinsics.emit._tilelang import Expr, named
 from ..intrinsics.emit.descriptors import DescriptorEmitter
 from ..intrinsics.emit.tmem import commit
+from .launch import follow_predecessor, prefetch
 from .pipeline import WARP, WARPGROUP, Pipeline
-from .plan import Plan
 from .producer import Operands, produce
-from .staging import output_tile
+from .work import Work
 
 MOST_CONSUMERS = 2
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
@@ -18,43 +18,36 @@ ACCUMULATORS = 2
 """In TMEM."""
 
 
-def persistent(plan: Plan[DescriptorEmitter]) -> T.PrimFunc:
-    problem, in_tmem = plan.problem, isinstance(plan.emitter, TmemEmitter)
-    roles = _blackwell if in_tmem else _hopper
-
-    @T.prim_func
-    def tl_matmul(
-        A: T.Tensor(problem.a_shape, problem.dtype.storage),
-        B: T.Tensor(problem.b_shape, problem.dtype.storage),
-        C: T.Tensor(problem.c_shape, problem.out.storage),
-    ) -> None:
-        T.annotate_pass_configs(plan.pass_configs)
-        with T.Kernel(plan.grid, threads=plan.emitter.threads + WARPGROUP + WARP * in_tmem) as block:
-            T.pdl_trigger()  # The next kernel may start to set up, and this one waits here for the one before it.
-            T.pdl_sync()
-            roles(plan, A, B, C, block)
-
-    return tl_matmul
+@T.macro
+def persistent(work: Work[DescriptorEmitter]) -> None:
+    plan, in_tmem = work.plan, isinstance(work.plan.emitter, TmemEmitter)
+    with T.Kernel(work.grid, threads=plan.emitter.threads + WARPGROUP + WARP * in_tmem) as block:
+        if plan.problem.b_preshuffle and plan.problem.b_transposed:
+            first = work.task(block)
+            prefetch(first.b, T.min(first.depth, plan.stages))
+        follow_predecessor(plan.problem.target)
+        (_blackwell if in_tmem else _hopper)(work, block)
 
 
 @T.macro
-def _hopper(plan: Plan[WarpgroupEmitter], A: Buffer, B: Buffer, C: Buffer, block: Expr) -> None:
+def _hopper(work: Work[WarpgroupEmitter], block: Expr) -> None:
     """Warpgroups multiply into their registers, and store them."""
-    emitter, shares_registers = plan.emitter, plan.emitter.threads > WARPGROUP
-    operands = Operands(plan, A, B, emptiers=emitter.threads // WARP)
+    plan, emitter, shares_registers = work.plan, work.plan.emitter, work.plan.emitter.threads > WARPGROUP
+    operands = Operands(plan, emptiers=emitter.threads // WARP)
     tiles = operands.pipeline
     if T.get_thread_binding() >= emitter.threads:
         if shares_registers:
             T.dec_max_nreg(PRODUCER_REGISTERS)
-        produce(operands, block)
+        produce(work, operands, block)
     else:
         if shares_registers:
             T.inc_max_nreg(CONSUMER_REGISTERS)
         acc, epilogue = emitter.alloc_acc(), plan.epilogue()
-        for turn in T.serial(plan.turns(block)):
+        for turn in T.serial(work.turns(block)):
+            task = work.task(block, turn)
             if emitter._promotes:  # Its sums are in software, where clearing on the way would cost a select each.
                 T.clear(acc)
-            for k in T.serial(plan.k_tiles):
+            for k in T.serial(task.depth):
                 tiles.wait()
                 emitter.mma(*operands.tiles, acc, clear=not emitter._promotes and k == 0)
                 emitter.wait(acc, pending=1)
@@ -63,21 +56,21 @@ def _hopper(plan: Plan[WarpgroupEmitter], A: Buffer, B: Buffer, C: Buffer, block
                 tiles.advance()
             emitter.wait(acc)
             tiles.release_previous()
-            epilogue.store(acc, output_tile(emitter, C, *plan.position(block, turn)))
+            epilogue.store(acc, task.c, finish=work.finish)
         epilogue.drain()
 
 
 @T.macro
-def _blackwell(plan: Plan[TmemEmitter], A: Buffer, B: Buffer, C: Buffer, block: Expr) -> None:
+def _blackwell(work: Work[TmemEmitter], block: Expr) -> None:
     """One warp multiplies into an accumulator in TMEM, while the first warps store the other."""
-    emitter, thread = plan.emitter, T.get_thread_binding()
-    operands = Operands(plan, A, B, emptiers=1)
+    plan, emitter, thread = work.plan, work.plan.emitter, T.get_thread_binding()
+    operands = Operands(plan, emptiers=1)
     tiles, sums = operands.pipeline, Pipeline("sums", ACCUMULATORS, fillers=1, emptiers=emitter.threads // WARP)
     acc = named("acc", emitter._alloc_tmem(ACCUMULATORS))
     if thread >= emitter.threads + WARPGROUP:
-        for _ in T.serial(plan.turns(block)):
+        for turn in T.serial(work.turns(block)):
             sums.acquire()
-            for k in T.serial(plan.k_tiles):
+            for k in T.serial(work.task(block, turn).depth):
                 tiles.wait()
                 T.tcgen05_after_thread_sync()
                 emitter._issue(*operands.tiles, acc, sums.stage, clear=k == 0)
@@ -86,13 +79,13 @@ def _blackwell(plan: Plan[TmemEmitter], A: Buffer, B: Buffer, C: Buffer, block: 
             commit(sums.full)
             sums.advance()
     elif thread >= emitter.threads:
-        produce(operands, block)
+        produce(work, operands, block)
     else:
         epilogue = plan.epilogue()
-        for turn in T.serial(plan.turns(block)):
+        for turn in T.serial(work.turns(block)):
             sums.wait()
             T.tcgen05_after_thread_sync()
-            emitter._store(epilogue, acc, sums.stage, output_tile(emitter, C, *plan.position(block, turn)))
+            emitter._store(epilogue, acc, sums.stage, work.task(block, turn).c, finish=work.finish)
             T.tcgen05_before_thread_sync()
             sums.advance()
             sums.release_previous()

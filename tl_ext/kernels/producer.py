@@ -5,21 +5,21 @@ from math import prod
 import tilelang.language as T
 
 from ..intrinsics.emit import tma
-from ..intrinsics.emit._tilelang import Buffer, Expr
+from ..intrinsics.emit._tilelang import Expr
 from ..intrinsics.emit.copies import TileCopy
 from ..intrinsics.emit.descriptors import CORE_ROWS, DescriptorEmitter
 from ..intrinsics.emit.view import View
 from .pipeline import WARPGROUP, Pipeline
 from .plan import Plan
-from .staging import Ring, Tiles, alloc_ring
+from .staging import Ring, alloc_ring
+from .work import Work
 
 
 class Operands:
     """The rings of A and B and their pipeline, whose consumers free a stage with `emptiers` arrivals."""
 
-    def __init__(self, plan: Plan[DescriptorEmitter], a: Buffer, b: Buffer, emptiers: int) -> None:
-        self.plan, emitter = plan, plan.emitter
-        self.a, self.b = Tiles(emitter._a, a), Tiles(emitter._b, b)
+    def __init__(self, plan: Plan[DescriptorEmitter], emptiers: int) -> None:
+        emitter = plan.emitter
         self.a_ring, self.b_ring = (alloc_ring(emitter, operand, plan.stages) for operand in (emitter._a, emitter._b))
         self.pipeline = Pipeline("tiles", plan.stages, fillers=1 if plan.has_tma else WARPGROUP, emptiers=emptiers)
 
@@ -30,20 +30,20 @@ class Operands:
 
 
 @T.macro
-def produce(operands: Operands, block: Expr) -> None:
-    plan, pipeline = operands.plan, operands.pipeline
+def produce(work: Work[DescriptorEmitter], operands: Operands, block: Expr) -> None:
+    plan, pipeline = work.plan, operands.pipeline
     if T.shuffle_elect(WARPGROUP) if plan.has_tma else True:
-        for turn in T.serial(plan.turns(block)):
-            row, col = plan.position(block, turn)
-            for k in T.serial(plan.k_tiles):
+        for turn in T.serial(work.turns(block)):
+            task = work.task(block, turn)
+            for k in T.serial(task.depth):
                 pipeline.acquire()
                 if plan.has_tma:
                     T.mbarrier_arrive_expect_tx(pipeline.full, plan.stage_bytes)
-                    _load_tile(plan.emitter, operands.a[row, k], operands.a_ring, pipeline)
-                    _load_tile(plan.emitter, operands.b[col, k], operands.b_ring, pipeline)
+                    _load_tile(plan.emitter, task.a[k], operands.a_ring, pipeline)
+                    _load_tile(plan.emitter, task.b[k], operands.b_ring, pipeline)
                 else:
-                    TileCopy(operands.a[row, k], operands.tiles[0], WARPGROUP).run(unrolled=False)
-                    TileCopy(operands.b[col, k], operands.tiles[1], WARPGROUP).run(unrolled=False)
+                    TileCopy(task.a[k], operands.tiles[0], WARPGROUP).run(unrolled=False)
+                    TileCopy(task.b[k], operands.tiles[1], WARPGROUP).run(unrolled=False)
                     T.fence_proxy_async()
                     T.mbarrier_arrive(pipeline.full)
                 pipeline.advance()

@@ -1,5 +1,6 @@
-"""Completes a configuration: of the plans that agree with it, takes the one that the cost model finds fastest."""
+"""The plans that could serve a problem."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
@@ -7,23 +8,21 @@ from typing import Any
 
 from ..intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
 from ..intrinsics.emit.descriptors import DescriptorEmitter
-from ..intrinsics.emit.emitter import Emitter
 from ..intrinsics.emit.tma import MAX_BOX
 from ..intrinsics.emit.tmem import COLUMNS
 from ..intrinsics.isa import mmas_on
 from .config import Config
-from .cost import cycles
 from .persistent import ACCUMULATORS, CONSUMER_REGISTERS, MOST_CONSUMERS
 from .pipeline import WARPGROUP
-from .plan import Plan
+from .plan import Plan, Recipe, Schedule
 from .problem import Problem
 
 
 @dataclass(frozen=True)
 class _Space:
-    """What is tried with an emitter where the configuration is silent."""
+    """What is tried with a schedule where the configuration is silent."""
 
-    emitter: type[Emitter]
+    schedule: Schedule
     tiles: list[tuple[int, int]]
     depth_bytes: list[int]
     warps: list[tuple[int, int]]
@@ -31,15 +30,15 @@ class _Space:
 
 
 _HOPPER = _Space(
-    WarpgroupEmitter,
+    "persistent",
     tiles=[*product((128, 64), (256, 192, 128, 96, 64, 32, 16)), (256, 128), (256, 64)],
     depth_bytes=[128],
     warps=[(8, 1), (4, 1), (4, 2)],
     most_stages=8,
 )
-_BLACKWELL = replace(_HOPPER, emitter=TmemEmitter, warps=[(4, 1)])
+_BLACKWELL = replace(_HOPPER, warps=[(4, 1)])
 _TILED = _Space(
-    WarpEmitter,
+    "tiled",
     tiles=[(128, 256), *product((128, 64, 32, 16), (128, 64, 32))],
     depth_bytes=[128, 64],
     warps=[(2, 2), (2, 4), (1, 4), (4, 1), (4, 2), (1, 2), (2, 1), (1, 1), (4, 4)],
@@ -47,27 +46,50 @@ _TILED = _Space(
 )
 # Loads wait in registers there, so a third stage would hide nothing more.
 _AMD = replace(_TILED, tiles=[(256, 256), (256, 128), *_TILED.tiles], most_stages=2)
+_DECODE = _Space("decode", tiles=[(16, 16), (16, 32)], depth_bytes=[256], warps=[(1, 1)], most_stages=8)
 
 _PANEL = 8
 _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
-_MOST_BLOCKS = 2**31 - 1
+_ANY = Config()
 
 
 @lru_cache(maxsize=256)
-def select(problem: Problem, config: Config) -> Plan[Any]:
+def plans(problem: Problem, config: Config = _ANY) -> list[Plan[Any]]:
+    """Those of the best schedule that has any which agree with the configuration."""
     errors: list[ValueError] = []
     for space in _spaces(problem, config):
-        tiles = [(*tile, size // problem.dtype.itemsize) for tile, size in product(space.tiles, space.depth_bytes)]
-        grids, plans = [config.warps] if config.warps else space.warps, []
-        for tile, warps in product([config.tile] if config.tile else tiles, grids):
-            try:
-                plans.append(_plan(problem, space, replace(config, tile=tile, warps=warps)))
-            except ValueError as error:
-                errors.append(error)
-        if plans:
-            return min(plans, key=cycles)
+        if found := _plans_in(space, problem, config, errors):
+            return found
     raise next((error for error in errors if "shared memory" in str(error)), errors[0])
+
+
+@lru_cache(maxsize=256)
+def general_plans(problem: Problem) -> list[Plan[Any]]:
+    """With those that only a general program can follow: the decode schedule, and splits of K."""
+    whole = plans(problem) + (_plans_in(_DECODE, problem, _ANY, []) if problem.b_preshuffle else [])
+    found = list(whole)
+    for plan in whole:
+        with suppress(ValueError):
+            found.append(make_plan(problem, replace(plan.recipe, is_split=True)))
+    return found
+
+
+def _plans_in(space: _Space, problem: Problem, config: Config, errors: list[ValueError]) -> list[Plan[Any]]:
+    tiles = [(*tile, size // problem.dtype.itemsize) for tile, size in product(space.tiles, space.depth_bytes)]
+    found = []
+    for tile, warps in product(
+        [config.tile] if config.tile else tiles, [config.warps] if config.warps else space.warps
+    ):
+        try:
+            plan = make_plan(problem, Recipe(space.schedule, tile, warps, config.stages or 2), config)
+        except ValueError as error:
+            errors.append(error)
+            continue
+        depths = [config.stages] if config.stages else range(space.most_stages, 1, -1)
+        deeper = (replace(plan, recipe=replace(plan.recipe, stages=stages)) for stages in depths)
+        found.append(next(plan for plan in deeper if plan.shared_bytes <= problem.target.shared_bytes))
+    return found
 
 
 def _spaces(problem: Problem, config: Config) -> list[_Space]:
@@ -78,16 +100,20 @@ def _spaces(problem: Problem, config: Config) -> list[_Space]:
             raise ValueError("blocks is for the persistent schedule, not the tiled one")
         return [tiled]
     persistent = _BLACKWELL if "tcgen05" in problem.target.features else _HOPPER
-    obstacle = _obstacle(problem, persistent)
     if config.schedule == "persistent" or config.blocks:
-        if obstacle:
+        if obstacle := _obstacle(problem):
             raise ValueError(f"the persistent schedule cannot serve this problem: {obstacle}")
         return [persistent]
-    return [tiled] if obstacle else [persistent, tiled]
+    return [tiled] if _obstacle(problem) else [persistent, tiled]
 
 
-def _obstacle(problem: Problem, persistent: _Space) -> str | None:
-    rows = mmas_on(problem.target, persistent.emitter._unit)
+def _persistent_emitter(problem: Problem) -> type[DescriptorEmitter]:
+    return TmemEmitter if "tcgen05" in problem.target.features else WarpgroupEmitter
+
+
+def _obstacle(problem: Problem) -> str | None:
+    """To the persistent schedule."""
+    rows = mmas_on(problem.target, _persistent_emitter(problem)._unit)
     if not rows:
         return f"{problem.target} has no wgmma or tcgen05"
     row = next((row for row in rows if (row.dtype, row.accum) == (problem.dtype, problem.accum)), None)
@@ -103,28 +129,28 @@ def _obstacle(problem: Problem, persistent: _Space) -> str | None:
     return None
 
 
-def _plan(problem: Problem, space: _Space, config: Config) -> Plan[Any]:
-    """For a configuration whose tile and warps are given."""
-    options: dict[str, Any] = {name: getattr(config, name) for name in ("tile", "warps", "fast_accum")}
+def make_plan(problem: Problem, recipe: Recipe, config: Config = _ANY) -> Plan[Any]:
+    """`config` gives what a recipe does not. Raises ValueError for one that cannot be built."""
+    target = problem.target
+    options: dict[str, Any] = {"tile": recipe.tile, "warps": recipe.warps, "fast_accum": config.fast_accum}
     options |= {n: getattr(problem, n) for n in ("target", "a_transposed", "b_transposed", "k_pack", "b_preshuffle")}
-    if problem.b_g2l_load:
+    if problem.b_g2l_load or recipe.schedule == "decode":
         options["b_g2l_load"] = True
-    emitter, blocks = space.emitter(problem.dtype, problem.accum, **options), config.blocks or problem.target.processors
-    plan = Plan(problem, emitter, config.stages or 2, config.panel or _PANEL, blocks)
+    kind = _persistent_emitter(problem) if recipe.schedule == "persistent" else WarpEmitter
+    emitter = kind(problem.dtype, problem.accum, **options)
+    plan = Plan(problem, recipe, emitter, config.panel or _PANEL, config.blocks or target.processors)
+    emitter._require(recipe.stages >= 2, "it takes at least 2 stages")
     if isinstance(emitter, DescriptorEmitter):
         _check_persistent(emitter)
-    if plan.shared_bytes > problem.target.shared_bytes:
+    elif recipe.schedule == "decode":
+        fits = recipe.warps == (1, 1) and recipe.stages * target.warp_size <= target.max_threads
+        emitter._require(fits, "decode takes one warp for each stage, in one block")
+    if plan.shared_bytes > target.shared_bytes:
         raise ValueError(
-            f"{plan.stages} stages of the tile {config.tile} need {plan.shared_bytes} bytes of shared memory, "
-            f"and {problem.target} has {problem.target.shared_bytes}; take fewer stages or a smaller tile"
+            f"{plan.stages} stages of the tile {recipe.tile} need {plan.shared_bytes} bytes of shared memory, "
+            f"and {target} has {target.shared_bytes}; take fewer stages or a smaller tile"
         )
-    most = _MOST_BLOCKS // (emitter.threads if problem.target.is_amd else 1)  # AMD counts a grid in threads.
-    if plan.raster.count > most:
-        raise ValueError(f"the output has more than {most} tiles of {config.tile}; take a larger tile")
-    if config.stages:
-        return plan
-    deeper = (replace(plan, stages=stages) for stages in range(space.most_stages, 1, -1))
-    return next(plan for plan in deeper if plan.shared_bytes <= problem.target.shared_bytes)
+    return plan
 
 
 def _check_persistent(emitter: DescriptorEmitter) -> None:

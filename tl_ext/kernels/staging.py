@@ -11,14 +11,18 @@ from ..intrinsics.emit.view import View
 
 
 @dataclass(frozen=True, eq=False)
-class Tiles:
-    """A global tensor, cut into an operand's tiles: `tiles[mn, k]`."""
+class Strip:
+    """One row of an operand's tiles in a global tensor, from tile number `first` on: `strip[k]`."""
 
     operand: Operand
     tensor: Buffer
+    batch: tuple[Expr, ...]
+    position: Expr
+    first: Expr
 
-    def __getitem__(self, position: tuple[Expr, Expr]) -> View:
-        return View(self.tensor, self.operand.corner(*position), self.operand.shape)
+    def __getitem__(self, k: Expr) -> View:
+        corner = self.operand.corner(self.position, self.first + k)
+        return View(self.tensor, (*self.batch, *corner), self.operand.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +40,3 @@ def alloc_ring(emitter: Emitter, operand: Operand, stages: int) -> Ring:
     buffer = named(f"{operand.name.lower()}_tiles", T.alloc_shared((stages, *operand.shape), operand.dtype.storage))
     T.annotate_layout({buffer: emitter._layout(operand, buffer)})
     return Ring(operand, buffer)
-
-
-def output_tile(emitter: Emitter, tensor: Buffer, row: Expr, col: Expr) -> View:
-    m, n, _ = emitter.tile
-    return View(tensor, (row * m, col * n), (m, n))

@@ -6,55 +6,49 @@ from ..intrinsics import WarpEmitter
 from ..intrinsics.emit._tilelang import Expr
 from ..intrinsics.emit.instruction import keep_order
 from .feeds import Direct, Feed, Streamed
-from .plan import Plan
-from .staging import output_tile
+from .work import Work
 
 
-def tiled(plan: Plan[WarpEmitter]) -> T.PrimFunc:
-    problem, emitter, ahead = plan.problem, plan.emitter, plan.stages - 1
-    steps, has_cp_async = list(range(emitter.k_steps)), "cp_async" in problem.target.features
+@T.macro
+def tiled(work: Work[WarpEmitter]) -> None:
+    plan, emitter, target = work.plan, work.plan.emitter, work.plan.problem.target
+    steps, ahead = list(range(emitter.k_steps)), plan.stages - 1
+    with T.Kernel(work.tasks, threads=emitter.threads) as block:
+        if target.is_amd:  # clang lets loads of restricted pointers pass `keep_order`.
+            T.annotate_restrict_buffers(work.a, work.b)
+        task = work.task(block)
+        a = Streamed(plan, task.a, task.depth)
+        b = Direct(plan, task.b) if plan.problem.b_g2l_load else Streamed(plan, task.b, task.depth)
+        for step in steps:
+            b.refill(0, step)
+        acc, epilogue = emitter.alloc_acc(), plan.epilogue()
+        T.clear(acc)
+        for k in T.serial(ahead):
+            _fetch(a, b, k)
+            _land(a, b, k)
+        for k in T.serial(task.depth):
+            if "cp_async" in target.features:
+                T.ptx_wait_group(ahead - 1)
+            T.sync_threads()  # Tile k has landed, and every warp has left the stage before it.
+            _fetch(a, b, k + ahead)
+            for step in steps:
+                emitter.mma(a.load(k, step), b.load(k, step), acc)
+                b.refill(k + 1, step)
+            _land(a, b, k + ahead)
+        epilogue.store(acc, task.c, finish=work.finish)
+        epilogue.drain()
 
-    @T.macro
-    def fetch(a: Feed, b: Feed, k: Expr) -> None:
-        a.fetch(k)
-        b.fetch(k)
-        if has_cp_async:
-            T.ptx_commit_group()
-        keep_order(problem.target)
 
-    @T.macro
-    def land(a: Feed, b: Feed, k: Expr) -> None:
-        keep_order(problem.target)
-        a.land(k)
-        b.land(k)
+@T.macro
+def _fetch(a: Feed, b: Feed, k: Expr) -> None:
+    a.fetch(k)
+    b.fetch(k)
+    if "cp_async" in a.plan.problem.target.features:
+        T.ptx_commit_group()
+    keep_order(a.plan.problem.target)
 
-    @T.prim_func
-    def tl_matmul(
-        A: T.Tensor(problem.a_shape, problem.dtype.storage),
-        B: T.Tensor(problem.b_shape, problem.dtype.storage),
-        C: T.Tensor(problem.c_shape, problem.out.storage),
-    ) -> None:
-        T.annotate_pass_configs(plan.pass_configs)
-        with T.Kernel(plan.raster.count, threads=emitter.threads) as block:
-            if problem.target.is_amd:  # clang lets loads of restricted pointers pass `keep_order`.
-                T.annotate_restrict_buffers(A, B)
-            row, col = plan.raster.position(block)
-            a = Streamed(plan, emitter._a, A, row)
-            b = (Direct if problem.b_g2l_load else Streamed)(plan, emitter._b, B, col)
-            acc = emitter.alloc_acc()
-            T.clear(acc)
-            for k in T.serial(ahead):
-                fetch(a, b, k)
-                land(a, b, k)
-            for k in T.serial(plan.k_tiles):
-                if has_cp_async:
-                    T.ptx_wait_group(ahead - 1)
-                T.sync_threads()  # Tile k has landed, and every warp has left the stage before it.
-                fetch(a, b, k + ahead)
-                for step in steps:
-                    emitter.mma(a.load(k, step), b.load(k, step), acc)
-                    b.refill(k + 1, step)
-                land(a, b, k + ahead)
-            emitter.stmatrix(acc, output_tile(emitter, C, row, col))
 
-    return tl_matmul
+def _land(a: Feed, b: Feed, k: Expr) -> None:
+    keep_order(a.plan.problem.target)
+    a.land(k)
+    b.land(k)

@@ -27,13 +27,7 @@ def shuffle_weight(
     order = _order(x, layout, k_pack, is_transpose, target)
     if x.dim() != 2:
         raise ValueError(f"a weight has 2 axes, not the shape {list(x.shape)}; is it shuffled already?")
-    weight = _as_integers(x if is_transpose else x.T)
-    n, k = weight.shape
-    padded = torch.nn.functional.pad(weight, (0, -k % order.cols, 0, -n % order.rows))
-    shuffled = weight.new_empty(order.shape(n, k))
-    grid, places = _blocks(shuffled, order)
-    grid[places] = padded.reshape(grid.shape[0], order.rows, grid.shape[1], order.cols).transpose(1, 2)
-    return shuffled.view(x.dtype)
+    return shuffled(x if is_transpose else x.T, order)
 
 
 def unshuffle_weight(
@@ -55,20 +49,35 @@ def unshuffle_weight(
             f"a {list(shape)} weight with is_transpose={is_transpose} "
             f"shuffles to {list(order.shape(n, k))}, not to {list(B.shape)}"
         )
-    grid, places = _blocks(_as_integers(B), order)
-    weight = grid[places].transpose(1, 2).reshape(grid.shape[0] * order.rows, grid.shape[1] * order.cols)[:n, :k]
-    return (weight if is_transpose else weight.T).contiguous().view(B.dtype)
+    weight = unshuffled(B, n, k, order)
+    return (weight if is_transpose else weight.T).contiguous()
+
+
+def shuffled(weight: torch.Tensor, order: Preshuffle) -> torch.Tensor:
+    """Of an [N, K] one."""
+    (n, k), bits = weight.shape, _as_integers(weight)
+    padded = torch.nn.functional.pad(bits, (0, -k % order.cols, 0, -n % order.rows))
+    blocks = bits.new_empty(order.shape(n, k))
+    grid, places = _blocks(blocks, order)
+    grid[places] = padded.reshape(grid.shape[0], order.rows, grid.shape[1], order.cols).transpose(1, 2)
+    return blocks.view(weight.dtype)
+
+
+def unshuffled(blocks: torch.Tensor, n: int, k: int, order: Preshuffle) -> torch.Tensor:
+    grid, places = _blocks(_as_integers(blocks), order)
+    padded = grid[places].transpose(1, 2).reshape(grid.shape[0] * order.rows, grid.shape[1] * order.cols)
+    return padded.view(blocks.dtype)[:n, :k]
 
 
 def _as_integers(x: torch.Tensor) -> torch.Tensor:
     return x.detach().resolve_neg().view(_INTEGERS[x.itemsize])
 
 
-def _blocks(shuffled: torch.Tensor, order: Preshuffle) -> tuple[torch.Tensor, tuple[slice | torch.Tensor, ...]]:
+def _blocks(blocks: torch.Tensor, order: Preshuffle) -> tuple[torch.Tensor, tuple[slice | torch.Tensor, ...]]:
     """A view whose first axes count blocks along N and K, and the index that gives each block as [N, K]."""
-    row, col = (torch.arange(size, device=shuffled.device) for size in (order.rows, order.cols))
+    row, col = (torch.arange(size, device=blocks.device) for size in (order.rows, order.cols))
     inside = order.index(row[:, None], col)[2:]
-    return shuffled if order.k_major else shuffled.transpose(0, 1), (slice(None), slice(None), *inside)
+    return blocks if order.k_major else blocks.transpose(0, 1), (slice(None), slice(None), *inside)
 
 
 def _order(x: torch.Tensor, layout: Layout, k_pack: int, is_transpose: bool, target: str | None) -> Preshuffle:

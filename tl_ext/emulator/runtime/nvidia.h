@@ -90,6 +90,8 @@ template <class T> TL_DEVICE void store_global_256_conditional(void* address, co
 }
 template <class T> TL_DEVICE void store_global_256(void* address, const T& value) { *static_cast<T*>(address) = value; }
 
+template <int, bool> void prefetch_l2(const void*) {}
+
 template <int N> void cp_async_gs(void* shared, const void* global) { emu::copy_async(shared, global, N, true); }
 template <int N> void cp_async_gs_conditional(void* shared, const void* global, bool inside) {
   emu::copy_async(shared, global, N, inside);

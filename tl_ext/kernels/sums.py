@@ -1,0 +1,53 @@
+"""Adds up shares of K, always in the same order, so that results repeat bit for bit."""
+
+import tilelang.language as T
+
+from ..intrinsics.emit._tilelang import Buffer, Expr
+from ..intrinsics.emit.copies import load_vector, store_vector
+from ..intrinsics.emit.epilogue import Finish, working_dtype
+from ..intrinsics.emit.view import View
+from ..intrinsics.isa.targets import Target
+from ..intrinsics.layout.bits import ceil_div
+from .launch import follow_predecessor
+from .raster import divide
+
+WIDTH = 4
+"""The sums that a thread takes. A row of shares holds a multiple of them."""
+_THREADS = 256
+_AT_ONCE = 4
+"""Shares whose loads are in flight together."""
+
+
+@T.macro
+def add_shares(shares: Buffer, out: View, at: tuple[Expr, Expr], finish: Finish | None) -> None:
+    """Stores WIDTH elements of `out` from `at` on: the sums of those in `shares`, over its first axis."""
+    totals = T.alloc_local((WIDTH,), shares.dtype)
+    T.clear(totals)
+    for turn in T.serial(ceil_div(shares.shape[0], _AT_ONCE)):
+        loaded = T.alloc_local((_AT_ONCE * WIDTH,), shares.dtype)
+        for i in T.unroll(_AT_ONCE):
+            load_vector(loaded, i * WIDTH, View(shares, (turn * _AT_ONCE + i, 0, 0), out.shape), at, WIDTH)
+        for i in T.unroll(_AT_ONCE * WIDTH):
+            totals[i % WIDTH] += loaded[i]
+    values, converted = T.alloc_local((WIDTH,), working_dtype(out)), T.alloc_local((WIDTH,), out.dtype)
+    for r in T.unroll(WIDTH):
+        values[r] = T.cast(totals[r], values.dtype)
+    if finish is not None:
+        finish(values, lambda r: out.index(at, r)[-1])
+    for r in T.unroll(WIDTH):
+        converted[r] = T.cast(values[r], out.dtype)
+    for i in T.unroll(WIDTH // min(WIDTH, out.vector)):
+        place = at[0], at[1] + i * out.vector
+        if out.contains(place):
+            store_vector(converted, i * out.vector, out, place, min(WIDTH, out.vector))
+
+
+@T.macro
+def add_splits(shares: Buffer, c: Buffer, finish: Finish | None, target: Target) -> None:
+    """The kernel that follows a split one."""
+    across = shares.shape[2] // WIDTH
+    with T.Kernel(ceil_div(shares.shape[1] * across, _THREADS), threads=_THREADS) as block:
+        row, col = divide(block * _THREADS + T.get_thread_binding(), across)
+        follow_predecessor(target)
+        if row < shares.shape[1]:
+            add_shares(shares, View(c, (0,) * len(c.shape), (1, 4 * WIDTH)), (row, col * WIDTH), finish)

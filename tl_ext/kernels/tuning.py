@@ -1,0 +1,93 @@
+"""The file in which `tl-ext tune` leaves its winners."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+from filelock import FileLock
+
+from ..files import replacing, user_folder
+from ..intrinsics.emit.emitter import positive_ints
+from .plan import Recipe, Schedule
+
+VERSION = 1
+MOST_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, order=True)
+class Layer:
+    """`card` is the GPU's full name."""
+
+    card: str
+    dtype: str
+    out: str
+    n: int
+    k: int
+
+
+@dataclass(frozen=True, order=True)
+class Winner:
+    layer: Layer
+    m: int
+    recipe: Recipe
+    splits: int
+
+
+def location() -> Path:
+    return Path(os.environ.get("TL_EXT_TUNING") or user_folder("XDG_CONFIG_HOME", ".config") / "tuning.json")
+
+
+def read(path: Path) -> list[Winner]:
+    """None if there is no file."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise ValueError(f"it may have {MOST_BYTES} bytes")
+        document = json.loads(content)
+        if (version := positive_ints([document["version"]], 1, "version")[0]) <= VERSION:
+            return [_winner(**entry) for entry in document["winners"]]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ValueError(f"the tuning file {path} is damaged ({error}); delete it, and tune again") from None
+    raise ValueError(f"the tuning file {path} has version {version}, and this tl-ext reads up to {VERSION}; upgrade it")
+
+
+def _winner(layer: dict[str, Any], m: int, recipe: dict[str, Any], splits: int) -> Winner:
+    found = Layer(**layer), Recipe(**recipe | {"tile": tuple(recipe["tile"]), "warps": tuple(recipe["warps"])})
+    numbers = [m, splits, found[0].n, found[0].k, found[1].stages, *found[1].tile, *found[1].warps]
+    positive_ints(numbers, 10, "an entry's sizes")
+    are_named = all(isinstance(name, str) for name in (found[0].card, found[0].dtype, found[0].out))
+    if not are_named or found[1].schedule not in get_args(Schedule) or found[1].is_split is not (splits > 1):
+        raise ValueError(f"no kernel is {recipe}, in {splits} splits, for {layer}")
+    return Winner(found[0], m, found[1], splits)
+
+
+def add(winners: Iterable[Winner], path: Path) -> None:
+    """They replace earlier ones for the same layer and M."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"), replacing(path) as draft:
+        merged = {(winner.layer, winner.m): winner for winner in (*read(path), *winners)}
+        lines = ",\n".join(json.dumps(asdict(winner)) for winner in sorted(merged.values()))
+        draft.write_text(f'{{"version": {VERSION}, "winners": [\n{lines}\n]}}\n')
+    _stored.cache_clear()
+
+
+def winners_for(layer: Layer) -> list[Winner]:
+    """By M. A process reads the file once."""
+    return sorted(winner for winner in _stored(location()) if winner.layer == layer)
+
+
+@cache
+def _stored(path: Path) -> list[Winner]:
+    try:
+        return read(path)
+    except ValueError as error:  # It can only cost speed, which is no reason to stop serving.
+        warnings.warn(f"{error}; until then it is ignored", stacklevel=1)
+        return []

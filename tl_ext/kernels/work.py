@@ -1,0 +1,90 @@
+"""A launch's tensors, cut into the tasks that blocks take."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+import tilelang.language as T
+
+from ..intrinsics.emit._tilelang import Buffer, Expr, held
+from ..intrinsics.emit.epilogue import Finish
+from ..intrinsics.emit.operand import Operand
+from ..intrinsics.emit.view import View
+from ..intrinsics.layout.bits import ceil_div
+from .plan import E, Plan
+from .problem import Shape
+from .raster import Raster, divide
+from .staging import Strip
+
+PASS_CONFIGS = {
+    "tl.disable_warp_specialized": True,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_safe_memory_legalize": True,
+}
+"""The schedules place every barrier themselves, so TileLang must add none, and overlay no shared buffers."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """`c` is the product of the first `depth` tiles of two strips."""
+
+    a: Strip
+    b: Strip
+    c: View
+    depth: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Work(Generic[E]):
+    """`c` may have a leading axis: of batches or, in a split plan, of `splits` shares of K.
+
+    An operand's leading axis counts batches too. One of extent 1 serves them all.
+    """
+
+    plan: Plan[E]
+    shape: Shape
+    a: Buffer
+    b: Buffer
+    c: Buffer
+    splits: Expr = 1
+    finish: Finish | None = None
+
+    @property
+    def tasks(self) -> Expr:
+        return self._raster.count * self.shape.batches * self.splits
+
+    @property
+    def grid(self) -> Expr:
+        """Of the persistent schedule."""
+        return (min if isinstance(self.tasks, int) else T.min)(self.tasks, self.plan.blocks)
+
+    def turns(self, block: Expr) -> Expr:
+        """How many tasks a persistent block takes."""
+        return T.truncdiv(self.tasks - block + self.grid - 1, self.grid)
+
+    def task(self, block: Expr, turn: Expr = 0) -> Task:
+        plan, number, has_parts = self.plan, turn * self.grid + block, len(self.c.shape) > 2
+        part, tile = divide(number, self._raster.count) if has_parts else (0, number)
+        row, col = self._raster.position(tile)
+        first, depth = 0, plan.tiles(self.shape)[2]
+        if plan.recipe.is_split:
+            share = held("share", T.truncdiv(depth + self.splits - 1, self.splits))
+            first, depth = held("first", part * share), held("depth", T.min(share, depth - part * share))
+
+        def strip(operand: Operand, tensor: Buffer, position: Expr) -> Strip:
+            batch = (T.min(part, tensor.shape[0] - 1),) if len(tensor.shape) > len(operand.shape) else ()
+            return Strip(operand, tensor, batch, position, first)
+
+        m, n, _ = plan.recipe.tile
+        c = View(self.c, (*[part] * has_parts, row * m, col * n), (m, n))
+        return Task(strip(plan.emitter._a, self.a, row), strip(plan.emitter._b, self.b, col), c, depth)
+
+    @property
+    def _raster(self) -> Raster:
+        rows, cols, _ = self.plan.tiles(self.shape)
+        return Raster(rows, cols, self.plan.panel, self.plan.problem.target.chiplets)
+
+
+def splits_for(depth: int, most: int) -> int:
+    """As many shares of `depth` tiles as there can be, if all but the last are equal and none is empty."""
+    return int(ceil_div(depth, ceil_div(depth, most)))

@@ -1,0 +1,66 @@
+"""Modules on packed weights."""
+
+from typing import Any
+
+import torch
+
+from .ops.linear import linear, require_activation
+from .weights.packed import PackedWeight, pack
+
+__all__ = ["Linear"]
+
+
+class Linear(torch.nn.Module):
+    """As `torch.nn.Linear`, with a packed, frozen weight and a fused activation. `dtype=None` is bfloat16."""
+
+    weight: PackedWeight
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        target: str | None = None,
+    ) -> None:
+        super().__init__()
+        dtype = dtype or torch.bfloat16
+        plain = torch.nn.Linear(
+            in_features, out_features, bias, device, dtype if dtype.itemsize > 1 else torch.bfloat16
+        )
+        if bias and dtype == torch.int8:
+            plain.bias = torch.nn.Parameter(plain.bias.detach().int(), requires_grad=False)
+        self._hold(pack(plain.weight.detach().to(dtype), target=target), plain.bias, activation)
+
+    @classmethod
+    def from_linear(
+        cls, plain: torch.nn.Linear, *, activation: str | None = None, target: str | None = None
+    ) -> "Linear":
+        """Packs a copy of its weight, and shares its bias."""
+        if not isinstance(plain, torch.nn.Linear):
+            raise TypeError(f"from_linear takes a torch.nn.Linear, not a {type(plain).__name__}")
+        module = cls.__new__(cls)
+        torch.nn.Module.__init__(module)
+        module._hold(pack(plain.weight, target=target), plain.bias, activation)
+        return module
+
+    def _hold(self, weight: PackedWeight, bias: torch.nn.Parameter | None, activation: str | None) -> None:
+        require_activation(activation)
+        self.weight, self.bias, self.activation = weight, bias, activation
+        self.out_features, self.in_features = weight.shape
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight, self.bias, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        return f"bias={self.bias is not None}, activation={self.activation}"
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """It also takes the plain weight of a `torch.nn.Linear`."""
+        if isinstance(plain := state.get(prefix + "weight"), torch.Tensor) and plain.dim() == 2:
+            del state[prefix + "weight"]
+            state.update(self.weight._like(plain).state_dict(prefix=prefix + "weight."))
+        super()._load_from_state_dict(state, prefix, *arguments)

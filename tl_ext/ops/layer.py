@@ -1,0 +1,80 @@
+"""The few programs that serve one weight at every M."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+import torch
+
+from ..intrinsics.device import EMULATED, card
+from ..intrinsics.isa.dtypes import as_dtype
+from ..kernels import tuning
+from ..kernels.choose import Choice, fastest, menu
+from ..kernels.problem import Shape
+from ..kernels.select import general_plans, make_plan
+from ..kernels.work import splits_for
+from ..weights.packed import PackedWeight
+from .launch import Program, build_all
+from .place import Place, place_of
+from .tensors import output_dtype, problem_for
+
+
+class Layer:
+    def __init__(self, place: Place, dtype: str, out: torch.dtype, n: int, k: int) -> None:
+        self.problem, self._n, self._k = problem_for(place, as_dtype(dtype), out, b_preshuffle=True), n, k
+        self.key = tuning.Layer(place.name, dtype, str(self.problem.out), n, k)
+        measured = {}
+        for winner in tuning.winners_for(self.key):
+            try:
+                plan = make_plan(self.problem, winner.recipe)
+            except ValueError as error:
+                warnings.warn(f"ignoring a winner in {tuning.location()}: {error}", stacklevel=1)
+            else:
+                measured[winner.m] = Choice(plan, splits_for(plan.tiles(Shape(1, n, k))[2], winner.splits))
+        self._plans = menu(general_plans(self.problem), n, k, measured)
+        recipes = {plan.recipe for plan in self._plans}
+        self._measured = {m: choice for m, choice in measured.items() if choice.plan.recipe in recipes}
+
+    @property
+    def programs(self) -> list[Program]:
+        return [Program.of(self.problem, plan.recipe, self._n) for plan in self._plans]
+
+    def choose(self, m: int) -> Choice:
+        """A winner serves its own M, and those down to half of it."""
+        winner = next((choice for most, choice in self._measured.items() if most // 2 < m <= most), None)
+        return winner or fastest(self._plans, Shape(m, self._n, self._k))
+
+
+layer_for = cache(Layer)
+
+
+def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None) -> None:
+    """Builds all that `linear` can need for these weights, at any M, and repacks those that came from another target.
+
+    `weights` is a packed weight, a module that holds some, or a list or dict of those.
+    """
+    found, jobs = list(_packed_in(weights)), []
+    if not found and isinstance(weights, torch.nn.Module):
+        raise ValueError(f"this {type(weights).__name__} holds no packed weight")
+    for weight in found:
+        if x_dtype is not None and as_dtype(x_dtype) is not as_dtype(weight.dtype):
+            raise TypeError(f"a {weight.dtype} weight takes x of that dtype, not {x_dtype}")
+        device, emulated = weight.device, EMULATED.get()
+        if device.type != "cuda" and emulated is None and card():
+            device = torch.device("cuda", torch.cuda.current_device())
+        place, out = place_of(device, emulated), output_dtype(weight.dtype, out_dtype)
+        weight._repack(place.target)
+        if weight.shape.numel():
+            layer = layer_for(place, str(as_dtype(weight.dtype)), out, *weight.shape)
+            jobs += [(program, place) for program in layer.programs]
+    build_all(jobs)
+
+
+def _packed_in(value: object) -> Iterable[PackedWeight]:
+    if isinstance(value, torch.nn.Module):
+        return (module for module in value.modules() if isinstance(module, PackedWeight))
+    if isinstance(value, torch.Tensor | str) or not isinstance(value, Iterable):
+        raise TypeError(f"warmup takes packed weights, not a {type(value).__name__}; see tl_ext.pack")
+    if isinstance(value, Mapping):  # `load` gives biases beside the weights.
+        value = [each for each in value.values() if not isinstance(each, torch.Tensor)]
+    return (weight for each in value for weight in _packed_in(each))

@@ -1,0 +1,222 @@
+"""`linear`, and its operator."""
+
+from contextlib import nullcontext
+from functools import lru_cache
+from math import pi, prod, sqrt
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ..intrinsics.device import EMULATED
+from ..intrinsics.isa.dtypes import as_dtype
+from ..intrinsics.layout.banks import VECTOR_BYTES
+from ..intrinsics.layout.bits import ceil_div
+from ..kernels.finish import ACTIVATIONS
+from ..kernels.problem import Shape
+from ..weights.header import Header, parse
+from ..weights.packed import PackedWeight, from_bytes, repacked
+from . import tensors
+from .launch import Launch, Strides
+from .layer import layer_for
+from .matmul import matmul
+from .place import Place, emulation, place_of
+
+Tensor = torch.Tensor
+
+
+def linear(
+    x: Tensor,
+    w: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: object = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ w.T + bias)` for an x of [..., K], rounded once. `activation` is "relu", "gelu" or "silu"."""
+    if not isinstance(w, PackedWeight):
+        raise TypeError(f"w must come from tl_ext.pack, not be a {type(w).__name__}; tl_ext.matmul takes plain tensors")
+    tensors.require_tensor(x, "x")
+    if bias is not None:
+        tensors.require_tensor(bias, "the bias")
+    if activation is not None:
+        require_activation(activation)
+    dtype = tensors.output_dtype(x.dtype, out_dtype)
+    if tensors.needs_dispatcher(x, bias):
+        return tensors.into(out, _operator(x, w._data, w._header, bias, activation, dtype))
+    call = _prepare(w._header, x.shape, x.stride(), x.dtype, x.device, activation, dtype, EMULATED.get())
+    if call.repacks:
+        w._repack(call.place.target)
+    return _run(call, x, w._buffers["_data"], bias, out)  # type: ignore[arg-type]
+
+
+def require_activation(activation: object) -> None:
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+
+
+class _Call(NamedTuple):
+    """All that follows from a call's shapes, strides and dtypes."""
+
+    place: Place
+    repacks: bool
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    activation: int
+    launch: Launch | None
+    """For x as it lies. None if that cannot be, or if there is nothing to multiply."""
+    padded_launch: Launch | None
+
+
+def _check(header: Header, shape: torch.Size, dtype: torch.dtype, activation: str | None, out: torch.dtype) -> None:
+    if dtype != getattr(torch, header.dtype):
+        raise TypeError(f"x must have the weight's dtype, {header.dtype}, not {dtype}")
+    if not shape or shape[-1] != header.k:
+        raise ValueError(f"x must be [..., {header.k}] for a weight of [{header.n}, {header.k}], not {list(shape)}")
+    require_activation(activation)
+    if activation not in (None, "relu") and not out.is_floating_point:
+        raise ValueError(f"{activation} gives floats, and the output is {out}; pass a floating out_dtype")
+
+
+@lru_cache(maxsize=2**14)
+def _prepare(
+    text: str,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    activation: str | None,
+    out: torch.dtype,
+    emulated: str | None,
+) -> _Call:
+    header = parse(text)
+    _check(header, shape, dtype, activation, out)
+    place, sizes = place_of(device, emulated), Shape(prod(shape[:-1]), header.n, header.k)
+    tensors.problem_for(place, as_dtype(dtype), out)
+    launch = padded_launch = None
+    if all(sizes):
+        sizes.require_within_limits()
+        choice = layer_for(place, header.dtype, out, header.n, header.k).choose(sizes.m)
+        vector = VECTOR_BYTES // dtype.itemsize
+        padded_launch = Launch.of(choice, sizes, Strides(row=ceil_div(header.k, vector)), Strides(), place)
+        if row := tensors.row_stride(shape, strides, vector):
+            launch = Launch.of(choice, sizes, Strides(row=row // vector), Strides(), place)
+    repacks, number = header.on(place.target) != header, [None, *ACTIVATIONS].index(activation)
+    return _Call(place, repacks, (*shape[:-1], header.n), out, number, launch, padded_launch)
+
+
+def _run(call: _Call, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    place, _, shape, dtype, activation, launch, padded_launch = call
+    if weight.device != place.device:
+        raise ValueError(f"x is on {place.device} and the weight on {weight.device}; move it with w.to(x.device)")
+    if out is not None:
+        tensors.check_out(out, shape, dtype, place.device)
+        tensors.refuse_overlap(out, x=x, bias=bias, w=weight)
+    if bias is not None:
+        bias = _readable(bias, call)
+    if padded_launch is None:
+        return tensors.into(out, _without_product(call, bias))
+    if launch is None or not tensors.starts_well(x):
+        x, launch = tensors.padded(x), padded_launch
+    if out is not None and (row := tensors.writable_row(out, launch.c_unit)):
+        launch(x, weight, out, row, bias, activation)
+        return out
+    result = x.new_empty(shape, dtype=dtype)
+    launch(x, weight, result, shape[-1], bias, activation)
+    return result if out is None else out.copy_(result)
+
+
+def _readable(bias: Tensor, call: _Call) -> Tensor:
+    """Contiguous, and of the output's dtype or else float32."""
+    if bias.shape != call.shape[-1:] or bias.device != call.place.device:
+        wanted = f"[{call.shape[-1]}] on {call.place.device}"
+        raise ValueError(f"the bias must be {wanted}, not {list(bias.shape)} on {bias.device}")
+    if bias.dtype is not call.dtype:
+        allowed = (torch.float16, torch.bfloat16, torch.float32, torch.int32) if call.dtype.is_floating_point else ()
+        if bias.dtype not in allowed:
+            raise TypeError(f"the bias must be {' or '.join(map(str, allowed or [call.dtype]))}, not {bias.dtype}")
+        bias = bias.float()
+    return bias if bias.is_contiguous() and not bias.is_neg() else bias.resolve_neg().contiguous()
+
+
+def _without_product(call: _Call, bias: Tensor | None) -> Tensor:
+    """Where M, N or K is 0."""
+    sums = torch.zeros(
+        call.shape, dtype=torch.float32 if call.dtype.is_floating_point else call.dtype, device=call.place.device
+    )
+    if bias is not None:
+        sums += bias
+    return (getattr(functional, [*ACTIVATIONS][call.activation - 1])(sums) if call.activation else sums).to(call.dtype)
+
+
+# An operator cannot repack its input in place, so it keeps a second copy for as long as the first lives.
+_repacked = WeakTensorKeyDictionary()
+
+
+@torch.library.custom_op("tl_ext::linear", mutates_args=())
+def _operator(
+    x: Tensor, weight: Tensor, header: str, bias: Tensor | None, activation: str | None, out_dtype: torch.dtype
+) -> Tensor:
+    call, old = (
+        _prepare(header, x.shape, x.stride(), x.dtype, x.device, activation, out_dtype, EMULATED.get()),
+        parse(header),
+    )
+    if weight.shape != (old.nbytes,) or weight.dtype != torch.uint8 or not weight.is_contiguous():
+        raise ValueError(f"the weight is not the {old.nbytes} bytes that its header describes")
+    if call.repacks:
+        stamp = header, call.place, 0 if weight.is_inference() else weight._version
+        if _repacked.get(weight, (None,))[0] != stamp:
+            _repacked[weight] = stamp, repacked(weight, old, old.on(call.place.target))
+        weight = _repacked[weight][1]
+    return _run(call, x, weight if tensors.starts_well(weight) else weight.clone(), bias, None)
+
+
+@_operator.register_fake
+def _(
+    x: Tensor, weight: Tensor, header: str, bias: Tensor | None, activation: str | None, out_dtype: torch.dtype
+) -> Tensor:
+    _check(parse(header), x.shape, x.dtype, activation, out_dtype)
+    return x.new_empty((*x.shape[:-1], parse(header).n), dtype=out_dtype)
+
+
+@torch.library.custom_op("tl_ext::unpack", mutates_args=())
+def _unpack(weight: Tensor, header: str) -> Tensor:
+    return from_bytes(weight, parse(header))
+
+
+@_unpack.register_fake
+def _(weight: Tensor, header: str) -> Tensor:
+    fields = parse(header)
+    return weight.new_empty((fields.n, fields.k), dtype=getattr(torch, fields.dtype))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.header, bias, ctx.activation, _ = inputs
+    ctx.x_dtype, ctx.emulated = x.dtype, EMULATED.get()
+    ctx.save_for_backward(x if ctx.activation else None, weight, bias)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """It multiplies again for the activation's input, which the forward pass never stored."""
+    x, weight, bias = ctx.saved_tensors
+    x_gradient = bias_gradient = None
+    with emulation(ctx.emulated) if ctx.emulated else nullcontext():
+        if ctx.activation:
+            before = _operator(x, weight, ctx.header, bias, None, torch.float32)
+            gradient = _DERIVATIVES[ctx.activation](before) * gradient
+        if ctx.needs_input_grad[0]:
+            dtype = tensors.gradient_dtype(ctx.x_dtype)
+            x_gradient = matmul(gradient.to(dtype), _unpack(weight, ctx.header).to(dtype)).to(ctx.x_dtype)
+    if bias is not None and ctx.needs_input_grad[3]:
+        bias_gradient = gradient.float().sum_to_size(bias.shape).to(bias.dtype)
+    return x_gradient, None, None, bias_gradient, None, None
+
+
+_DERIVATIVES = {
+    "relu": lambda z: z > 0,
+    "gelu": lambda z: torch.special.ndtr(z) + z * torch.exp(-z * z / 2) / sqrt(2 * pi),
+    "silu": lambda z: z.sigmoid() * (1 + z * (-z).sigmoid()),
+}
+_operator.register_autograd(_backward, setup_context=_remember)

@@ -1,0 +1,140 @@
+"""`matmul`, and its operator."""
+
+from contextlib import nullcontext
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import torch
+
+from ..intrinsics.device import EMULATED
+from ..intrinsics.layout.banks import VECTOR_BYTES
+from ..kernels.choose import fastest
+from ..kernels.problem import Problem, Shape
+from ..kernels.select import general_plans
+from ..weights.header import operand_dtype
+from ..weights.packed import PackedWeight
+from . import tensors
+from .launch import Launch, Strides
+from .place import Place, emulation, place_of
+
+Tensor = torch.Tensor
+
+
+def matmul(a: Tensor, b: Tensor, *, out_dtype: object = None, out: Tensor | None = None) -> Tensor:
+    """As `torch.matmul`, for float16, bfloat16, int8 (which gives int32) and fp8 (which gives bfloat16)."""
+    if isinstance(a, PackedWeight) or isinstance(b, PackedWeight):
+        raise TypeError("matmul takes plain tensors; a packed weight goes to tl_ext.linear")
+    tensors.require_tensor(a, "a")
+    tensors.require_tensor(b, "b")
+    dtype = tensors.output_dtype(a.dtype, out_dtype)
+    return tensors.into(out, _operator(a, b, dtype)) if tensors.needs_dispatcher(a, b) else _run(a, b, dtype, out)
+
+
+def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    operand_dtype(a.dtype, "a")
+    if a.dtype != b.dtype:
+        raise TypeError(f"a and b must have one dtype, not {a.dtype} and {b.dtype}")
+    if a.device != b.device:
+        raise ValueError(f"a and b must be on one device, not on {a.device} and {b.device}")
+    if not a.dim() or not b.dim() or a.shape[-1] != b.shape[-min(2, b.dim())]:
+        raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}: they need [..., M, K] and [..., K, N]")
+    if b.dim() <= 2:
+        return *a.shape[:-1], *b.shape[1:]
+    try:
+        return *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], b.shape[-1]
+    except RuntimeError:
+        raise ValueError(f"the batches of {list(a.shape)} and {list(b.shape)} do not broadcast") from None
+
+
+def _run(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    shape, place = _result_shape(a, b), place_of(a.device, EMULATED.get())
+    tensors.problem_for(place, operand_dtype(a.dtype, "a"), dtype)
+    if out is not None:
+        tensors.check_out(out, shape, dtype, a.device)
+        tensors.refuse_overlap(out, a=a, b=b)
+    if not prod(shape) or not a.shape[-1]:
+        return tensors.into(out, a.new_zeros(shape, dtype=dtype))
+    a, b = _as_batches(a[None] if a.dim() == 1 else a, b[None] if b.dim() == 1 else b.mT)
+    (_, m, k), n = a.shape, b.shape[1]
+    sizes = Shape(m, n, k, prod(shape) // (m * n))
+    sizes.require_within_limits()
+    (a, a_strides, a_is_transposed), (b, b_strides, b_is_transposed) = _addressable(a), _addressable(b)
+    problem = tensors.problem_for(
+        place, operand_dtype(a.dtype, "a"), dtype, a_transposed=a_is_transposed, b_transposed=not b_is_transposed
+    )
+    launch = _launch(problem, sizes, a_strides, b_strides, place)
+    if out is not None and out.shape[-1:] == (sizes.n,) and (row := tensors.writable_row(out, launch.c_unit)):
+        launch(a, b, out, row)
+        return out
+    result = a.new_empty(shape, dtype=dtype)
+    launch(a, b, result, sizes.n)
+    return result if out is None else out.copy_(result)
+
+
+def _as_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """[batches or 1, M or N, K]. If one b serves all, a's batches become more rows where they lie that way."""
+    if b.dim() == 2 and tensors.row_stride(a.shape, a.stride(), 1):
+        return a.view(1, -1, a.shape[-1]), b[None]
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) for x in (a, b))
+    a, b = (x[:1] if x.stride(0) == 0 else x for x in (a, b))
+    return a, b
+
+
+def _addressable(x: Tensor) -> tuple[Tensor, Strides, bool]:
+    """The operand or, failing that, a copy; its strides; and whether K is not its contiguous axis."""
+    vector = VECTOR_BYTES // x.itemsize
+    if tensors.starts_well(x) and (len(x) == 1 or x.stride(0) % vector == 0):
+        for view in (x, x.mT):
+            if row := tensors.row_stride(view.shape[1:], view.stride()[1:], vector):
+                batch = x.stride(0) if len(x) > 1 else row * view.shape[1]
+                return x, Strides(len(x), batch // vector, row // vector), view is not x
+    return _addressable(tensors.padded(x))
+
+
+@lru_cache(maxsize=2**12)
+def _launch(problem: Problem, shape: Shape, a: Strides, b: Strides, place: Place) -> Launch:
+    return Launch.of(fastest(general_plans(problem), shape), shape, a, b, place)
+
+
+@torch.library.custom_op("tl_ext::matmul", mutates_args=())
+def _operator(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return _run(a, b, out_dtype, None)
+
+
+@_operator.register_fake
+def _(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return a.new_empty(_result_shape(a, b), dtype=out_dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.emulated = EMULATED.get()
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    first, second = ctx.saved_tensors
+    a, b, gradient = (x.to(tensors.gradient_dtype(first.dtype)) for x in (first, second, gradient))
+    if b.dim() == 1:
+        b, gradient = b[:, None], gradient[..., None]
+    if a.dim() == 1:
+        a, gradient = a[None], gradient[..., None, :]
+    with emulation(ctx.emulated) if ctx.emulated else nullcontext():
+        return (
+            _summed(gradient, b.mT, a.shape).view(first.shape).to(first.dtype) if ctx.needs_input_grad[0] else None,
+            _summed(a.mT, gradient, b.shape).view(second.shape).to(first.dtype) if ctx.needs_input_grad[1] else None,
+            None,
+        )
+
+
+def _summed(left: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
+    """The product, summed over the batches that an operand of this shape was broadcast to."""
+    if len(shape) == 2:  # Then the batches are more of K.
+        left, right = left.movedim(-2, 0).flatten(1), right.flatten(0, -2)
+    is_broadcast = _result_shape(left, right) != shape
+    product: Tensor = _operator(left, right, torch.float32 if is_broadcast else left.dtype)
+    return product.sum_to_size(shape)
+
+
+_operator.register_autograd(_backward, setup_context=_remember)

@@ -1,0 +1,43 @@
+"""Where a call runs: on a GPU, or in the emulator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from ..intrinsics.device import EMULATED, as_installed, resolve_target
+from ..intrinsics.isa.targets import Target, target_named
+
+
+@contextmanager
+def emulation(target: str) -> Iterator[None]:
+    """In here, `linear` and `matmul` take CPU tensors and emulate this target's kernels, and `target=None` means it."""
+    token = EMULATED.set(target_named(target).name)
+    try:
+        yield
+    finally:
+        EMULATED.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    target: Target
+    device: torch.device
+    name: str
+    """Of the card, or of the emulated target."""
+
+
+@cache
+def place_of(device: torch.device, emulated: str | None) -> Place:
+    if emulated is not None:
+        if device.type != "cpu":
+            raise ValueError(f"inside tl_ext.emulation the tensors must be on the CPU, not on {device}")
+        return Place(target_named(emulated), device, emulated)
+    if device.type != "cuda":
+        raise ValueError(
+            f"the tensors are on {device}; move them to a GPU, or make the call inside `with tl_ext.emulation(target)`"
+        )
+    with torch.cuda.device(device):
+        return Place(as_installed(resolve_target(None)), device, torch.cuda.get_device_name())

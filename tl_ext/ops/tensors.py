@@ -1,0 +1,135 @@
+"""Which tensors the kernels can address as they lie, and what the calls require of them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import gcd
+
+import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+
+from ..intrinsics.isa.dtypes import FP32, INT8, INT32, DType, as_dtype
+from ..intrinsics.layout.banks import VECTOR_BYTES
+from ..kernels.problem import Problem
+from .place import Place
+
+Tensor = torch.Tensor
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+def needs_dispatcher(first: Tensor, second: Tensor | None) -> bool:
+    """Whether autograd, a tracer or a tensor subclass must see the call. It would double the host's time."""
+    return (
+        torch.compiler.is_compiling()
+        or type(first) not in _PLAIN
+        or (second is not None and type(second) not in _PLAIN)
+        or (torch.is_grad_enabled() and (first.requires_grad or (second is not None and second.requires_grad)))
+        or first.is_meta
+        or bool(_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
+    )
+
+
+def require_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense torch tensor, not {getattr(value, 'layout', type(value).__name__)}")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise ValueError(f"{name} has a forward-mode tangent, and only backward gradients are supported")
+
+
+def output_dtype(dtype: torch.dtype, wanted: object) -> torch.dtype:
+    """That of the inputs by default, but int32 for int8 and bfloat16 for fp8."""
+    if wanted is None:
+        return torch.int32 if dtype == torch.int8 else torch.bfloat16 if dtype.itemsize == 1 else dtype
+    found: torch.dtype = wanted if isinstance(wanted, torch.dtype) else getattr(torch, as_dtype(wanted).storage)
+    return found
+
+
+def problem_for(place: Place, dtype: DType, out: torch.dtype, **flags: bool) -> Problem:
+    return Problem(place.target, dtype, as_dtype(out), INT32 if dtype is INT8 else FP32, **flags)  # type: ignore[arg-type]
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In which a backward product is made."""
+    return dtype if dtype.itemsize == 2 else torch.bfloat16
+
+
+def row_stride(shape: Sequence[int], strides: Sequence[int], unit: int) -> int | None:
+    """If all the rows lie evenly and apart, and are contiguous runs of whole `unit`s."""
+    if shape[-1] % unit or (shape[-1] > 1 and strides[-1] != 1):
+        return None
+    outer = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
+    row = outer[-1][1] if outer else shape[-1]
+    are_even = all(stride == size * inner for (_, stride), (size, inner) in pairwise(outer))
+    return row if are_even and row % unit == 0 and row >= shape[-1] else None
+
+
+def starts_well(x: Tensor) -> bool:
+    return not (x.data_ptr() % VECTOR_BYTES or x.is_neg())
+
+
+def padded(x: Tensor) -> Tensor:
+    """A contiguous copy whose rows are whole vectors, ending in zeros."""
+    length = x.shape[-1]
+    copy = x.new_empty((*x.shape[:-1], length + -length % (VECTOR_BYTES // x.itemsize)))
+    copy[..., :length] = x.detach()
+    if length < copy.shape[-1]:
+        copy[..., length:] = 0
+    return copy
+
+
+def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    require_tensor(out, "out")
+    if out.dtype != dtype:
+        raise TypeError(f"out must be {dtype}, not {out.dtype}; out_dtype chooses another")
+    if out.shape != shape or out.device != device:
+        raise ValueError(f"out must be {list(shape)} on {device}, not {list(out.shape)} on {out.device}")
+
+
+def refuse_overlap(out: Tensor, **inputs: Tensor | None) -> None:
+    reach = 1
+    for stride, size in sorted(
+        (stride, size) for stride, size in zip(out.stride(), out.shape, strict=True) if size > 1
+    ):
+        if stride < reach and out.numel():
+            raise ValueError(f"out overlaps itself, with the strides {list(out.stride())}; give a contiguous tensor")
+        reach += stride * (size - 1)
+    for name, tensor in inputs.items():
+        if tensor is not None and _may_overlap(out, tensor):
+            raise ValueError(f"out overlaps {name} in memory; give the output a tensor of its own")
+
+
+def _may_overlap(left: Tensor, right: Tensor) -> bool:
+    """Exact for separate ranges, and for separate columns of one matrix."""
+    if not left.numel() or not right.numel():
+        return False
+    distance = right.data_ptr() - left.data_ptr()
+    if distance >= _reach(left, 0) or -distance >= _reach(right, 0):
+        return False
+    pitch = gcd(*(stride * x.itemsize for x in (left, right) for stride in x.stride()[:-1]))
+    return not pitch or not _reach(left, -1) <= distance % pitch <= pitch - _reach(right, -1)
+
+
+def _reach(x: Tensor, axis: int) -> int:
+    """The bytes that its axes span, from this one on."""
+    return (
+        1 + sum(stride * (size - 1) for stride, size in zip(x.stride()[axis:], x.shape[axis:], strict=True))
+    ) * x.itemsize
+
+
+def into(out: Tensor | None, result: Tensor) -> Tensor:
+    """The end of a call through the dispatcher, whose operators make their own outputs."""
+    if out is None:
+        return result
+    check_out(out, result.shape, result.dtype, result.device)
+    if result.requires_grad:
+        raise ValueError("a call with out has no gradient, and an input requires one; drop out, or use torch.no_grad()")
+    return out.copy_(result)
+
+
+def writable_row(out: Tensor, unit: int) -> int | None:
+    """Its rows' stride, if a kernel can write to it as it lies. Then autograd is told that it changes."""
+    if out.requires_grad or out.is_neg() or out.data_ptr() % (unit * out.itemsize):
+        return None
+    if row := row_stride(out.shape, out.stride(), unit):
+        torch.autograd.graph.increment_version(out)
+    return row

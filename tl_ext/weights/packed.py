@@ -1,0 +1,204 @@
+"""A weight in the order that the kernels read."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+import torch
+
+from ..intrinsics.device import resolve_target
+from ..intrinsics.isa.targets import Target
+from .header import Header, layout_on, operand_dtype, parse
+from .shuffle import shuffled, unshuffled
+
+FROZEN = "a packed weight is frozen and has no gradient; train the plain weight, and pack it again"
+_HALVES = torch.float16, torch.bfloat16
+
+
+def pack(weight: torch.Tensor, *, target: str | None = None) -> "PackedWeight":
+    """A packed copy of an [N, K] weight, on the same device. `target=None` is its GPU, or else the current one."""
+    if isinstance(weight, PackedWeight):
+        raise TypeError("this weight is packed already, and is repacked by itself for another target")
+    if not isinstance(weight, torch.Tensor) or weight.layout != torch.strided:
+        raise TypeError(f"a weight is a dense torch tensor, not {getattr(weight, 'layout', type(weight).__name__)}")
+    if weight.dim() != 2:
+        raise ValueError(f"a weight is [N, K], not {list(weight.shape)}; pack takes it before any shuffling")
+    dtype = operand_dtype(weight.dtype, "the weight")
+    layout = layout_on(resolve_target(target, weight.device if weight.is_cuda else None), dtype)
+    header = Header(weight.shape[0], weight.shape[1], str(dtype), layout)
+    return PackedWeight(to_bytes(weight, header), header.text)
+
+
+def to_bytes(weight: torch.Tensor, header: Header) -> torch.Tensor:
+    return shuffled(weight, header.order).view(torch.uint8).flatten()
+
+
+def from_bytes(data: torch.Tensor, header: Header) -> torch.Tensor:
+    blocks = data.view(getattr(torch, header.dtype)).view(header.order.shape(header.n, header.k))
+    return unshuffled(blocks, header.n, header.k, header.order).contiguous()
+
+
+def repacked(data: torch.Tensor, old: Header, new: Header) -> torch.Tensor:
+    """For keeping: when it returns, any stream may read the result."""
+    if data.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("this weight was packed for another target; call tl_ext.warmup on it before the capture")
+    with torch.inference_mode(False):
+        result = to_bytes(from_bytes(data, old), new)
+    if data.is_cuda:
+        torch.cuda.synchronize(data.device)
+    return result
+
+
+class PackedWeight(torch.nn.Module):
+    """Comes from `pack` or `load`. It is a module, so that one which holds it also moves, saves and loads it."""
+
+    _data: torch.Tensor
+
+    def __init__(self, data: torch.Tensor, header: str) -> None:
+        if not isinstance(header, str):
+            raise TypeError("a PackedWeight comes from tl_ext.pack or tl_ext.load")
+        if (needed := parse(header).nbytes) != data.numel() or data.dtype != torch.uint8 or data.dim() != 1:
+            raise ValueError(f"the packed weight needs {needed} bytes, not {data.dtype} {list(data.shape)}")
+        super().__init__()
+        self._header = header
+        self.register_buffer("_data", _aligned(data), persistent=False)
+
+    @property
+    def shape(self) -> torch.Size:
+        """[N, K]."""
+        header = parse(self._header)
+        return torch.Size((header.n, header.k))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        found: torch.dtype = getattr(torch, parse(self._header).dtype)
+        return found
+
+    @property
+    def layout(self) -> str:
+        return parse(self._header).layout
+
+    @property
+    def version(self) -> int:
+        """Of the format."""
+        return parse(self._header).version
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    def unpack(self) -> torch.Tensor:
+        """The plain [N, K] weight."""
+        return from_bytes(self._data, parse(self._header))
+
+    def to(self, *arguments: Any, **options: Any) -> "PackedWeight":  # type: ignore[override]
+        """As a tensor's, it leaves this one as it is. The only cast is between float16 and bfloat16."""
+        wanted = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options)
+        if wanted.dtype != self.dtype and not (wanted.dtype in _HALVES and self.dtype in _HALVES):
+            raise TypeError(f"a packed {self.dtype} cannot become {wanted.dtype}; unpack it, convert it, and pack that")
+        moved = self._data.view(self.dtype).to(*arguments, **options).view(torch.uint8)
+        return PackedWeight(moved, _cast(self._header, wanted.dtype))
+
+    def cuda(self, device: int | str | torch.device | None = None) -> "PackedWeight":
+        return self.to("cuda" if device is None else device)
+
+    def cpu(self) -> "PackedWeight":
+        return self.to("cpu")
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            raise ValueError(FROZEN)
+        return self
+
+    requires_grad = property(lambda self: False, requires_grad_)
+
+    @property
+    def grad(self) -> NoReturn:
+        raise ValueError(FROZEN)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        if function in (torch.autograd.grad, torch.autograd.backward):
+            raise ValueError(FROZEN)
+        raise TypeError("torch's functions take no packed weight; call tl_ext.linear, or .unpack() it")
+
+    def extra_repr(self) -> str:
+        return f"{list(self.shape)}, {self.dtype}, layout={self.layout!r}, device='{self.device}'"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedWeight, (self._data, self._header)
+
+    def _like(self, weight: torch.Tensor) -> "PackedWeight":
+        """Another weight, packed in this one's layout. A 16-bit one takes other floats too."""
+        if weight.dtype != self.dtype and not (self.dtype in _HALVES and weight.is_floating_point()):
+            raise TypeError(f"cannot load {weight.dtype} into a packed weight of {self.dtype}")
+        header = replace(parse(self._header), n=weight.shape[0], k=weight.shape[1])
+        return PackedWeight(to_bytes(weight.to(self.dtype), header), header.text)
+
+    def _repack(self, target: Target) -> None:
+        """In place, unless it has that target's layout."""
+        old = parse(self._header)
+        if (new := old.on(target)) != old:
+            self._data, self._header = repacked(self._data, old, new), new.text
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """What the `to` of an enclosing module calls. It casts only between float16 and bfloat16."""
+        dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
+        if self.dtype in _HALVES and dtype in _HALVES:
+            self._data = fn(self._data.view(self.dtype)).view(torch.uint8)
+            self._header = _cast(self._header, dtype)
+        else:
+            self._data = fn(self._data)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "data"] = self._data
+        destination[prefix + "header"] = torch.tensor(list(self._header.encode()), dtype=torch.uint8, device="cpu")
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Into its own memory and layout, so that a captured graph sees the new values."""
+        keys = prefix + "data", prefix + "header"
+        missing += [key for key in keys if key not in state]
+        unexpected += [key for key in state if key.startswith(prefix) and key not in keys]
+        if not all(key in state for key in keys):
+            return
+        try:
+            new = PackedWeight(state[keys[0]], bytes(state[keys[1]].tolist()).decode())
+            if new.shape != self.shape:
+                raise ValueError(f"the weight is {list(new.shape)}, and this module's is {list(self.shape)}")
+            if metadata.get("assign_to_params_buffers"):
+                self._data, self._header = new._data, new._header
+            else:
+                self._data.copy_((new if new._header == self._header else self._like(new.unpack()))._data)
+        except (ValueError, TypeError) as error:
+            errors.append(f"{keys[0]}: {error}")
+
+
+def _cast(header: str, dtype: torch.dtype) -> str:
+    return replace(parse(header), dtype=str(dtype).removeprefix("torch.")).text
+
+
+def _aligned(data: torch.Tensor) -> torch.Tensor:
+    return (
+        data
+        if data.is_contiguous() and data.data_ptr() % 16 == 0
+        else data.clone(memory_format=torch.contiguous_format)
+    )
+
+
+# Pickles name the class by its public path, which outlasts this module's.
+PackedWeight.__module__ = "tl_ext"
+torch.serialization.add_safe_globals([PackedWeight])

@@ -6,6 +6,8 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
+import tl_ext
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -35,6 +37,27 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def untuned(tmp_path, monkeypatch):
+    """The user's own tuning file is neither read nor written."""
+    monkeypatch.setenv("TL_EXT_TUNING", str(tmp_path / "tuning.json"))
+
+
+@pytest.fixture(
+    params=[
+        "sm_80",
+        "sm_90a",
+        "gfx942",
+        *(pytest.param(gpu, marks=getattr(pytest.mark, gpu)) for gpu in ("cuda", "rocm")),
+    ]
+)
+def place(request):
+    """An emulated target or the GPU, whose device new tensors then default to."""
+    is_gpu = request.param in ("cuda", "rocm")
+    with torch.device("cuda") if is_gpu else tl_ext.emulation(request.param):
+        yield request.param
 
 
 @pytest.fixture

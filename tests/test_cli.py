@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tl_ext.cli import main
-from tl_ext.cli.bench import show
 from tl_ext.cli.demo import demo
+from tl_ext.cli.results import show
 from tl_ext.compiler import toolchain
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.trial.case import Case
@@ -45,6 +45,11 @@ def test_dump(command, emit, text):
         ("dump --target sm_80 --dtype float32", 2, "tf32"),
         ("run --target sm_80 -m 0", 2, "M must be from 1"),
         ("bench -m 4", 2, "all of -m, -n and -k"),
+        ("bench --call linear --preshuffle", 2, "are for tl_matmul"),
+        ("bench --shapes missing.csv", 2, "cannot read missing.csv"),
+        ("bench --plot missing/plot.png", 2, "its folder is missing"),
+        ("tune", 2, "name the shapes"),
+        pytest.param("tune -m 1 -n 8 -k 8", 1, "no GPU found", marks=without_gpu),
         pytest.param("dump", 1, "name a target", marks=without_gpu),
         pytest.param("run -m 65536 -n 65536 -k 65536", 2, "set TL_EXT_EMULATION_LIMIT=", marks=without_gpu),
         pytest.param("bench", 1, "no GPU found", marks=without_gpu),
@@ -116,6 +121,9 @@ def test_the_readmes_code(capsys):
     [
         ("run -m 100 -n 200 -k 320 --dtype int8 --preshuffle", "equals torch exactly"),
         ("bench -m 512 -n 512 -k 512 --dtype fp16", "Speed-up over cuBLAS"),
+        ("bench --call linear -m 4 -n 512 -k 512", "Speed-up over cuBLAS"),
+        ("bench --call matmul -m 512 -n 512 -k 512 --dtype e4m3", "Speed-up over torch._scaled_mm"),
+        ("tune -m 64 -n 512 -k 2048 --candidates 2", "The winners are in"),
     ],
 )
 def test_commands_on_a_gpu(command, line, text):

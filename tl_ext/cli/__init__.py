@@ -9,6 +9,7 @@ from .doctor import doctor
 from .dump import dump
 from .report import quiet_tilelang
 from .run import run
+from .tune import tune
 
 _app = typer.Typer(
     help="Build, read, check and time tensor-core matmuls.",
@@ -16,7 +17,7 @@ _app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (dump, run, bench, doctor):
+for _command in (dump, run, bench, tune, doctor):
     _app.command()(_command)
 
 
@@ -25,6 +26,6 @@ def main(arguments: list[str] | None = None) -> None:
     quiet_tilelang()
     try:
         _app(arguments, prog_name="tl-ext")
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, RuntimeError) else 2)
+        sys.exit(2 if isinstance(error, ValueError | TypeError) else 1)

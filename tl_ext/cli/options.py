@@ -1,5 +1,6 @@
 """The options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -10,6 +11,10 @@ Target = Annotated[str | None, Option(help=f"One of {', '.join(TARGETS)}.", show
 M = Annotated[int, Option("-m", help="The rows of A and C.")]
 N = Annotated[int, Option("-n", help="The rows of the [N, K] weight B, and the columns of C.")]
 K = Annotated[int, Option("-k", help="The columns of A and B.")]
+OneM = Annotated[int | None, Option("-m", help="With -n and -k: one shape.")]
+OneN = Annotated[int | None, Option("-n")]
+OneK = Annotated[int | None, Option("-k")]
+Shapes = Annotated[Path | None, Option("--shapes", help="A CSV file with the columns N, K and, if you like, M.")]
 DType = Annotated[str, Option(help="Of A and B: fp16, bf16, tf32, int8, e4m3, e5m2, e4m3fnuz or e5m2fnuz.")]
 Preshuffle = Annotated[bool, Option("--preshuffle", help="Read B in the order of shuffle_weight.")]
 FastAccum = Annotated[bool, Option("--fast-accum", help="Leave fp8 sums in the tensor cores' short accumulator.")]

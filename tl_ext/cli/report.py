@@ -1,16 +1,28 @@
 """How the commands word what they found."""
 
 import logging
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
 
 from ..compiler.assembly import Resources
 from ..intrinsics.device import resolve_target
 from ..trial.case import Case
 from ..trial.race import Timing
 
+Step = TypeVar("Step")
+
 
 def quiet_tilelang() -> None:
     """It logs each build to stdout, where the commands print their results."""
     logging.getLogger("tilelang").setLevel(logging.ERROR)
+
+
+def progress(steps: Sequence[Step], description: str) -> Iterable[Step]:
+    console = Console(stderr=True)
+    return track(steps, description, console=console, transient=True, disable=not console.is_terminal)
 
 
 def shape(case: Case) -> str:
@@ -31,8 +43,14 @@ def tera_ops(case: Case, microseconds: float) -> float:
     return 2 * case.m * case.n * case.k / microseconds / 1e6
 
 
+def tera_bytes(case: Case, microseconds: float) -> float:
+    """If each tensor moves once."""
+    dtype, out, _ = case.dtypes
+    return ((case.m + case.n) * case.k * dtype.itemsize + case.m * case.n * out.itemsize) / microseconds / 1e6
+
+
 def speed(case: Case, timing: Timing) -> str:
     ours = f"{timing.ours:.1f} us, {tera_ops(case, timing.ours):.0f} Tops/s"
     if timing.theirs is None:
         return f"{ours}; {timing.peer} cannot compute this product: {timing.refusal}"
-    return f"{ours}; {timing.peer} takes {timing.theirs:.1f} us, so ours is {timing.theirs / timing.ours:.2f}x as fast"
+    return f"{ours}; {timing.peer} takes {timing.theirs:.1f} us, so ours is {timing.speed_up:.2f}x as fast"

@@ -1,8 +1,10 @@
 """`tl-ext run`."""
 
+from typing import Any
+
 import torch
 
-from ..compiler.kernel import Kernel, compile
+from ..compiler.kernel import compile
 from ..emulator.job import require_within_limit
 from ..intrinsics.device import can_run, card, resolve_target
 from ..kernels.config import Config
@@ -30,7 +32,7 @@ def run(
     print(f"{report.title(case)}.\n{verified(case, compile(program))}")
 
 
-def verified(case: Case, kernel: Kernel) -> str:
+def verified(case: Case, kernel: Any) -> str:
     """Says where the kernel ran and how well its result matches torch's, or raises if it does not."""
     if can_run(resolve_target(case.target)):
         where, verdict = f"Ran on {torch.cuda.get_device_name()}", case.check(kernel)

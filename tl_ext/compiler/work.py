@@ -13,7 +13,12 @@ _UNBOUNDED = 2**30
 
 def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_size: int) -> int:
     """The multiply-adds and stores of the busiest block. A loop whose length depends on the data counts once."""
-    bounds, thread = Analyzer(), ""
+    bounds, thread, loaded = Analyzer(), "", set[Any]()
+
+    def is_data(expression: Any) -> bool:
+        nodes: list[Any] = []
+        tir.stmt_functor.post_order_visit(expression, nodes.append)
+        return any(isinstance(node, tir.BufferLoad) or node in loaded for node in nodes)
 
     def work(statement: Any, warps: Sequence[int]) -> int:
         """`warps` are the first threads of those that get here."""
@@ -29,9 +34,11 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
                 return max(work(taken, warps), work(other, warps))
             holds = {first: bounds.can_prove(substituted(statement.condition, {thread: first})) for first in warps}
             return work(taken, [w for w in warps if holds[w]]) + work(other, [w for w in warps if not holds[w]])
-        if isinstance(statement, tir.Bind) and "int" in statement.var.dtype:
+        if isinstance(statement, tir.Bind) and is_data(statement.value):
+            loaded.add(statement.var)
+        elif isinstance(statement, tir.Bind) and "int" in statement.var.dtype:
             bounds.bind(statement.var, substituted(statement.value, values))
-        elif isinstance(statement, tir.For):
+        elif isinstance(statement, tir.For) and not is_data(statement.extent):
             most = bounds.const_int_bound(substituted(statement.extent, values)).max_value
             repeats = max(most, 0) if most < _UNBOUNDED else 1
         elif isinstance(statement, tir.AttrStmt) and statement.attr_key == "thread_extent":

@@ -10,10 +10,13 @@ from .work import splits_for
 
 MOST_PROGRAMS = 7
 """For one weight. The kernel that adds up split sums is the eighth."""
+MOST_WINNERS = MOST_PROGRAMS - 1
+"""The rest is for values of M that were not measured."""
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_SPLITS = 32
-_USUAL_ROWS = 1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192
+_USUAL_ROWS = 1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 2**20
+"""The last makes sure of a plan that is not split."""
 
 
 class Choice(NamedTuple):
@@ -51,7 +54,7 @@ def menu(plans: Sequence[Plan[Any]], n: int, k: int, measured: Mapping[int, Choi
         shapes = (Shape(m, n, k) for m in _USUAL_ROWS)
         return [min((choice.cycles(shape) for choice in choices([plan], shape)), default=1e30) for shape in shapes]
 
-    chosen = list({choice.plan.recipe: choice.plan for choice in measured.values()}.values())[: MOST_PROGRAMS - 1]
+    chosen = list({choice.plan.recipe: choice.plan for choice in measured.values()}.values())[:MOST_WINNERS]
     table = {plan: times(plan) for plan in (*chosen, *plans)}
     ideal = [min(column) for column in zip(*table.values(), strict=True)]
 

@@ -6,7 +6,7 @@ from ..intrinsics import TmemEmitter, WarpgroupEmitter
 from ..intrinsics.emit._tilelang import Expr, named
 from ..intrinsics.emit.descriptors import DescriptorEmitter
 from ..intrinsics.emit.tmem import commit
-from .launch import follow_predecessor, prefetch
+from .launch import follow_predecessor
 from .pipeline import WARP, WARPGROUP, Pipeline
 from .producer import Operands, produce
 from .work import Work
@@ -22,9 +22,6 @@ ACCUMULATORS = 2
 def persistent(work: Work[DescriptorEmitter]) -> None:
     plan, in_tmem = work.plan, isinstance(work.plan.emitter, TmemEmitter)
     with T.Kernel(work.grid, threads=plan.emitter.threads + WARPGROUP + WARP * in_tmem) as block:
-        if plan.problem.b_preshuffle and plan.problem.b_transposed:
-            first = work.task(block)
-            prefetch(first.b, T.min(first.depth, plan.stages))
         follow_predecessor(plan.problem.target)
         (_blackwell if in_tmem else _hopper)(work, block)
 

@@ -32,14 +32,18 @@ class Operands:
 @T.macro
 def produce(work: Work[DescriptorEmitter], operands: Operands, block: Expr) -> None:
     plan, pipeline = work.plan, operands.pipeline
+    a = plan.emitter._a
+    # Where M is less than a tile, the ring's other rows hold anything, and give sums that are never stored.
+    is_cut = work.avoids_edges and a.k_major and a.extent <= tma.MAX_BOX
+    a_rows = T.min(a.extent, work.shape.m) if is_cut else a.extent
     if T.shuffle_elect(WARPGROUP) if plan.has_tma else True:
         for turn in T.serial(work.turns(block)):
             task = work.task(block, turn)
             for k in T.serial(task.depth):
                 pipeline.acquire()
                 if plan.has_tma:
-                    T.mbarrier_arrive_expect_tx(pipeline.full, plan.stage_bytes)
-                    _load_tile(plan.emitter, task.a[k], operands.a_ring, pipeline)
+                    T.mbarrier_arrive_expect_tx(pipeline.full, a.bytes // a.extent * a_rows + plan.emitter._b.bytes)
+                    _load_tile(plan.emitter, task.a[k], operands.a_ring, pipeline, a_rows if is_cut else None)
                     _load_tile(plan.emitter, task.b[k], operands.b_ring, pipeline)
                 else:
                     TileCopy(task.a[k], operands.tiles[0], WARPGROUP).run(unrolled=False)
@@ -49,8 +53,8 @@ def produce(work: Work[DescriptorEmitter], operands: Operands, block: Expr) -> N
                 pipeline.advance()
 
 
-def _load_tile(emitter: DescriptorEmitter, source: View, ring: Ring, pipeline: Pipeline) -> None:
-    """Starts loading a tile into the pipeline's stage of the ring, in as few boxes as TMA allows."""
+def _load_tile(emitter: DescriptorEmitter, source: View, ring: Ring, pipeline: Pipeline, only: Expr = None) -> None:
+    """Starts loading a tile into the pipeline's stage, or `only` its first rows, in as few boxes as TMA allows."""
     operand = ring.operand
     (rows, *rest), multiple = operand.shape, 1 if operand.order else CORE_ROWS
     height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
@@ -58,7 +62,7 @@ def _load_tile(emitter: DescriptorEmitter, source: View, ring: Ring, pipeline: P
         panel, box = prod(rest), tma.Box(source, (height, *rest), None)
     else:
         panel = emitter._swizzle(operand, (rows, rest[0])).panel
-        box = tma.Box(source, (height, panel), panel * source.itemsize)
+        box = tma.Box(source, (height if only is None else only, panel), panel * source.itemsize)
     for col in range(0, prod(rest), panel):
         for row in range(0, rows, height):
             # TileLang does not apply a buffer's layout to TMA's pointers, so this offset is the physical one.

@@ -12,17 +12,17 @@ from ..intrinsics.emit.view import View
 
 @dataclass(frozen=True, eq=False)
 class Strip:
-    """One row of an operand's tiles in a global tensor, from tile number `first` on: `strip[k]`."""
+    """An operand's tiles in a global tensor, at one `start` along M or N, from tile `first` of K on: `strip[k]`."""
 
     operand: Operand
     tensor: Buffer
     batch: tuple[Expr, ...]
-    position: Expr
+    start: Expr
     first: Expr
 
     def __getitem__(self, k: Expr) -> View:
-        corner = self.operand.corner(self.position, self.first + k)
-        return View(self.tensor, (*self.batch, *corner), self.operand.shape)
+        down, across, *inside = self.operand.index(self.start, (self.first + k) * self.operand.depth)
+        return View(self.tensor, (*self.batch, down, across, *[0] * len(inside)), self.operand.shape)
 
 
 @dataclass(frozen=True, eq=False)

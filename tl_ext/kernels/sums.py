@@ -15,7 +15,7 @@ WIDTH = 4
 """The sums that a thread takes. A row of shares holds a multiple of them."""
 _THREADS = 256
 _AT_ONCE = 4
-"""Shares whose loads are in flight together."""
+"""Shares whose loads from global memory are in flight together. Past the last, they give zeros."""
 
 
 @T.macro
@@ -23,11 +23,12 @@ def add_shares(shares: Buffer, out: View, at: tuple[Expr, Expr], finish: Finish 
     """Stores WIDTH elements of `out` from `at` on: the sums of those in `shares`, over its first axis."""
     totals = T.alloc_local((WIDTH,), shares.dtype)
     T.clear(totals)
-    for turn in T.serial(ceil_div(shares.shape[0], _AT_ONCE)):
-        loaded = T.alloc_local((_AT_ONCE * WIDTH,), shares.dtype)
-        for i in T.unroll(_AT_ONCE):
-            load_vector(loaded, i * WIDTH, View(shares, (turn * _AT_ONCE + i, 0, 0), out.shape), at, WIDTH)
-        for i in T.unroll(_AT_ONCE * WIDTH):
+    at_once = _AT_ONCE if shares.scope() == "global" else 1
+    for turn in (T.serial if at_once > 1 else T.unroll)(ceil_div(shares.shape[0], at_once)):
+        loaded = T.alloc_local((at_once * WIDTH,), shares.dtype)
+        for i in T.unroll(at_once):
+            load_vector(loaded, i * WIDTH, View(shares, (turn * at_once + i, 0, 0), out.shape), at, WIDTH)
+        for i in T.unroll(at_once * WIDTH):
             totals[i % WIDTH] += loaded[i]
     values, converted = T.alloc_local((WIDTH,), working_dtype(out)), T.alloc_local((WIDTH,), out.dtype)
     for r in T.unroll(WIDTH):

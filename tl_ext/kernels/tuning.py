@@ -60,13 +60,13 @@ def read(path: Path) -> list[Winner]:
 
 
 def _winner(layer: dict[str, Any], m: int, recipe: dict[str, Any], splits: int) -> Winner:
-    found = Layer(**layer), Recipe(**recipe | {"tile": tuple(recipe["tile"]), "warps": tuple(recipe["warps"])})
-    numbers = [m, splits, found[0].n, found[0].k, found[1].stages, *found[1].tile, *found[1].warps]
-    positive_ints(numbers, 10, "an entry's sizes")
-    are_named = all(isinstance(name, str) for name in (found[0].card, found[0].dtype, found[0].out))
-    if not are_named or found[1].schedule not in get_args(Schedule) or found[1].is_split is not (splits > 1):
+    recipe = recipe | {name: positive_ints(recipe[name], count, name) for name, count in (("tile", 3), ("warps", 2))}
+    where, how = Layer(**layer), Recipe(**recipe)
+    positive_ints([m, splits, where.n, where.k, how.stages], 5, "m, splits, n, k and stages")
+    are_named = all(isinstance(name, str) for name in (where.card, where.dtype, where.out))
+    if not are_named or how.schedule not in get_args(Schedule) or how.is_split is not (splits > 1):
         raise ValueError(f"no kernel is {recipe}, in {splits} splits, for {layer}")
-    return Winner(found[0], m, found[1], splits)
+    return Winner(where, m, how, splits)
 
 
 def add(winners: Iterable[Winner], path: Path) -> None:

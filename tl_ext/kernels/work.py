@@ -6,9 +6,11 @@ from typing import Generic
 import tilelang.language as T
 
 from ..intrinsics.emit._tilelang import Buffer, Expr, held
+from ..intrinsics.emit.descriptors import CORE_ROWS
 from ..intrinsics.emit.epilogue import Finish
 from ..intrinsics.emit.operand import Operand
 from ..intrinsics.emit.view import View
+from ..intrinsics.layout.banks import VECTOR_BYTES
 from ..intrinsics.layout.bits import ceil_div
 from .plan import E, Plan
 from .problem import Shape
@@ -71,18 +73,33 @@ class Work(Generic[E]):
             share = held("share", T.truncdiv(depth + self.splits - 1, self.splits))
             first, depth = held("first", part * share), held("depth", T.min(share, depth - part * share))
 
-        def strip(operand: Operand, tensor: Buffer, position: Expr) -> Strip:
+        def strip(operand: Operand, tensor: Buffer, number: Expr, extent: Expr) -> Strip:
             batch = (T.min(part, tensor.shape[0] - 1),) if len(tensor.shape) > len(operand.shape) else ()
-            return Strip(operand, tensor, batch, position, first)
+            start = _pulled_in(operand, number, extent) if self.avoids_edges else number * operand.extent
+            return Strip(operand, tensor, batch, start, first)
 
-        m, n, _ = plan.recipe.tile
-        c = View(self.c, (*[part] * has_parts, row * m, col * n), (m, n))
-        return Task(strip(plan.emitter._a, self.a, row), strip(plan.emitter._b, self.b, col), c, depth)
+        a, b = strip(plan.emitter._a, self.a, row, self.shape.m), strip(plan.emitter._b, self.b, col, self.shape.n)
+        return Task(a, b, View(self.c, (*[part] * has_parts, a.start, b.start), plan.recipe.tile[:2]), depth)
+
+    @property
+    def avoids_edges(self) -> bool:
+        """TMA takes several times as long to fill a row past an edge as to load one."""
+        return self.plan.recipe.schedule == "persistent" and not isinstance(self.shape.m, int)
 
     @property
     def _raster(self) -> Raster:
         rows, cols, _ = self.plan.tiles(self.shape)
         return Raster(rows, cols, self.plan.panel, self.plan.problem.target.chiplets)
+
+
+def _pulled_in(operand: Operand, number: Expr, extent: Expr) -> Expr:
+    """Where a tile starts if the last one overlaps its neighbour. Both then store the same bits there."""
+    if not operand.k_major:
+        unit = max(CORE_ROWS, VECTOR_BYTES // operand.dtype.itemsize)
+    else:
+        unit = 1 if operand.name == "A" else CORE_ROWS  # B's rows are the output's columns, which go in vectors.
+    size = operand.extent // unit
+    return held("start", T.max(0, T.min(number * size, ceil_div(extent, unit) - size))) * unit
 
 
 def splits_for(depth: int, most: int) -> int:

@@ -58,6 +58,7 @@ class Launch:
     """A program with all its numbers. Nothing here checks the tensors."""
 
     run: Run
+    place: Place
     numbers: tuple[int, ...]
     shares: tuple[int, torch.dtype] | None
     c_unit: int
@@ -70,13 +71,13 @@ class Launch:
         if recipe.is_split:
             shares = choice.splits * m * (n + -n % WIDTH), getattr(torch, problem.accum.storage)
         unit = VECTOR_BYTES // problem.out.itemsize if program.c_is_aligned else 1
-        return cls(built(program, place), (*shape, choice.splits, *a, *b), shares, unit)
+        return cls(built(program, place), place, (*shape, choice.splits, *a, *b), shares, unit)
 
     def __call__(
         self, a: Tensor, b: Tensor, c: Tensor, c_row: int, bias: Tensor | None = None, activation: int = 0
     ) -> None:
         # torch's allocator keeps each stream's memory, and each graph's, apart.
-        shares = self.shares and a.new_empty(self.shares[0], dtype=self.shares[1])
+        shares = self.shares and self.place.empty((self.shares[0],), (1,), self.shares[1])
         which = 0 if bias is None else 1 if bias.dtype is c.dtype else 2
         self.run(a, b, c, shares, bias, (which, activation, *self.numbers, c_row // self.c_unit))
 
@@ -99,12 +100,12 @@ def _on_gpu(program: Program, place: Place) -> Run:
     target, index = place.target, place.device.index
     key = repr((program, target.processors))
     function = library.function("tl_matmul", key, program.trace, target)
-    device, is_alone = torch.empty(0, dtype=torch.uint8, device=place.device), torch.cuda.device_count() == 1
+    device = torch.empty(0, dtype=torch.uint8, device=place.device)
 
     def run(
         a: Tensor, b: Tensor, c: Tensor, shares: Tensor | None, bias: Tensor | None, numbers: Sequence[int]
     ) -> None:
-        if not is_alone and index != torch.cuda.current_device():
+        if not place.is_current and index != torch.cuda.current_device():
             with torch.cuda.device(index):  # The launch makes its GPU the current one, and leaves it so.
                 return run(a, b, c, shares, bias, numbers)
         offsets = None if bias is None else c_void_p(bias.data_ptr())

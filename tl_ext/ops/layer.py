@@ -3,18 +3,22 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache
+from typing import Any
 
 import torch
 
 from ..intrinsics.device import EMULATED, card
 from ..intrinsics.isa.dtypes import as_dtype
+from ..intrinsics.layout.banks import VECTOR_BYTES
+from ..intrinsics.layout.bits import ceil_div
 from ..kernels import tuning
 from ..kernels.choose import Choice, fastest, menu
+from ..kernels.plan import Plan
 from ..kernels.problem import Shape
 from ..kernels.select import general_plans, make_plan
 from ..kernels.work import splits_for
 from ..weights.packed import PackedWeight
-from .launch import Program, build_all
+from .launch import Launch, Program, Strides, build_all
 from .place import Place, place_of
 from .tensors import output_dtype, problem_for
 
@@ -22,6 +26,7 @@ from .tensors import output_dtype, problem_for
 class Layer:
     def __init__(self, place: Place, dtype: str, out: torch.dtype, n: int, k: int) -> None:
         self.problem, self._n, self._k = problem_for(place, as_dtype(dtype), out, b_preshuffle=True), n, k
+        self.place = place
         self.key = tuning.Layer(place.name, dtype, str(self.problem.out), n, k)
         measured = {}
         for winner in tuning.winners_for(self.key):
@@ -37,7 +42,15 @@ class Layer:
 
     @property
     def programs(self) -> list[Program]:
-        return [Program.of(self.problem, plan.recipe, self._n) for plan in self._plans]
+        return list(map(self.program, self._plans))
+
+    def program(self, plan: Plan[Any]) -> Program:
+        return Program.of(self.problem, plan.recipe, self._n)
+
+    def launch(self, choice: Choice, m: int, row: int) -> Launch:
+        """For an x whose rows are this far apart, once padded."""
+        strides = Strides(row=ceil_div(row * self.problem.dtype.itemsize, VECTOR_BYTES))
+        return Launch.of(choice, Shape(m, self._n, self._k), strides, Strides(), self.place)
 
     def choose(self, m: int) -> Choice:
         """A winner serves its own M, and those down to half of it."""

@@ -12,13 +12,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..intrinsics.device import EMULATED
 from ..intrinsics.isa.dtypes import as_dtype
 from ..intrinsics.layout.banks import VECTOR_BYTES
-from ..intrinsics.layout.bits import ceil_div
 from ..kernels.finish import ACTIVATIONS
 from ..kernels.problem import Shape
 from ..weights.header import Header, parse
 from ..weights.packed import PackedWeight, from_bytes, repacked
 from . import tensors
-from .launch import Launch, Strides
+from .launch import Launch
 from .layer import layer_for
 from .matmul import matmul
 from .place import Place, emulation, place_of
@@ -47,7 +46,7 @@ def linear(
     if tensors.needs_dispatcher(x, bias):
         return tensors.into(out, _operator(x, w._data, w._header, bias, activation, dtype))
     call = _prepare(w._header, x.shape, x.stride(), x.dtype, x.device, activation, dtype, EMULATED.get())
-    if call.repacks:
+    if call.repacks and w.device == x.device:
         w._repack(call.place.target)
     return _run(call, x, w._buffers["_data"], bias, out)  # type: ignore[arg-type]
 
@@ -63,6 +62,7 @@ class _Call(NamedTuple):
     place: Place
     repacks: bool
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     activation: int
     launch: Launch | None
@@ -98,17 +98,23 @@ def _prepare(
     launch = padded_launch = None
     if all(sizes):
         sizes.require_within_limits()
-        choice = layer_for(place, header.dtype, out, header.n, header.k).choose(sizes.m)
-        vector = VECTOR_BYTES // dtype.itemsize
-        padded_launch = Launch.of(choice, sizes, Strides(row=ceil_div(header.k, vector)), Strides(), place)
-        if row := tensors.row_stride(shape, strides, vector):
-            launch = Launch.of(choice, sizes, Strides(row=row // vector), Strides(), place)
+        layer = layer_for(place, header.dtype, out, header.n, header.k)
+        choice, row = layer.choose(sizes.m), tensors.row_stride(shape, strides, VECTOR_BYTES // dtype.itemsize)
+        launch = layer.launch(choice, sizes.m, row) if row else None
+        padded_launch = layer.launch(choice, sizes.m, header.k)
     repacks, number = header.on(place.target) != header, [None, *ACTIVATIONS].index(activation)
-    return _Call(place, repacks, (*shape[:-1], header.n), out, number, launch, padded_launch)
+    result = torch.empty((*shape[:-1], header.n), device="meta")
+    return _Call(place, repacks, tuple(result.shape), result.stride(), out, number, launch, padded_launch)
+
+
+def forget_choices() -> None:
+    """After the tuning file has changed."""
+    layer_for.cache_clear()
+    _prepare.cache_clear()
 
 
 def _run(call: _Call, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    place, _, shape, dtype, activation, launch, padded_launch = call
+    place, _, shape, strides, dtype, activation, launch, padded_launch = call
     if weight.device != place.device:
         raise ValueError(f"x is on {place.device} and the weight on {weight.device}; move it with w.to(x.device)")
     if out is not None:
@@ -123,7 +129,7 @@ def _run(call: _Call, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tenso
     if out is not None and (row := tensors.writable_row(out, launch.c_unit)):
         launch(x, weight, out, row, bias, activation)
         return out
-    result = x.new_empty(shape, dtype=dtype)
+    result = place.empty(shape, strides, dtype)
     launch(x, weight, result, shape[-1], bias, activation)
     return result if out is None else out.copy_(result)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda
 
 from ..intrinsics.device import EMULATED, as_installed, resolve_target
 from ..intrinsics.isa.targets import Target, target_named
@@ -27,6 +28,14 @@ class Place:
     device: torch.device
     name: str
     """Of the card, or of the emulated target."""
+    is_current: bool = False
+    """Whether it is the only GPU."""
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Where it can, by the allocation that torch.compile's code uses, which takes half the time."""
+        if self.is_current:
+            return _empty_strided_cuda(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
 
 @cache
@@ -40,4 +49,6 @@ def place_of(device: torch.device, emulated: str | None) -> Place:
             f"the tensors are on {device}; move them to a GPU, or make the call inside `with tl_ext.emulation(target)`"
         )
     with torch.cuda.device(device):
-        return Place(as_installed(resolve_target(None)), device, torch.cuda.get_device_name())
+        return Place(
+            as_installed(resolve_target(None)), device, torch.cuda.get_device_name(), torch.cuda.device_count() == 1
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd
+from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
@@ -44,8 +45,8 @@ def output_dtype(dtype: torch.dtype, wanted: object) -> torch.dtype:
     return found
 
 
-def problem_for(place: Place, dtype: DType, out: torch.dtype, **flags: bool) -> Problem:
-    return Problem(place.target, dtype, as_dtype(out), INT32 if dtype is INT8 else FP32, **flags)  # type: ignore[arg-type]
+def problem_for(place: Place, dtype: DType, out: torch.dtype, **flags: Any) -> Problem:
+    return Problem(place.target, dtype, as_dtype(out), INT32 if dtype is INT8 else FP32, **flags)
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -44,9 +46,9 @@ def race(entrants: Mapping[str, Sequence[Call]], rounds: int = _ROUNDS) -> dict[
     return {name: median(samples) for name, samples in times.items()}
 
 
-def copies(weight: torch.Tensor) -> list[torch.Tensor]:
+def copies(weight: Any) -> list[Any]:
     """So many that L2 never holds the one in use."""
-    return [weight.clone() for _ in range(min(max(3, -(-_ROTATED_BYTES // weight.nbytes)), _MOST_COPIES))]
+    return [deepcopy(weight) for _ in range(min(max(3, -(-_ROTATED_BYTES // weight.nbytes)), _MOST_COPIES))]
 
 
 def peer(case: Case, a: torch.Tensor, c: torch.Tensor) -> tuple[str, Callable[[torch.Tensor], object]]:
@@ -83,6 +85,10 @@ class Timing:
     theirs: float | None
     refusal: str | None
 
+    @property
+    def speed_up(self) -> float | None:
+        return self.theirs and self.theirs / self.ours
+
 
 def time_beside_peer(case: Case, kernel: Callable[..., object]) -> Timing:
     a, b = case.operands()
@@ -97,7 +103,6 @@ def time_beside_peer(case: Case, kernel: Callable[..., object]) -> Timing:
         except (RuntimeError, ValueError) as error:
             refusal = str(error).splitlines()[0]
         else:
-            plain = copies(b) if case.b_preshuffle else [w.T if case.b_transposed else w for w in weights]
-            entrants["theirs"] = [partial(multiply, w) for w in plain]
+            entrants["theirs"] = [partial(multiply, w) for w in copies(b)]
         times = race(entrants)
     return Timing(times["ours"], name, times.get("theirs"), refusal)

@@ -95,7 +95,7 @@ class PackedWeight(torch.nn.Module):
         """The plain [N, K] weight."""
         return from_bytes(self._data, parse(self._header))
 
-    def to(self, *arguments: Any, **options: Any) -> "PackedWeight":  # type: ignore[override]
+    def to(self, *arguments: Any, **options: Any) -> "PackedWeight":
         """As a tensor's, it leaves this one as it is. The only cast is between float16 and bfloat16."""
         wanted = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options)
         if wanted.dtype != self.dtype and not (wanted.dtype in _HALVES and self.dtype in _HALVES):

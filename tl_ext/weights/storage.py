@@ -36,8 +36,11 @@ def save(weights: Mapping[str, PackedWeight | torch.Tensor], path: str | os.Path
         tensors[name] = (weight.clone() if storage in seen else weight).detach().resolve_neg().contiguous()
         seen.add(storage)
     with replacing(Path(path)) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would leave the file to its owner alone.
         try:
             save_file(tensors, draft, metadata)
+            draft.chmod(mode)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
 

@@ -1,0 +1,71 @@
+"""Data and references for the tests of linear and matmul."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import tl_ext
+from tl_ext.intrinsics.device import resolve_target
+from tl_ext.intrinsics.isa.dtypes import FP32, as_dtype
+from tl_ext.trial.reference import summation_error
+
+BF16 = torch.bfloat16
+N, K = 200, 712  # Whole vectors, but not whole tiles or blocks.
+GPUS = [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("rocm", marks=pytest.mark.rocm)]
+on_gpus = pytest.mark.parametrize("place", GPUS, indirect=True)
+on_one_target = pytest.mark.parametrize("place", ["sm_90a", *GPUS], indirect=True)
+"""For what no target changes."""
+
+
+def native(name):
+    """The torch dtype, where "fp8" is the current target's e4m3."""
+    if name != "fp8":
+        return getattr(torch, name)
+    features = resolve_target(None).features
+    if not features & {"fp8", "fnuz"}:
+        pytest.skip("this target has no fp8")
+    return torch.float8_e4m3fnuz if "fnuz" in features else torch.float8_e4m3fn
+
+
+def random(*shape, dtype=BF16):
+    return torch.randint(-128, 128, shape, dtype=dtype) if dtype == torch.int8 else torch.randn(shape).to(dtype)
+
+
+def poisoned(*shape, dtype=BF16):
+    return torch.full(shape, torch.nan if dtype.is_floating_point else -(2**31), dtype=dtype)
+
+
+def assert_product(got, a, b, bias=None, activation=None):
+    """Against float64. An activation's slope is under 1.13, and it costs a few roundings of its own in fp32."""
+    sums, sizes = a.double() @ b.double(), a.double().abs() @ b.double().abs()
+    if bias is not None:
+        sums, sizes = sums + bias.double(), sizes + bias.double().abs()
+    expected = getattr(functional, activation)(sums) if activation else sums
+    assert got.shape == expected.shape
+    if not got.is_floating_point():
+        assert torch.equal(got.double(), expected)
+        return
+    error = max(summation_error(as_dtype(a.dtype), FP32, a.shape[-1]), 2**-23) * sizes
+    if activation:
+        error = 1.13 * error + 2**-20 * sums.abs()
+    limits = torch.finfo(got.dtype)
+    bound = error + limits.eps / 2 * (expected.abs() + error) + limits.smallest_normal * limits.eps
+    assert ((got.double() - expected).abs() <= bound).all()
+
+
+def checked_linear(x, weight, w, bias=None, activation=None, out_dtype=None):
+    dtype = out_dtype or {torch.int8: torch.int32, torch.float16: torch.float16}.get(x.dtype, BF16)
+    out = poisoned(*x.shape[:-1], len(weight), dtype=dtype)
+    assert tl_ext.linear(x, w, bias, activation=activation, out_dtype=out_dtype, out=out) is out
+    assert_product(out, x, weight.T, bias, activation)
+    return out
+
+
+def layer(n=N, k=K, dtype=BF16):
+    """A plain weight, and its packed form."""
+    weight = random(n, k, dtype=dtype)
+    return weight, tl_ext.pack(weight)
+
+
+def bits(x):
+    return x.contiguous().view(torch.uint8)

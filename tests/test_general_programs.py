@@ -1,0 +1,129 @@
+"""Each schedule with its shape given at run time, whether or not the model would choose it for these shapes."""
+
+import re
+
+import pytest
+import torch
+from calls import assert_product, native, poisoned, random
+from cases import gpu_mark, skip_unless_runs
+
+import tl_ext
+from tl_ext.compiler import _tilelang, amdgcn, nvcc
+from tl_ext.intrinsics.device import EMULATED
+from tl_ext.intrinsics.isa.targets import TARGETS
+from tl_ext.kernels.choose import MOST_PROGRAMS, Choice
+from tl_ext.kernels.plan import Recipe
+from tl_ext.kernels.problem import Shape
+from tl_ext.kernels.select import make_plan
+from tl_ext.kernels.work import splits_for
+from tl_ext.ops.layer import layer_for
+from tl_ext.ops.place import place_of
+from tl_ext.ops.tensors import output_dtype, padded
+
+
+def decode(n, k, warps, split=False):
+    return Recipe("decode", (16, n, k), (1, 1), warps, split)
+
+
+CASES = [
+    ("sm_90a", "bfloat16", decode(32, 64, 16)),
+    ("sm_90a", "fp8", decode(16, 256, 8, True)),
+    ("sm_90a", "bfloat16", Recipe("persistent", (64, 48, 128), (4, 1), 4)),
+    ("sm_90a", "float16", Recipe("persistent", (128, 176, 64), (8, 1), 4)),
+    ("sm_90a", "int8", Recipe("persistent", (128, 64, 128), (4, 1), 3, True)),
+    ("sm_90a", "fp8", Recipe("persistent", (256, 64, 128), (8, 1), 3, True)),
+    ("sm_90a", "fp8", Recipe("persistent", (128, 256, 128), (8, 1), 3)),
+    ("sm_100a", "bfloat16", Recipe("persistent", (128, 96, 64), (4, 1), 3)),
+    ("sm_100a", "int8", Recipe("persistent", (128, 64, 128), (4, 1), 3, True)),
+    ("sm_80", "int8", decode(16, 128, 3)),
+    ("sm_80", "float16", Recipe("tiled", (64, 64, 32), (2, 2), 3, True)),
+    ("gfx942", "fp8", decode(32, 128, 4, True)),
+    ("gfx942", "bfloat16", Recipe("tiled", (64, 96, 32), (2, 2), 2, True)),
+    ("gfx1100", "float16", decode(16, 64, 5)),
+]
+SHAPES = [(1, 8, 520), (37, 200, 1000), (300, 392, 648)]
+
+
+def the_layer(device, dtype, n, k):
+    name = str(dtype).removeprefix("torch.")
+    return layer_for(place_of(device, EMULATED.get()), name, output_dtype(dtype, None), n, k)
+
+
+def assert_right(dtype, recipe):
+    for m, n, k in SHAPES:
+        x, weight = random(m, k, dtype=dtype), random(n, k, dtype=dtype)
+        layer, rows = the_layer(x.device, dtype, n, k), padded(x)
+        plan = make_plan(layer.problem, recipe)
+        splits = splits_for(plan.tiles(Shape(m, n, k))[2], 5) if recipe.is_split else 1
+        outs = [poisoned(m, n, dtype=output_dtype(dtype, None)) for _ in range(2)]
+        bias = random(n, dtype=torch.int8).to(outs[0].dtype)
+        for out in outs:
+            layer.launch(Choice(plan, splits), m, k)(rows, tl_ext.pack(weight)._data, out, n, bias, 1)
+        assert_product(outs[0], x, weight.T, bias, "relu")
+        assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize(("target", "dtype", "recipe"), CASES, ids=str)
+def test_emulated(target, dtype, recipe):
+    with tl_ext.emulation(target):
+        assert_right(native(dtype), recipe)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "recipe"), [pytest.param(*c, marks=gpu_mark(c[0])) for c in CASES], ids=str
+)
+def test_on_a_gpu(target, dtype, recipe):
+    skip_unless_runs(target)
+    with torch.device("cuda"):
+        assert_right(native(dtype), recipe)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "m"),
+    [
+        pytest.param(
+            target, dtype, m, marks=[] if dtype == "bfloat16" and target in sampled else pytest.mark.exhaustive
+        )
+        for sampled in [("sm_90a", "gfx942")]
+        for target in TARGETS
+        for dtype in ("bfloat16", "int8", "fp8")
+        for m in (1, 4096)
+    ],
+)
+def test_defaults_build_without_spills_and_load_in_vectors(target, dtype, m):
+    with tl_ext.emulation(target):
+        layer = the_layer(torch.device("cpu"), native(dtype), 4096, 4096)
+    lowered = _tilelang.lower(layer.program(layer.choose(m).plan).trace(), TARGETS[target])
+    assembly = (amdgcn if TARGETS[target].is_amd else nvcc).assemble(lowered, TARGETS[target])
+    assert assembly.resources.spill_bytes == 0
+    assert re.search(r"ld\.global\S*\.v4|cp\.async|global_load_(dwordx4|b128)", assembly.text)
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80", "gfx942"])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (256, 16384), (50257, 768), (1, 1)])
+def test_a_few_programs_serve_every_m(target, n, k):
+    with tl_ext.emulation(target):
+        layer = the_layer(torch.device("cpu"), torch.bfloat16, n, k)
+    used = {layer.program(layer.choose(m).plan) for m in [*range(1, 600), 4096, 10**6]}
+    assert used <= set(layer.programs)
+    assert len(layer.programs) <= MOST_PROGRAMS < 8
+
+
+def test_k_is_split_only_where_the_card_would_idle():
+    with tl_ext.emulation("sm_90a"):
+        narrow, wide = (the_layer(torch.device("cpu"), torch.bfloat16, n, 16384) for n in (256, 28672))
+    assert [narrow.choose(m).splits > 1 for m in (1, 64, 16384)] == [True, True, False]
+    assert [wide.choose(m).splits for m in (1, 64, 4096)] == [1, 1, 1]
+    assert [wide.choose(m).plan.recipe.schedule for m in (1, 16, 256)] == ["decode", "decode", "persistent"]
+
+
+@pytest.mark.parametrize("recipe", [decode(16, 128, 8, True), CASES[2][2]], ids=str)
+def test_nothing_is_read_before_the_wait_for_the_predecessor(recipe):
+    with tl_ext.emulation("sm_90a"):
+        layer = the_layer(torch.device("cpu"), torch.bfloat16, 64, 64)
+    target = layer.place.target
+    ptx = nvcc.assemble(_tilelang.lower(layer.program(make_plan(layer.problem, recipe)).trace(), target), target).text
+    assert "ld.global.nc" not in ptx  # ptxas may move those.
+    for kernel in ptx.split(".entry")[1:]:
+        before, _ = kernel.split("griddepcontrol.wait")
+        assert not re.search(r"ld\.global|st\.global|cp\.async\.bulk\.tensor", before)

@@ -27,6 +27,9 @@ def decode(n, k, warps, split=False):
 
 CASES = [
     ("sm_90a", "bfloat16", decode(32, 64, 16)),
+    ("sm_90a", "float16", decode(24, 128, 8)),
+    ("sm_90a", "bfloat16", decode(8, 32, 3, True)),
+    ("sm_90a", "bfloat16", Recipe("persistent", (192, 128, 64), (4, 1), 5)),
     ("sm_90a", "fp8", decode(16, 256, 8, True)),
     ("sm_90a", "bfloat16", Recipe("persistent", (64, 48, 128), (4, 1), 4)),
     ("sm_90a", "float16", Recipe("persistent", (128, 176, 64), (8, 1), 4)),

@@ -8,6 +8,7 @@ from math import prod
 import tilelang.language as T
 
 from ..isa.rows import MatrixCopy
+from ..layout.banks import VECTOR_BYTES
 from ..layout.moves import Moves
 from ._tilelang import Buffer, Expr, call, set_word, word
 from .view import View
@@ -17,14 +18,21 @@ Locate = Callable[[Expr, Expr], Sequence[Expr]]
 
 MOST_UNROLLED = 16
 """Turns of a tile's copy. Only an unrolled one can keep its vectors in registers."""
+LOAD_ONCE = "TL_DEVICE void load_once(void* to, const void* from) { *(uint4*)to = __ldcs((const uint4*)from); }"
+"""The source that a kernel must import to load from a view that is read once."""
 
 
 @T.macro
 def load_vector(registers: Buffer, first: Expr, source: View, at: Sequence[Expr], width: int) -> None:
     """Loads zeros from past an edge."""
     if source.contains(at):
-        for v in T.vectorized(width):
-            registers[first + v] = source.buffer[source.index(at, v)]
+        if source.is_read_once and width * source.itemsize == VECTOR_BYTES:
+            T.call_extern(
+                "handle", "load_once", T.access_ptr(registers[first], "w", extent=width), source.pointer(at, "r", width)
+            )
+        else:
+            for v in T.vectorized(width):
+                registers[first + v] = source.buffer[source.index(at, v)]
     elif width * source.itemsize >= 4:  # TileLang's HIP cannot spell an 8-bit zero, so these are integers' bits.
         for i in T.unroll(width * source.itemsize // 4):
             set_word(registers, first + i * (4 // source.itemsize), T.int32(0))

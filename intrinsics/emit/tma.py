@@ -14,7 +14,8 @@ MAX_BOX = 256
 
 # Rows are whole 16-byte vectors, so every tensor can be described as one of 32-bit words, whatever its dtype.
 _WORD = 4
-_UINT32, _NO_INTERLEAVE, _L2_PROMOTION, _ZERO_FILL, _EVICT_NORMAL, _NO_REDUCTION = 2, 0, 2, 0, 0, 0
+_UINT32, _NO_INTERLEAVE, _L2_PROMOTION, _ZERO_FILL, _NO_REDUCTION = 2, 0, 2, 0, 0
+_EVICT_NORMAL, _EVICT_FIRST = 0, 1
 _SWIZZLE_MODES = {None: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _MAX_RANK = 5
 
@@ -37,7 +38,8 @@ class Box:
 
     def load(self, at: Sequence[Expr], shared: Expr, barrier: Expr) -> None:
         """Starts loading the piece at `at`, whose bytes the barrier counts as they land."""
-        call("tma_load", self._descriptor(), barrier, shared, *self._in_words(self.tensor.index(at)), _EVICT_NORMAL)
+        eviction = _EVICT_FIRST if self.tensor.is_read_once else _EVICT_NORMAL
+        call("tma_load", self._descriptor(), barrier, shared, *self._in_words(self.tensor.index(at)), eviction)
 
     def store(self, at: Sequence[Expr], shared: Expr) -> None:
         """Starts a store, as a group of its own for `T.tma_store_wait`."""

@@ -19,6 +19,8 @@ class View:
     buffer: Buffer
     origin: tuple[Expr, ...]
     shape: tuple[int, ...]
+    is_read_once: bool = False
+    """Then NVIDIA's loads ask L2 to drop it first."""
 
     @classmethod
     def of(cls, source: object, shape: Sequence[int], what: str) -> "View":
@@ -32,7 +34,7 @@ class View:
         leading = len(origin) - len(shape)
         if leading < 0 or (extents is not None and list(map(constant, extents)) != [1] * leading + list(shape)):
             raise ValueError(f"{what} must have the shape {tuple(shape)}, not {tuple(extents or buffer.shape)}")
-        view = cls(buffer, tuple(origin), tuple(shape))
+        view = cls(buffer, tuple(origin), tuple(shape), isinstance(source, View) and source.is_read_once)
         if any((constant(start) or 0) < 0 for start in origin):
             raise ValueError(f"{what} must start inside its buffer, not at {origin}")
         for start, extent, size in zip(origin[leading:], shape, buffer.shape[leading:], strict=True):

@@ -1,88 +1,151 @@
-"""A model of the machine, good enough to rank the plans for one problem. Rates are for one SM and one clock."""
+"""A model of the machine, good enough to rank the plans for one shape. Its constants are fitted to H100 and H200.
+
+Times are in clocks, and rates are for one SM and one clock.
+"""
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import ceil
 from typing import Any
 
 from ..intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
+from ..intrinsics.emit.operand import Operand
 from .plan import Plan
 from .problem import Shape
 
-_WGMMA_BYTES = 4096
-"""Multiply-adds, times the bytes of an element. Warp-level instructions reach half of it, and tcgen05 twice."""
+_WGMMA_BYTES = 3300
+"""Multiply-adds at the power limit, times the bytes of an element. Warps reach half of it, and tcgen05 twice."""
+_POWER_SAVING = 0.6
+"""The share of the idle SMs' time that the others gain as clock speed."""
 _TENSOR_CORES = 4
-_L2_BYTES = 56
-_STORE_BYTES = 32
-_LATENCY = 900
-"""The clocks from asking for a tile to having it."""
-_BARRIER = 60
-_POWER_SAVING = 0.03
-"""At the power limit, SMs that idle in the last wave give up to this share of the time back as clock speed."""
+_MEMORY_BYTES, _L2_BYTES, _STORE_BYTES, _SHARES_BYTES = 14.4, 138, 42, 27
+_LATENCY = 1700
+"""From asking for a tile to having it."""
+_LAUNCH, _SECOND_LAUNCH, _TASK = 1600, 2700, 750
+_DECODE_LAUNCH, _DECODE_TASK = 2000, 500
+_BARRIER, _WGMMA_DELAY = 30, 21
 _MOST_REGISTERS = 256
 """CDNA allows more, but then no second wave shares the SIMD to fill the first one's pauses."""
-_SPARE_REGISTERS = 56
+_SPARE_REGISTERS, _DECODE_REGISTERS = 56, 34
 """What a warp-level kernel needs for addresses and loads in flight."""
+_SPILLING = 10
 
 
 def cycles(plan: Plan[Any], shape: Shape, splits: int = 1) -> float:
-    """The busiest SM's clocks. Each step along K waits for the slowest of its parts, and a little for the rest."""
-    problem, emitter = plan.problem, plan.emitter
-    (m, n, k), (rows, cols, k_tiles) = emitter.tile, plan.tiles(shape)
-    depth = k * problem.dtype.itemsize
-    multiplying, reading = _STEPS[emitter._unit](plan)
-    loading = (m + n) * depth / _L2_BYTES
-    parts = multiplying, reading / problem.target.banks.line, loading, _LATENCY / (plan.stages - 1)
-    step = max(parts) + sum(parts) / 8
-    share = max(1, rows * cols * shape.batches * splits / plan.blocks)
-    waves = ceil(share) - min(ceil(share) - share, _POWER_SAVING * share)
-    summing: float = ceil(k_tiles / splits) * step + 3000 * plan.recipe.is_split
-    storing: float = m * n * problem.out.itemsize / _STORE_BYTES + _LATENCY / 2
-    hidden = min(summing, storing) * (waves - 1) if isinstance(emitter, TmemEmitter) else 0
-    return waves * (summing + storing) - hidden
+    rows, cols, depth = plan.tiles(shape)
+    tasks, steps = rows * cols * shape.batches * splits, ceil(depth / splits)
+    time = (_decode if plan.recipe.schedule == "decode" else _in_steps)(plan, shape, tasks, steps)
+    if splits > 1:  # The shares are written and read.
+        shares = 2 * splits * shape.m * shape.n * plan.stored.itemsize
+        time += _SECOND_LAUNCH + shares / (_SHARES_BYTES * plan.problem.target.processors)
+    return time
 
 
-def _tmem(plan: Plan[TmemEmitter]) -> tuple[float, float]:
-    """The clocks that a step multiplies for, and the bytes that it reads from shared memory."""
-    m, n, k = plan.emitter.tile
-    depth = k * plan.problem.dtype.itemsize
-    return m * n * depth / (2 * _WGMMA_BYTES), _descriptor_bytes(plan)
+def _slowest(*parts: float) -> float:
+    """Of things that go on at once. Those that are nearly as slow hold it up a little."""
+    return float(sum(part**4.8 for part in parts) ** (1 / 4.8))
 
 
-def _descriptor_bytes(plan: Plan[TmemEmitter] | Plan[WarpgroupEmitter]) -> int:
-    (m, n, k), height, width = plan.emitter.tile, plan.emitter._row.shape[0], plan.emitter._width
-    return m // height * n // width * (height + width) * k * plan.problem.dtype.itemsize
+def _in_steps(plan: Plan[Any], shape: Shape, tasks: int, steps: int) -> float:
+    """Each SM takes one task at a time, and each step along K waits for the slowest of its parts."""
+    problem, (m, n, k) = plan.problem, plan.recipe.tile
+    share, height, itemsize = tasks / plan.blocks, min(m, shape.m), problem.dtype.itemsize
+    waves, loaded = ceil(share), (height + n) * k * itemsize
+    moved = shape.batches * ((shape.m + shape.n) * shape.k * itemsize + shape.m * shape.n * problem.out.itemsize)
+    moved *= 1.04 if shape.m > m else 1  # Blocks that share a tile of B do not all find it in L2.
+    multiplying, reading, waiting = _step(plan)
+    summing = steps * _slowest(
+        multiplying * (1 - _POWER_SAVING * (1 - share / waves)),
+        (reading + loaded) / problem.target.banks.line,
+        moved / (_MEMORY_BYTES * problem.target.processors * steps * waves),
+        waiting,
+    )
+    storing = height * n * plan.stored.itemsize / _STORE_BYTES + _TASK
+    hidden = min(summing, storing) * (waves - 1) if isinstance(plan.emitter, TmemEmitter) else 0
+    return float((_LAUNCH + waves * (summing + storing) - hidden) * (_SPILLING if _spills(plan) else 1))
 
 
-def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float]:
-    emitter = plan.emitter
-    m, n, k = emitter.tile
-    multiplying = m * n * k * plan.problem.dtype.itemsize / _WGMMA_BYTES
+def _decode(plan: Plan[WarpEmitter], shape: Shape, tasks: int, steps: int) -> float:
+    """As many blocks run at once as registers allow. Each warp waits for its tile before it asks for the next."""
+    target, (m, n, k) = plan.problem.target, plan.recipe.tile
+    depth, lanes = k * plan.problem.dtype.itemsize, target.warp_size
+    registers = _DECODE_REGISTERS + ((m + n) * depth / 4 + m * n) / lanes
+    room = target.processors * max(1, target.registers // (ceil(registers / 8) * 8 * lanes * plan.stages))
+
+    def wave(blocks: int) -> float:
+        weights = blocks * steps * depth * n / (_MEMORY_BYTES * target.processors)
+        both = ceil(blocks / target.processors) * steps * depth * (n + min(m, shape.m)) / _L2_BYTES
+        return _slowest(ceil(steps / plan.stages) * _LATENCY, weights, both) + _DECODE_TASK if blocks else 0
+
+    return _DECODE_LAUNCH + tasks // room * wave(room) + wave(tasks % room)
+
+
+@lru_cache(maxsize=2**12)
+def _step(plan: Plan[Any]) -> tuple[float, float, float]:
+    """The clocks that it multiplies for, the bytes that it reads from shared memory, and the clocks that it waits."""
+    return _STEPS[plan.emitter._unit](plan)
+
+
+def _multiplying(plan: Plan[Any]) -> float:
+    m, n, k = plan.recipe.tile
+    return m * n * k * plan.problem.dtype.itemsize / _WGMMA_BYTES
+
+
+def _descriptor_bytes(plan: Plan[TmemEmitter] | Plan[WarpgroupEmitter]) -> float:
+    """A's cost a quarter less."""
+    (m, n, k), height, width = plan.recipe.tile, plan.emitter._row.shape[0], plan.emitter._width
+    return m // height * n // width * (0.75 * height + width) * k * plan.problem.dtype.itemsize
+
+
+def _tmem(plan: Plan[TmemEmitter]) -> tuple[float, float, float]:
+    return _multiplying(plan) / 2, _descriptor_bytes(plan), _LATENCY / (plan.stages - 1)
+
+
+def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float, float]:
+    emitter, (m, n, k), multiplying = plan.emitter, plan.recipe.tile, _multiplying(plan)
     if emitter._promotes:  # A warpgroup pauses to add. A second one fills the pause, and fully only on large tiles.
         alone = emitter.threads == emitter._partition.unit_threads
         multiplying *= 1.5 if alone else 1.25 if m * n < 128 * 256 else 1
-    return multiplying, _descriptor_bytes(plan)
+    # Each instruction waits for the last one on the same sums.
+    chain = k // emitter._row.shape[2] * max(emitter._partition.repeats[0] * n / 2, emitter._width / 2 + _WGMMA_DELAY)
+    return multiplying, _descriptor_bytes(plan), _slowest(_LATENCY / (plan.stages - 1), _BARRIER + chain)
 
 
-def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float]:
+def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float, float]:
     problem, emitter = plan.problem, plan.emitter
-    m, n, k = emitter.tile
-    depth, warps = k * problem.dtype.itemsize, emitter.threads // problem.target.warp_size
-    multiplying = m * n * depth / (_WGMMA_BYTES / 2) * max(1, _TENSOR_CORES / warps) + _BARRIER
-    reading, registers = 0.0, emitter._partition.registers * problem.accum.itemsize / 4
-    for operand, extent in zip((emitter._a, emitter._b), emitter._partition.unit_shape, strict=True):
-        # Without a transposing load, it comes an element at a time, with a register for each.
-        gathered = not operand.k_major and (operand.dtype.itemsize == 1 or problem.target.is_amd)
-        direct = problem.b_g2l_load and operand is emitter._b
-        reading += warps * extent * depth * (4 if gathered or direct else 1)
-        held = emitter._elements(operand) * (emitter.k_steps if direct else 1)
-        registers += held * (max(2, operand.dtype.itemsize) if gathered else operand.dtype.itemsize) / 4
+    depth, warps = emitter.tile[2] * problem.dtype.itemsize, emitter.threads // problem.target.warp_size
+    reading = sum(
+        warps * extent * depth * (4 if _is_gathered(plan, operand) or _is_direct(plan, operand) else 1)
+        for operand, extent in zip((emitter._a, emitter._b), emitter._partition.unit_shape, strict=True)
+    )
+    multiplying = 2 * _multiplying(plan) * max(1, _TENSOR_CORES / warps) + 2 * _BARRIER
+    return multiplying, reading, _LATENCY / 2 / (plan.stages - 1)  # A second block shares the SM.
+
+
+def _is_gathered(plan: Plan[WarpEmitter], operand: Operand) -> bool:
+    """Without a transposing load, it comes an element at a time, with a register for each."""
+    return not operand.k_major and (operand.dtype.itemsize == 1 or plan.problem.target.is_amd)
+
+
+def _is_direct(plan: Plan[WarpEmitter], operand: Operand) -> bool:
+    return plan.problem.b_g2l_load and operand is plan.emitter._b
+
+
+@lru_cache(maxsize=2**12)
+def _spills(plan: Plan[Any]) -> bool:
+    problem, emitter = plan.problem, plan.emitter
+    if not isinstance(emitter, WarpEmitter):
+        return False
+    registers = emitter._partition.registers * problem.accum.itemsize / 4
+    for operand in (emitter._a, emitter._b):
+        # A direct operand also has a mask and an address for each load.
+        held = emitter._elements(operand) * (1.25 * emitter.k_steps if _is_direct(plan, operand) else 1)
+        registers += held * max(2 if _is_gathered(plan, operand) else 1, operand.dtype.itemsize) / 4
     if problem.target.is_amd or not problem.rows_are_aligned:  # The next tile, or its narrow copies' addresses.
         registers += plan.stage_bytes / emitter.threads / 4
     if emitter._promotes:  # Partial sums in flight.
         registers += emitter._partition.registers / 2
-    available = min(_MOST_REGISTERS, problem.target.registers // emitter.threads)
-    spills = registers + _SPARE_REGISTERS > available
-    return multiplying * (10 if spills else 1), reading
+    return registers + _SPARE_REGISTERS > min(_MOST_REGISTERS, problem.target.registers // emitter.threads)
 
 
-_STEPS: dict[str, Callable[[Any], tuple[float, float]]] = {"warp": _warp, "warpgroup": _warpgroup, "tmem": _tmem}
+_STEPS: dict[str, Callable[[Any], tuple[float, float, float]]] = {"warp": _warp, "warpgroup": _warpgroup, "tmem": _tmem}

@@ -3,14 +3,29 @@
 import tilelang.language as T
 
 from ..intrinsics import WarpEmitter
+from ..intrinsics.emit._tilelang import Expr, held, import_source
+from ..intrinsics.emit.copies import LOAD_ONCE
 from ..intrinsics.emit.epilogue import Epilogue
 from ..intrinsics.emit.view import View
 from ..intrinsics.emit.warp import multiply_step
 from ..intrinsics.layout.bits import ceil_div
 from .feeds import Direct
 from .launch import follow_predecessor, prefetch
+from .raster import divide
 from .sums import WIDTH, add_shares
 from .work import Work
+
+_SMALL_A_BYTES = 2**18
+
+
+def _first_tile(work: Work[WarpEmitter], block: Expr, depth: Expr) -> Expr:
+    """Blocks start at different places along K, so that they do not all ask for the same lines of A at once.
+
+    Past a size, they gain more by sharing those lines on the way.
+    """
+    (m, _, k, _), warps = work.shape, work.plan.stages
+    is_small = k <= T.truncdiv(_SMALL_A_BYTES // work.plan.problem.dtype.itemsize, m)
+    return T.Select(is_small, T.truncmod(block, ceil_div(depth, warps)) * warps, 0)
 
 
 @T.macro
@@ -19,12 +34,15 @@ def decode(work: Work[WarpEmitter]) -> None:
     steps, threads = list(range(emitter.k_steps)), plan.stages * target.warp_size
     with T.Kernel(work.tasks, threads=threads) as block:
         task, warp = work.task(block), T.get_thread_binding() // target.warp_size
-        if "pdl" in target.features:
-            prefetch(task.b, T.min(task.depth, plan.stages))
+        first = held("first", _first_tile(work, block, task.depth))
+        if work.streams_weight:
+            import_source(LOAD_ONCE)
+            prefetch(task.b, first, plan.stages)
         follow_predecessor(target)
         a, b, acc = Direct(plan, task.a), Direct(plan, task.b), emitter._alloc_sums()
         T.clear(acc)
-        for k in T.serial(warp, task.depth, plan.stages):
+        for i in T.serial(first + warp, first + task.depth, plan.stages):
+            k = held("tile", T.Select(i < task.depth, i, i - task.depth))
             for step in steps:
                 b.refill(k, step)
                 a.refill(k, step)
@@ -37,6 +55,6 @@ def decode(work: Work[WarpEmitter]) -> None:
         T.sync_threads()
         rows, across = task.c.shape[0], task.c.shape[1] // WIDTH
         for turn in T.unroll(ceil_div(rows * across, threads)):
-            i = turn * threads + T.get_thread_binding()
-            if i < rows * across and task.c.contains((i // across, 0)):
-                add_shares(shares, task.c, (i // across, i % across * WIDTH), work.finish)
+            row, col = divide(turn * threads + T.get_thread_binding(), across)
+            if row < rows and task.c.contains((row, 0)):
+                add_shares(shares, task.c, (row, col * WIDTH), work.finish)

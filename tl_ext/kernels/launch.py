@@ -17,9 +17,9 @@ def follow_predecessor(target: Target) -> None:
 
 
 @T.macro
-def prefetch(weights: Strip, tiles: Expr) -> None:
-    """Asks L2 for a packed strip's first tiles. That is safe before the wait: L2 also gets what is written later."""
-    start = weights[0]
+def prefetch(weights: Strip, first: Expr, tiles: Expr) -> None:
+    """Asks L2 for some tiles of a packed strip. That is safe before the wait: L2 also gets what is written later."""
+    start = weights[first]
     rows, blocks, size = start.shape
     lines = size * start.itemsize // _LINE
     for i in T.serial(T.get_thread_binding(), tiles * blocks * rows * lines, T.get_thread_extent()):

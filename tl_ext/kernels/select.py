@@ -23,30 +23,36 @@ class _Space:
     """What is tried with a schedule where the configuration is silent."""
 
     schedule: Schedule
-    tiles: list[tuple[int, int]]
-    depth_bytes: list[int]
+    tiles: list[tuple[int, int, int]]
+    """M, N, and the bytes along K."""
     warps: list[tuple[int, int]]
     most_stages: int
 
 
+# Many widths, so that one of them gives each SM an equal share of any N.
 _HOPPER = _Space(
     "persistent",
-    tiles=[*product((128, 64), (256, 192, 128, 96, 64, 32, 16)), (256, 128), (256, 64)],
-    depth_bytes=[128],
+    tiles=[
+        *product([128], (256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32), [128]),
+        *product((256, 192, 64), (128, 96, 64), [128]),
+        *product([64], (112, 64, 48, 32, 16), [256]),
+    ],
     warps=[(8, 1), (4, 1), (4, 2)],
-    most_stages=8,
+    most_stages=12,
 )
 _BLACKWELL = replace(_HOPPER, warps=[(4, 1)])
 _TILED = _Space(
     "tiled",
-    tiles=[(128, 256), *product((128, 64, 32, 16), (128, 64, 32))],
-    depth_bytes=[128, 64],
+    tiles=[*product([128], [256], (128, 64)), *product((128, 64, 32, 16), (128, 64, 32), (128, 64))],
     warps=[(2, 2), (2, 4), (1, 4), (4, 1), (4, 2), (1, 2), (2, 1), (1, 1), (4, 4)],
     most_stages=4,
 )
 # Loads wait in registers there, so a third stage would hide nothing more.
-_AMD = replace(_TILED, tiles=[(256, 256), (256, 128), *_TILED.tiles], most_stages=2)
-_DECODE = _Space("decode", tiles=[(16, 16), (16, 32)], depth_bytes=[256], warps=[(1, 1)], most_stages=8)
+_AMD = replace(_TILED, tiles=[*product([256], (256, 128), (128, 64)), *_TILED.tiles], most_stages=2)
+_DECODE = [
+    _Space("decode", [(16, 16, 256), (16, 8, 256), (16, 24, 256), (16, 32, 128)], [(1, 1)], most_stages=8),
+    _Space("decode", [(16, 16, 256)], [(1, 1)], most_stages=16),
+]
 
 _PANEL = 8
 _LOOP_REGISTERS = 24
@@ -67,7 +73,10 @@ def plans(problem: Problem, config: Config = _ANY) -> list[Plan[Any]]:
 @lru_cache(maxsize=256)
 def general_plans(problem: Problem) -> list[Plan[Any]]:
     """With those that only a general program can follow: the decode schedule, and splits of K."""
-    whole = plans(problem) + (_plans_in(_DECODE, problem, _ANY, []) if problem.b_preshuffle else [])
+    decoding = (
+        [plan for space in _DECODE for plan in _plans_in(space, problem, _ANY, [])] if problem.b_preshuffle else []
+    )
+    whole = plans(problem) + decoding
     found = list(whole)
     for plan in whole:
         with suppress(ValueError):
@@ -76,7 +85,7 @@ def general_plans(problem: Problem) -> list[Plan[Any]]:
 
 
 def _plans_in(space: _Space, problem: Problem, config: Config, errors: list[ValueError]) -> list[Plan[Any]]:
-    tiles = [(*tile, size // problem.dtype.itemsize) for tile, size in product(space.tiles, space.depth_bytes)]
+    tiles = [(m, n, size // problem.dtype.itemsize) for m, n, size in space.tiles]
     found = []
     for tile, warps in product(
         [config.tile] if config.tile else tiles, [config.warps] if config.warps else space.warps

@@ -19,10 +19,11 @@ class Strip:
     batch: tuple[Expr, ...]
     start: Expr
     first: Expr
+    is_read_once: bool
 
     def __getitem__(self, k: Expr) -> View:
         down, across, *inside = self.operand.index(self.start, (self.first + k) * self.operand.depth)
-        return View(self.tensor, (*self.batch, down, across, *[0] * len(inside)), self.operand.shape)
+        return View(self.tensor, (*self.batch, down, across, *[0] * len(inside)), self.operand.shape, self.is_read_once)
 
 
 @dataclass(frozen=True, eq=False)

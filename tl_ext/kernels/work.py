@@ -76,10 +76,22 @@ class Work(Generic[E]):
         def strip(operand: Operand, tensor: Buffer, number: Expr, extent: Expr) -> Strip:
             batch = (T.min(part, tensor.shape[0] - 1),) if len(tensor.shape) > len(operand.shape) else ()
             start = _pulled_in(operand, number, extent) if self.avoids_edges else number * operand.extent
-            return Strip(operand, tensor, batch, start, first)
+            return Strip(operand, tensor, batch, start, first, operand.name == "B" and self.streams_weight)
 
         a, b = strip(plan.emitter._a, self.a, row, self.shape.m), strip(plan.emitter._b, self.b, col, self.shape.n)
         return Task(a, b, View(self.c, (*[part] * has_parts, a.start, b.start), plan.recipe.tile[:2]), depth)
+
+    @property
+    def streams_weight(self) -> bool:
+        """Whether B should leave L2 to A. Larger tiles are for a large M, which comes back to B."""
+        problem, (m, n, _) = self.plan.problem, self.plan.recipe.tile
+        is_packed = problem.b_preshuffle and not isinstance(self.shape.m, int)
+        return (
+            is_packed
+            and "pdl" in problem.target.features
+            and self.plan.recipe.schedule != "tiled"
+            and m * n <= 128 * 128
+        )
 
     @property
     def avoids_edges(self) -> bool:

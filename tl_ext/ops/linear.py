@@ -21,6 +21,7 @@ from .launch import Launch
 from .layer import layer_for
 from .matmul import matmul
 from .place import Place, emulation, place_of
+from .tensors import is_eager
 
 Tensor = torch.Tensor
 
@@ -37,18 +38,20 @@ def linear(
     """`activation(x @ w.T + bias)` for an x of [..., K], rounded once. `activation` is "relu", "gelu" or "silu"."""
     if not isinstance(w, PackedWeight):
         raise TypeError(f"w must come from tl_ext.pack, not be a {type(w).__name__}; tl_ext.matmul takes plain tensors")
+    if activation is not None:
+        require_activation(activation)
+    if is_eager(x) and (bias is None or is_eager(bias)):
+        dtype = None if out_dtype is None else tensors.output_dtype(x.dtype, out_dtype)
+        call = _prepare(w._header, x.shape, x.stride(), x.dtype, x.device, activation, dtype, EMULATED.get())
+        if call.repacks and w.device == x.device:
+            w._repack(call.place.target)
+        return _run(call, x, w._buffers["_data"], bias, out)  # type: ignore[arg-type]
     tensors.require_tensor(x, "x")
     if bias is not None:
         tensors.require_tensor(bias, "the bias")
-    if activation is not None:
-        require_activation(activation)
-    dtype = tensors.output_dtype(x.dtype, out_dtype)
-    if tensors.needs_dispatcher(x, bias):
-        return tensors.into(out, _operator(x, w._data, w._header, bias, activation, dtype))
-    call = _prepare(w._header, x.shape, x.stride(), x.dtype, x.device, activation, dtype, EMULATED.get())
-    if call.repacks and w.device == x.device:
-        w._repack(call.place.target)
-    return _run(call, x, w._buffers["_data"], bias, out)  # type: ignore[arg-type]
+    return tensors.into(
+        out, _operator(x, w._data, w._header, bias, activation, tensors.output_dtype(x.dtype, out_dtype))
+    )
 
 
 def require_activation(activation: object) -> None:
@@ -88,10 +91,10 @@ def _prepare(
     dtype: torch.dtype,
     device: torch.device,
     activation: str | None,
-    out: torch.dtype,
+    out: torch.dtype | None,
     emulated: str | None,
 ) -> _Call:
-    header = parse(text)
+    header, out = parse(text), tensors.output_dtype(dtype, out)
     _check(header, shape, dtype, activation, out)
     place, sizes = place_of(device, emulated), Shape(prod(shape[:-1]), header.n, header.k)
     tensors.problem_for(place, as_dtype(dtype), out)

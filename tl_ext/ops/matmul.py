@@ -23,12 +23,13 @@ Tensor = torch.Tensor
 
 def matmul(a: Tensor, b: Tensor, *, out_dtype: object = None, out: Tensor | None = None) -> Tensor:
     """As `torch.matmul`, for float16, bfloat16, int8 (which gives int32) and fp8 (which gives bfloat16)."""
+    if tensors.is_eager(a) and tensors.is_eager(b):
+        return _run(a, b, tensors.output_dtype(a.dtype, out_dtype), out)
     if isinstance(a, PackedWeight) or isinstance(b, PackedWeight):
         raise TypeError("matmul takes plain tensors; a packed weight goes to tl_ext.linear")
     tensors.require_tensor(a, "a")
     tensors.require_tensor(b, "b")
-    dtype = tensors.output_dtype(a.dtype, out_dtype)
-    return tensors.into(out, _operator(a, b, dtype)) if tensors.needs_dispatcher(a, b) else _run(a, b, dtype, out)
+    return tensors.into(out, _operator(a, b, tensors.output_dtype(a.dtype, out_dtype)))
 
 
 def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:

@@ -6,8 +6,10 @@ from math import gcd
 from typing import Any
 
 import torch
+from torch import strided
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from ..intrinsics.isa.dtypes import FP32, INT8, INT32, DType, as_dtype
 from ..intrinsics.layout.banks import VECTOR_BYTES
@@ -18,15 +20,15 @@ Tensor = torch.Tensor
 _PLAIN = Tensor, torch.nn.Parameter
 
 
-def needs_dispatcher(first: Tensor, second: Tensor | None) -> bool:
-    """Whether autograd, a tracer or a tensor subclass must see the call. It would double the host's time."""
+def is_eager(x: Any) -> bool:
+    """Whether a call may go round the dispatcher, which would double the host's time: nothing needs to see it."""
     return (
-        torch.compiler.is_compiling()
-        or type(first) not in _PLAIN
-        or (second is not None and type(second) not in _PLAIN)
-        or (torch.is_grad_enabled() and (first.requires_grad or (second is not None and second.requires_grad)))
-        or first.is_meta
-        or bool(_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
+        not is_dynamo_compiling()
+        and type(x) in _PLAIN
+        and x.layout is strided
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and not (x.is_meta or forward_ad._current_level >= 0)
+        and not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
     )
 
 
@@ -88,8 +90,10 @@ def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: tor
 
 def refuse_overlap(out: Tensor, **inputs: Tensor | None) -> None:
     reach = 1
-    for stride, size in sorted(
-        (stride, size) for stride, size in zip(out.stride(), out.shape, strict=True) if size > 1
+    for stride, size in (
+        ()
+        if out.is_contiguous()
+        else sorted((stride, size) for stride, size in zip(out.stride(), out.shape, strict=True) if size > 1)
     ):
         if stride < reach and out.numel():
             raise ValueError(f"out overlaps itself, with the strides {list(out.stride())}; give a contiguous tensor")
@@ -101,10 +105,12 @@ def refuse_overlap(out: Tensor, **inputs: Tensor | None) -> None:
 
 def _may_overlap(left: Tensor, right: Tensor) -> bool:
     """Exact for separate ranges, and for separate columns of one matrix."""
-    if not left.numel() or not right.numel():
-        return False
     distance = right.data_ptr() - left.data_ptr()
-    if distance >= _reach(left, 0) or -distance >= _reach(right, 0):
+    earlier = left if distance > 0 else right
+    if (
+        abs(distance) >= (earlier.nbytes if earlier.is_contiguous() else _reach(earlier, 0))
+        or not left.numel() * right.numel()
+    ):
         return False
     pitch = gcd(*(stride * x.itemsize for x in (left, right) for stride in x.stride()[:-1]))
     return not pitch or not _reach(left, -1) <= distance % pitch <= pitch - _reach(right, -1)
@@ -131,6 +137,6 @@ def writable_row(out: Tensor, unit: int) -> int | None:
     """Its rows' stride, if a kernel can write to it as it lies. Then autograd is told that it changes."""
     if out.requires_grad or out.is_neg() or out.data_ptr() % (unit * out.itemsize):
         return None
-    if row := row_stride(out.shape, out.stride(), unit):
+    if row := out.shape[-1] if out.is_contiguous() else row_stride(out.shape, out.stride(), unit):
         torch.autograd.graph.increment_version(out)
     return row

@@ -31,6 +31,7 @@ TL_DEVICE half2 __tl_cvt_fp8x2_to_half2(ushort bits, int format) {
   return __float22half2_rn(__tl_cvt_fp8x2_to_float2(bits, format));
 }
 template <class T> TL_DEVICE T __ldg(const T* address) { return *address; }
+#define __ldcs __ldg
 
 template <class T> TL_DEVICE T shuffled(uint mask, T value, int source) {
   emu::shuffle(mask, &value, sizeof(T), source);

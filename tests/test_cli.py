@@ -109,10 +109,21 @@ def test_an_example_without_a_gpu(path, capsys):
     assert "On cpu, the result equals" in out
 
 
-def test_the_readmes_code(capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(code, {})
+def run_code(page, number):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[number], names := {})
+    return names
+
+
+def test_the_manuals_code(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_code("docs/torch.md", 0)["y"].shape == (2, 3, 256)
+    run_code("README.md", 1)
     assert "spill_bytes=0" in capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_the_readmes_code_on_a_gpu():
+    assert run_code("README.md", 0)["y"].isfinite().all()
 
 
 @pytest.mark.cuda

@@ -61,6 +61,13 @@ def test_every_bit_survives_every_way_of_copying(target, dtype, tmp_path):
     assert torch.equal(bits(loaded["bias"]), bits(weight[0]))
 
 
+def test_the_bytes_are_as_the_manual_says():
+    weight = torch.arange(16 * 64, dtype=torch.int16).view(16, 64)
+    blocks = tl_ext.pack(weight.view(BF16), target="sm_90a").state_dict()["data"].view(torch.int16).view(2, 2, 8, 4, 8)
+    row, piece = torch.arange(8)[:, None], torch.arange(4)
+    assert torch.equal(blocks[:, :, row, piece ^ (row // 2)].transpose(1, 2).reshape(16, 64), weight)
+
+
 def test_version_1_still_opens():
     """This file is what a released tl-ext wrote. It is never made again."""
     loaded = tl_ext.load(RELEASED / "weights-1.safetensors")

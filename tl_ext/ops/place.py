@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from ..intrinsics.device import EMULATED, as_installed, resolve_target
 from ..intrinsics.isa.targets import Target, target_named
@@ -34,7 +34,7 @@ class Place:
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Where it can, by the allocation that torch.compile's code uses, which takes half the time."""
         if self.is_current:
-            return _empty_strided_cuda(shape, strides, dtype)
+            return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
 

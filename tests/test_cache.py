@@ -87,7 +87,7 @@ def test_a_library_is_built_again_only_when_something_changes(monkeypatch, tmp_p
 
     monkeypatch.setattr(_tilelang, "export", count)
     assert [function(), function(), function("b")] == [1, 1, 2]
-    monkeypatch.setattr(library, "_source", lambda: "edited")
+    monkeypatch.setattr(library, "_SOURCE", "edited")
     assert function() == 3
     monkeypatch.setattr(toolchain, "nvcc", toolchain.host_compiler)
     assert function() == 4

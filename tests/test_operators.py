@@ -93,11 +93,12 @@ def test_torch_compile_takes_every_m_in_one_graph(place, compiled):
     foreign = tl_ext.pack(foreign.unpack(), target="gfx1100" if place.startswith(("sm", "cuda")) else "sm_80")
 
     def model(x, w):
-        return tl_ext.matmul(module(x), b), tl_ext.linear(x, w, out=x.new_empty(len(x), N))
+        return tl_ext.matmul(module(x), b), tl_ext.linear(x.to(w.dtype), w, out=x.new_empty(len(x), w.shape[0]))
 
     function = compiled(model)
     with torch.no_grad():
-        results = [(x := random(5, K), function(x, foreign))]
+        with pytest.warns(UserWarning, match="warmup does it once"):
+            results = [(x := random(5, K), function(x, foreign))]
         with torch.compiler.set_stance("fail_on_recompile"):
             results += [(x := random(m, K), function(x, foreign)) for m in (2, 150)]
         for x, got in results:

@@ -4,6 +4,8 @@ import copy
 import io
 import json
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tl_ext
+from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.weights import packed, storage
 from tl_ext.weights.header import parse
 
@@ -88,7 +91,7 @@ def test_a_weight_for_another_target_is_repacked_once(place, monkeypatch):
     weight, native = layer()
     w = tl_ext.pack(weight, target="gfx950" if "swizzled" in native.layout else "sm_80")
     checked_linear(random(3, K), weight, w)
-    monkeypatch.delattr(packed, "repacked")
+    monkeypatch.delattr(packed, "to_bytes")
     checked_linear(random(3, K), weight, w)
     assert w.layout == native.layout
 
@@ -112,7 +115,9 @@ def test_casts():
         w.to(torch.float32)
     model = torch.nn.ModuleList([w, small]).float()
     assert_same(w, weight)
-    model.half()
+    model.type(torch.float32)
+    assert_same(w, weight)
+    model.type(torch.float16)
     assert_same(w, weight.half())
     assert_same(small, weight.to(torch.int8))
     assert model.to("meta")[0].device.type == "meta"
@@ -129,7 +134,7 @@ def test_casts():
         (lambda w: torch.nn.functional.linear(random(2, K), w), TypeError, "tl_ext.linear"),
         (lambda w: w.requires_grad_(), ValueError, "frozen"),
         (lambda w: setattr(w, "requires_grad", True), ValueError, "frozen"),
-        (lambda w: w.grad, ValueError, "frozen"),
+        (lambda w: torch.func.functional_call(w, w.state_dict(), ()), TypeError, "load_state_dict"),
         (lambda w: torch.autograd.grad(random().requires_grad_(), [w]), ValueError, "frozen"),
         (lambda w: tl_ext.save(w, "unused"), TypeError, "names and weights"),
         (lambda w: tl_ext.save({1: w}, "unused"), TypeError, "under strings"),
@@ -207,7 +212,33 @@ def test_linear_loads_its_own_state_another_targets_and_torchs(place, tmp_path):
             model = torch.nn.Sequential(tl_ext.nn.Linear(K, N, activation="gelu", device=device))
             model.load_state_dict(state, assign=device == "meta")
             assert torch.equal(model(x), expected)
-    assert torch.equal(copy.deepcopy(ours)(x), expected)
+    model = tl_ext.nn.Linear(K, N, activation="gelu")
+    model.load_state_dict({"weight": foreign.weight, "bias": plain.bias})
+    with torch.autocast(x.device.type, BF16):
+        assert torch.equal(copy.deepcopy(model)(x.float()), expected)
+
+
+def test_a_module_on_the_meta_device():
+    with tl_ext.emulation("sm_80"):
+        module, state = tl_ext.nn.Linear(K, N, False, "meta"), {"weight": random(N, K, dtype=torch.float16)}
+        with pytest.raises(ValueError, match="on meta"):
+            module(random(2, K))
+    with pytest.raises(RuntimeError, match="assign=True"):
+        module.load_state_dict(state)
+    module.load_state_dict(state, assign=True)
+    assert_same(module.weight, state["weight"])
+    with pytest.warns(UserWarning, match="frozen"):
+        assert module.weight.grad is None
+
+
+def test_threads_repack_a_weight_once(monkeypatch):
+    weight, calls, to_bytes = random(N, K), [], packed.to_bytes
+    w = tl_ext.pack(weight, target="gfx942")
+    monkeypatch.setattr(packed, "to_bytes", lambda *both: calls.append(time.sleep(0.05)) or to_bytes(*both))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(w._repack, [TARGETS["sm_80"]] * 4))
+    assert len(calls) == 1
+    assert_same(w, weight)
 
 
 def test_a_wrong_state_is_named():

@@ -40,6 +40,7 @@ def fresh_choices():
         b"sep=;\nM;N;K;note\n1;20;300\n# slow\n4;50;600;a, b\n1;20;300\n",
         b"  M    N     K\r  1   20   300\r  4   50   600\r",
         b"| M | N | K |\n| 1 | 20 | 300 |\n| 4 | 50 | 600 |\n",
+        b"# M,N,K\n1,20,300\n# the same N and K , or not\n4,50,600\n",
         b"M,N,K\n1,20,300\nK,N,M\n600,50,4\n",
     ],
 )
@@ -63,6 +64,7 @@ def test_layers_alone_get_the_usual_ms(tmp_path):
         ("M;N;K\n1;4.000;300\n", "line 2: N must be a whole number"),
         ("M,N,K\n1,20\n", "line 2: K must be"),
         ("M,N,K\n0,20,300\n", "line 2: M must be from 1"),
+        ("M (tokens),N,K\n7,20,300\n", "line 2: no column is named M"),
         ("M,N,K\n", "has no shapes"),
         pytest.param("M,N,K\n" + " " * 2**20, "may have 1048576 bytes", id="large"),
     ],

@@ -18,12 +18,21 @@ def user_folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default, "tl-ext")
 
 
+def require_replaceable(path: Path) -> None:
+    folder = path.resolve().parent
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {path}: it is a folder, a pipe or a device")
+    if not folder.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"cannot write {path}: its folder is read-only")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, alone in a folder. If the block ends well, it takes the place of `path` in one step."""
+    require_replaceable(path)
     path = path.resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     with tempfile.TemporaryDirectory(prefix=_scratch_prefix(path), dir=path.parent) as folder:
         yield (draft := Path(folder, path.name))
         with draft.open("rb") as written:

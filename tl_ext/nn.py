@@ -53,14 +53,25 @@ class Linear(torch.nn.Module):
         self.out_features, self.in_features = weight.shape
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if (
+            x.dtype != self.weight.dtype
+            and self.weight.dtype.itemsize == 2
+            and torch.is_autocast_enabled(x.device.type)
+        ):
+            x = x.to(self.weight.dtype)
         return linear(x, self.weight, self.bias, activation=self.activation)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, activation={self.activation}"
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        """It also takes the plain weight of a `torch.nn.Linear`."""
-        if isinstance(plain := state.get(prefix + "weight"), torch.Tensor) and plain.dim() == 2:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        """It also takes a whole weight: a packed one, or the plain one of a `torch.nn.Linear`."""
+        weight, like = state.get(prefix + "weight"), self.weight
+        if isinstance(weight, torch.Tensor) and weight.dim() == 2:
+            if metadata.get("assign_to_params_buffers") and weight.itemsize == like.dtype.itemsize == 2:
+                like = like.to(weight.dtype)
+            weight = like._like(weight)
+        if isinstance(weight, PackedWeight):
             del state[prefix + "weight"]
-            state.update(self.weight._like(plain).state_dict(prefix=prefix + "weight."))
-        super()._load_from_state_dict(state, prefix, *arguments)
+            state.update(weight.state_dict(prefix=prefix + "weight."))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)

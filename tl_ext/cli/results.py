@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..files import replacing
+from ..files import replacing, require_replaceable
 from ..trial.case import Case
 from ..trial.race import Timing
 from . import report
@@ -23,10 +23,7 @@ _IMAGES = ".png", ".svg", ".pdf"
 def require_writable(json_path: Path | None, plot_path: Path | None) -> None:
     """Before anything is timed."""
     for path in filter(None, (json_path, plot_path)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(
-                f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder is missing")
-            )
+        require_replaceable(path)
     if plot_path and plot_path.suffix.lower() not in _IMAGES:
         raise ValueError(f"a plot's name must end in one of {', '.join(_IMAGES)}, unlike {plot_path}")
     if plot_path and not find_spec("matplotlib"):

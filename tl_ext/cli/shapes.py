@@ -34,9 +34,10 @@ def read(path: Path) -> list[Shape]:
     separator, names = "", list[str]()
     for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), 1):
         try:
-            if header := _header(line):
+            is_comment = line.lstrip().startswith("#")
+            if not (is_comment and names) and (header := _header(line.lstrip("# "))):  # numpy writes one so.
                 separator, names = header
-            elif not line.strip(_SEPARATORS + '"\xa0') or line.lstrip().startswith("#"):
+            elif is_comment or not line.strip(_SEPARATORS + '"\xa0'):
                 continue
             elif names:
                 shapes += _row(_cells(line, separator), names)
@@ -85,6 +86,8 @@ def _row(cells: list[str], names: list[str]) -> list[Shape]:
             if not (size := _SIZE.fullmatch(cell)):
                 raise ValueError(f"{name.upper()} must be a whole number in plain digits, not {cell[:40]!r}")
             sizes[name] = int(size[1])
+        elif name and "m" not in names and _SIZE.fullmatch(cell):
+            raise ValueError(f"no column is named M, and {name!r} holds a number; name it M, or remove it")
     shapes = [Shape(m, sizes["n"], sizes["k"]) for m in ([sizes["m"]] if "m" in sizes else ROWS)]
     for shape in shapes:
         shape.require_within_limits()

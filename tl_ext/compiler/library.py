@@ -23,19 +23,22 @@ def function(name: str, key: str, program: Callable[[], PrimFunc], target: Targe
     """The program's launch, with no checks. `key` must tell it from every other that this source can make."""
     compiler = toolchain.hipcc() if target.is_amd else toolchain.nvcc()
     flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES], _tilelang.default_configs()
-    whole_key = key, target.name, _source(), _version(compiler), _version(toolchain.host_compiler()), flags
+    whole_key = key, target.name, _SOURCE, _version(compiler), _version(toolchain.host_compiler()), flags
     path = cached("kernels", whole_key, lambda draft: _tilelang.export(program(), target, draft), ".so")
     return _tilelang.load(path, name)
 
 
-@cache
 def _source() -> str:
     """A digest of our own, with the versions of what lowers and launches it."""
     digest = hashlib.sha256(repr([platform.machine(), version("tilelang"), version("apache-tvm-ffi")]).encode())
-    for folder in (Path(intrinsics.__file__).parent, Path(__file__).parent, Path(__file__).parents[1] / "kernels"):
+    for folder in (Path(__file__).parents[1], Path(intrinsics.__file__).parent):
         for path in sorted(folder.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_SOURCE = _source()
+"""Taken at import, since an upgrade may change the files under a running process."""
 
 
 @cache

@@ -1,5 +1,6 @@
 """`linear`, and its operator."""
 
+import warnings
 from contextlib import nullcontext
 from functools import lru_cache
 from math import pi, prod, sqrt
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..intrinsics.device import EMULATED
 from ..intrinsics.isa.dtypes import as_dtype
@@ -15,7 +15,7 @@ from ..intrinsics.layout.banks import VECTOR_BYTES
 from ..kernels.finish import ACTIVATIONS
 from ..kernels.problem import Shape
 from ..weights.header import Header, parse
-from ..weights.packed import PackedWeight, from_bytes, repacked
+from ..weights.packed import PackedWeight, from_bytes, to_bytes
 from . import tensors
 from .launch import Launch
 from .layer import layer_for
@@ -49,6 +49,8 @@ def linear(
     tensors.require_tensor(x, "x")
     if bias is not None:
         tensors.require_tensor(bias, "the bias")
+    if is_eager(w._data) and w.device == x.device:
+        w._repack(place_of(x.device, EMULATED.get()).target)
     return tensors.into(
         out, _operator(x, w._data, w._header, bias, activation, tensors.output_dtype(x.dtype, out_dtype))
     )
@@ -160,10 +162,6 @@ def _without_product(call: _Call, bias: Tensor | None) -> Tensor:
     return (getattr(functional, [*ACTIVATIONS][call.activation - 1])(sums) if call.activation else sums).to(call.dtype)
 
 
-# An operator cannot repack its input in place, so it keeps a second copy for as long as the first lives.
-_repacked = WeakTensorKeyDictionary()
-
-
 @torch.library.custom_op("tl_ext::linear", mutates_args=())
 def _operator(
     x: Tensor, weight: Tensor, header: str, bias: Tensor | None, activation: str | None, out_dtype: torch.dtype
@@ -175,10 +173,10 @@ def _operator(
     if weight.shape != (old.nbytes,) or weight.dtype != torch.uint8 or not weight.is_contiguous():
         raise ValueError(f"the weight is not the {old.nbytes} bytes that its header describes")
     if call.repacks:
-        stamp = header, call.place, 0 if weight.is_inference() else weight._version
-        if _repacked.get(weight, (None,))[0] != stamp:
-            _repacked[weight] = stamp, repacked(weight, old, old.on(call.place.target))
-        weight = _repacked[weight][1]
+        warnings.warn(
+            "compiled code repacks a weight from another target in every call; tl_ext.warmup does it once", stacklevel=1
+        )
+        weight = to_bytes(from_bytes(weight, old), old.on(call.place.target))
     return _run(call, x, weight if tensors.starts_well(weight) else weight.clone(), bias, None)
 
 
@@ -187,6 +185,10 @@ def _(
     x: Tensor, weight: Tensor, header: str, bias: Tensor | None, activation: str | None, out_dtype: torch.dtype
 ) -> Tensor:
     _check(parse(header), x.shape, x.dtype, activation, out_dtype)
+    if devices := {each.device for each in (weight, bias) if each is not None} - {x.device}:
+        raise ValueError(
+            f"x is on {x.device}, and the weight or the bias on {devices.pop()}; move it with w.to(x.device)"
+        )
     return x.new_empty((*x.shape[:-1], parse(header).n), dtype=out_dtype)
 
 

@@ -26,6 +26,7 @@ def is_eager(x: Any) -> bool:
         not is_dynamo_compiling()
         and type(x) in _PLAIN
         and x.layout is strided
+        and not x.is_nested
         and not (x.requires_grad and torch.is_grad_enabled())
         and not (x.is_meta or forward_ad._current_level >= 0)
         and not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
@@ -33,8 +34,8 @@ def is_eager(x: Any) -> bool:
 
 
 def require_tensor(value: object, name: str) -> None:
-    if not isinstance(value, Tensor) or value.layout is not torch.strided:
-        raise TypeError(f"{name} must be a dense torch tensor, not {getattr(value, 'layout', type(value).__name__)}")
+    if not isinstance(value, Tensor) or value.layout is not strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense torch tensor, not a sparse or nested one or anything else")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
         raise ValueError(f"{name} has a forward-mode tangent, and only backward gradients are supported")
 

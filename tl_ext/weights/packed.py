@@ -1,5 +1,7 @@
 """A weight in the order that the kernels read."""
 
+import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -13,6 +15,7 @@ from .shuffle import shuffled, unshuffled
 
 FROZEN = "a packed weight is frozen and has no gradient; train the plain weight, and pack it again"
 _HALVES = torch.float16, torch.bfloat16
+_REPACKING = threading.Lock()
 
 
 def pack(weight: torch.Tensor, *, target: str | None = None) -> "PackedWeight":
@@ -38,20 +41,15 @@ def from_bytes(data: torch.Tensor, header: Header) -> torch.Tensor:
     return unshuffled(blocks, header.n, header.k, header.order).contiguous()
 
 
-def repacked(data: torch.Tensor, old: Header, new: Header) -> torch.Tensor:
-    """For keeping: when it returns, any stream may read the result."""
-    if data.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("this weight was packed for another target; call tl_ext.warmup on it before the capture")
-    with torch.inference_mode(False):
-        result = to_bytes(from_bytes(data, old), new)
-    if data.is_cuda:
-        torch.cuda.synchronize(data.device)
-    return result
-
-
 class PackedWeight(torch.nn.Module):
     """Comes from `pack` or `load`. It is a module, so that one which holds it also moves, saves and loads it."""
 
+    shape: torch.Size
+    """[N, K]."""
+    dtype: torch.dtype
+    layout: str
+    version: int
+    """Of the format."""
     _data: torch.Tensor
 
     def __init__(self, data: torch.Tensor, header: str) -> None:
@@ -60,28 +58,14 @@ class PackedWeight(torch.nn.Module):
         if (needed := parse(header).nbytes) != data.numel() or data.dtype != torch.uint8 or data.dim() != 1:
             raise ValueError(f"the packed weight needs {needed} bytes, not {data.dtype} {list(data.shape)}")
         super().__init__()
-        self._header = header
-        self.register_buffer("_data", _aligned(data), persistent=False)
+        self.register_buffer("_data", None, persistent=False)
+        self._hold(_aligned(data), header)
 
-    @property
-    def shape(self) -> torch.Size:
-        """[N, K]."""
-        header = parse(self._header)
-        return torch.Size((header.n, header.k))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        found: torch.dtype = getattr(torch, parse(self._header).dtype)
-        return found
-
-    @property
-    def layout(self) -> str:
-        return parse(self._header).layout
-
-    @property
-    def version(self) -> int:
-        """Of the format."""
-        return parse(self._header).version
+    def _hold(self, data: torch.Tensor, header: str) -> None:
+        """The data comes first, so that a thread which sees the new header finds its bytes."""
+        self._data, self._header, fields = data, header, parse(header)
+        self.shape, self.dtype = torch.Size((fields.n, fields.k)), getattr(torch, fields.dtype)
+        self.layout, self.version = fields.layout, fields.version
 
     @property
     def device(self) -> torch.device:
@@ -117,8 +101,8 @@ class PackedWeight(torch.nn.Module):
     requires_grad = property(lambda self: False, requires_grad_)
 
     @property
-    def grad(self) -> NoReturn:
-        raise ValueError(FROZEN)
+    def grad(self) -> None:
+        warnings.warn(FROZEN, stacklevel=2)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -140,20 +124,33 @@ class PackedWeight(torch.nn.Module):
         return PackedWeight(to_bytes(weight.to(self.dtype), header), header.text)
 
     def _repack(self, target: Target) -> None:
-        """In place, unless it has that target's layout."""
-        old = parse(self._header)
-        if (new := old.on(target)) != old:
-            self._data, self._header = repacked(self._data, old, new), new.text
+        """In place, unless it has that target's layout. When it returns, any stream may read it."""
+        with _REPACKING, torch.inference_mode(False):
+            old = parse(self._header)
+            if (new := old.on(target)) == old:
+                return
+            if self._data.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("this weight was packed for another target; call tl_ext.warmup before the capture")
+            data = to_bytes(self.unpack(), new)
+            if data.is_cuda:
+                torch.cuda.synchronize(data.device)
+            self._hold(data, new.text)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """What the `to` of an enclosing module calls. It casts only between float16 and bfloat16."""
-        dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
-        if self.dtype in _HALVES and dtype in _HALVES:
-            self._data = fn(self._data.view(self.dtype)).view(torch.uint8)
-            self._header = _cast(self._header, dtype)
+        probe = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if self.dtype in _HALVES and probe.dtype in _HALVES:
+            self._hold(fn(self._data.view(self.dtype)).view(torch.uint8), _cast(self._header, probe.dtype))
         else:
-            self._data = fn(self._data)
+            keeps_bytes = fn(self._data.new_empty(0)).dtype == torch.uint8  # All but `type` do.
+            self._data = fn(self._data) if keeps_bytes else self._data.to(probe.device)
         return self
+
+    def _refuse_swapping(self, value: object) -> NoReturn:
+        raise TypeError("a packed weight's state changes only through load_state_dict")
+
+    data = header = property(None, _refuse_swapping)
+    """The keys of its state, which `torch.func.functional_call` would set to no effect."""
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "data"] = self._data
@@ -180,7 +177,9 @@ class PackedWeight(torch.nn.Module):
             if new.shape != self.shape:
                 raise ValueError(f"the weight is {list(new.shape)}, and this module's is {list(self.shape)}")
             if metadata.get("assign_to_params_buffers"):
-                self._data, self._header = new._data, new._header
+                self._hold(new._data, new._header)
+            elif self._data.is_meta and not new._data.is_meta:
+                raise ValueError("this module is on the meta device and cannot hold it; pass assign=True")
             else:
                 self._data.copy_((new if new._header == self._header else self._like(new.unpack()))._data)
         except (ValueError, TypeError) as error:

@@ -114,7 +114,7 @@ def test_a_few_programs_serve_every_m(target, n, k):
 
 def test_k_is_split_only_where_the_card_would_idle():
     with tl_ext.emulation("sm_90a"):
-        narrow, wide = (the_layer(torch.device("cpu"), torch.bfloat16, n, 16384) for n in (256, 28672))
+        narrow, wide = (the_layer(torch.device("cpu"), torch.bfloat16, n, 16384) for n in (256, 4096))
     assert [narrow.choose(m).splits > 1 for m in (1, 64, 16384)] == [True, True, False]
     assert [wide.choose(m).splits for m in (1, 64, 4096)] == [1, 1, 1]
     assert [wide.choose(m).plan.recipe.schedule for m in (1, 16, 256)] == ["decode", "decode", "persistent"]

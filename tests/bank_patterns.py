@@ -1,5 +1,6 @@
 """Ways for one warp to address shared memory. Run as a script, it launches them in order, for a profiler."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import tilelang.language as T
@@ -95,7 +96,9 @@ def arguments(size, place):
 
 
 if __name__ == "__main__":
-    kernel = cache(lambda access, size: tl_ext.compile(program(access, size), "sm_80"))
+    programs = {pattern[:2]: program(*pattern[:2]) for pattern in PATTERNS.values()}
+    built = ThreadPoolExecutor().map(lambda program: tl_ext.compile(program, "sm_80"), programs.values())
+    kernels = dict(zip(programs, built, strict=True))
     for access, size, place, _ in PATTERNS.values():
-        kernel(access, size)(*(tensor.cuda() for tensor in arguments(size, place)))
+        kernels[access, size](*(tensor.cuda() for tensor in arguments(size, place)))
     torch.cuda.synchronize()

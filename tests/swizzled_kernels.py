@@ -1,5 +1,7 @@
 """Kernels before and after AutoSwizzle. Run as a script, it launches them in order, for a profiler."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pass_kernels
 import torch
 from tilelang import tvm
@@ -16,7 +18,8 @@ def before_and_after(name, target):
 
 
 if __name__ == "__main__":
-    for program in (each for name in NAMES for each in before_and_after(name, "sm_80")):
-        tensors = [torch.zeros(each.shape, dtype=each.dtype).cuda() for each in parameters(program)[0]]
-        tl_ext.compile(program, "sm_80")(*tensors)
+    programs = [each for name in NAMES for each in before_and_after(name, "sm_80")]
+    kernels = ThreadPoolExecutor().map(lambda program: tl_ext.compile(program, "sm_80"), programs)
+    for program, kernel in zip(programs, kernels, strict=True):
+        kernel(*(torch.zeros(each.shape, dtype=each.dtype).cuda() for each in parameters(program)[0]))
     torch.cuda.synchronize()

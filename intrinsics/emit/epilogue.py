@@ -27,7 +27,9 @@ Position = Callable[[Expr], Sequence[Expr]]
 Finish = Callable[[Buffer, Position], None]
 """Changes an array of values in place, given the output's row and column for each."""
 
-_TALL_PIECE = 32
+_TALL_PIECE = 16
+_FIRST_BARRIER = 8
+"""Of those that crews meet at. TileLang's own have the lower numbers."""
 
 
 def working_dtype(out: View) -> str:
@@ -36,10 +38,10 @@ def working_dtype(out: View) -> str:
 
 
 class Epilogue:
-    """Each warp stores its part of the accumulator by itself, so no barrier is needed.
+    """Each crew stores its part of the accumulator by itself. That is a warp, or those that lie side by side.
 
-    It goes a piece at a time: one instruction high, and up to a line of the banks wide. A piece for
-    global memory passes through the warp's own shared slot, from which it leaves in whole rows.
+    A warp goes a piece at a time: one instruction high, and up to a line of the banks wide. A piece for
+    global memory passes through the crew's own shared slot, from which it leaves in whole rows.
     On AMD, whose operand tiles need all of the shared memory, it goes straight from the registers.
     """
 
@@ -48,21 +50,22 @@ class Epilogue:
         atom = partition.warp_atom
         if partition.runs_down:
             self.piece = atom.tile(gcd(partition.unit_shape[0], _TALL_PIECE) // atom.shape[0], along="row", by="reg")
+            self.crew, width = partition.unit_threads, partition.atom.shape[1]
         else:
+            self.crew = partition.lanes
             width = panel_width(partition.unit_shape[1], itemsize, target.banks)
             self.piece = atom.tile(width // atom.shape[1], along="col", by="reg")
         self.pieces = partition.registers // self.piece.size("reg")
-        self._has_tma = (
-            "tma" in target.features and itemsize == 2 and not partition.runs_down
-        )  # It is slow on short rows.
-        # With two slots, a warp fills one while TMA empties the other. Pieces alternate, across tiles too.
+        self.slot_shape = self.piece.shape[0], width
+        self._has_tma = "tma" in target.features and itemsize == 2
+        # With two slots, a crew fills one while TMA empties the other. Pieces alternate, across tiles too.
         self.slots = 2 if self._has_tma and self.pieces % 2 == 0 else 1
         self._stores_pending = False
 
     @property
     def staging_shape(self) -> tuple[int, int]:
-        height, width = self.piece.shape
-        return self.partition.threads // self.partition.lanes * self.slots * height, width
+        height, width = self.slot_shape
+        return self.partition.threads // self.crew * self.slots * height, width
 
     @property
     def shared_bytes(self) -> int:
@@ -86,11 +89,11 @@ class Epilogue:
             moves = self._moves(VECTOR_BYTES // self.itemsize)
             if self._has_tma and tma.addressable(out):
                 self._stores_pending = True
-                box = tma.Box(out, self.piece.shape, self.piece.shape[1] * self.itemsize)
+                box = tma.Box(out, self.slot_shape, self.slot_shape[1] * self.itemsize)
                 staging = self._staging(out, Access(tuple(rows(8)), VECTOR_BYTES))
                 send = partial(_by_tma, self, box, staging, moves)
             else:
-                reader = row_major_copy(self.piece.shape[1], self.itemsize, self.partition.lanes, writes=False)
+                reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)
                 staging = self._staging(out, moves.access(self.itemsize, writes=True), reader)
                 send = partial(_by_vectors, self, out, staging, moves)
         _store(self, acc, out, _with_position(transform), fetch, finish, send)
@@ -100,8 +103,22 @@ class Epilogue:
             T.evaluate(T.tma_store_wait(0))
 
     def slot(self, staging: Buffer, piece: Expr) -> View:
-        warp = T.get_thread_binding() % self.partition.threads // self.partition.lanes
-        return View(staging, ((warp * self.slots + piece % self.slots) * self.piece.shape[0], 0), self.piece.shape)
+        number = self._number * self.slots + piece % self.slots
+        return View(staging, (number * self.slot_shape[0], 0), self.slot_shape)
+
+    def meet(self) -> Expr:
+        if self.crew == self.partition.lanes:
+            return T.sync_warp()
+        return T.call_extern("handle", "tl::__sync_thread_partial", _FIRST_BARRIER + self._number, self.crew)
+
+    def inset(self) -> Expr:
+        """The slot's column at which the warp's piece starts."""
+        return T.get_thread_binding() % self.crew // self.partition.lanes * self.piece.shape[1]
+
+    @property
+    def _number(self) -> Expr:
+        """The crew's."""
+        return T.get_thread_binding() % self.partition.threads // self.crew
 
     def _moves(self, vector: int) -> Moves[MatrixCopy]:
         return plan(self.piece, self.itemsize, vector, matrix_copies(self.target, stores=True))
@@ -180,12 +197,12 @@ def _by_tma(
 ) -> None:
     slot = epilogue.slot(staging, piece)
     T.tma_store_wait(epilogue.slots - 1)
-    T.sync_warp()
-    _directly(slot, moves, values, piece, (0, 0))
+    epilogue.meet()
+    _directly(slot, moves, values, piece, (0, epilogue.inset()))
     T.fence_proxy_async()
-    T.sync_warp()
-    if T.shuffle_elect(epilogue.partition.lanes):
-        box.store(at, slot.pointer((0, 0), "r", slot.shape[0] * slot.shape[1]))
+    epilogue.meet()
+    if T.shuffle_elect(epilogue.crew):
+        box.store((at[0], at[1] - epilogue.inset()), slot.pointer((0, 0), "r", slot.shape[0] * slot.shape[1]))
 
 
 @T.macro
@@ -199,7 +216,7 @@ def _by_vectors(
     at: tuple[Expr, Expr],
 ) -> None:
     slot = epilogue.slot(staging, piece)
-    T.sync_warp()
-    _directly(slot, moves, values, piece, (0, 0))
-    T.sync_warp()
-    TileCopy(slot, View(out.buffer, out.index(at), slot.shape), epilogue.partition.lanes).run()
+    epilogue.meet()
+    _directly(slot, moves, values, piece, (0, epilogue.inset()))
+    epilogue.meet()
+    TileCopy(slot, View(out.buffer, out.index((at[0], at[1] - epilogue.inset())), slot.shape), epilogue.crew).run()

@@ -7,7 +7,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ._tilelang import Buffer, Expr, named
+from ._tilelang import Buffer, Expr, held, named
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Factor
 
@@ -36,10 +36,14 @@ class WarpgroupEmitter(DescriptorEmitter):
         self._turns = self.tile[2] // self._part_depth * self._pieces
         self._overlaps = self._turns % 2 == 0 and 2 * self._short_registers <= spare
         self._shorts: dict[Buffer, list[Buffer]] = {}
+        self._units: dict[Buffer, Expr] = {}
 
     def alloc_acc(self) -> Buffer:
         acc = super().alloc_acc()
         if self._promotes:
+            # After a shuffle ptxas knows that a warp's lanes agree, and computes descriptors in uniform registers.
+            unit = T.get_thread_binding() // self._partition.unit_threads
+            self._units[acc] = held("warpgroup", T.shfl_sync(unit, 0))
             shapes = [(self._short_registers,)] * (1 + self._overlaps)
             self._shorts[acc] = [named("partial_sum", T.alloc_local(shape, acc.dtype)) for shape in shapes]
             T.evaluate(T.clear(self._short(acc, -1)))
@@ -68,7 +72,8 @@ class WarpgroupEmitter(DescriptorEmitter):
     ) -> None:
         """`next_factors` is called once the last call's sums have been promoted."""
         self._check_acc(acc)
-        product = _Product(self, *self._matrices(a_tile, b_tile, acc))
+        thread = self._units[acc] * self._partition.unit_threads if acc in self._units else T.get_thread_binding()
+        product = _Product(self, *self._matrices(a_tile, b_tile, acc), thread)
         if not self._promotes:
             _multiply(product, acc, clear)
             return
@@ -117,6 +122,8 @@ class _Product:
     emitter: WarpgroupEmitter
     a: Matrix
     b: Matrix
+    thread: Expr
+    """Any of the warpgroup's."""
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -129,7 +136,7 @@ class _Product:
     def instruction(self, i: Expr, j: Expr, p: Expr, into: Buffer, at: Expr, clear: Expr) -> Expr:
         row, width = self.emitter._row, self.emitter._width
         (m, _, k), dtype = row.shape, row.dtype.spelling
-        top, left = self.emitter._partition.unit_origin(T.get_thread_binding())
+        top, left = self.emitter._partition.unit_origin(self.thread)
         return T.ptx_wgmma_ss(
             row.accum.storage,
             f"m{m}n{width}k{k}",

@@ -172,19 +172,25 @@ def test_a_cpu_tensor_needs_emulation():
         tl_ext.monarch(*operands(2))
 
 
-BUILDS = [(target, r, batch) for target in TARGETS for r, batch in [(128, 16), (128, 1000), (37, 1000)]]
+BUILDS = [
+    (target, *size, role)
+    for target, size, role in product(TARGETS, [(128, 16), (128, 1000), (37, 1000)], ["first", "second"])
+]
+SAMPLE = [("sm_90a", 128, 16, "first"), ("sm_90a", 128, 16, "second"), ("gfx942", 128, 1000, "second")]
 
 
-@pytest.mark.parametrize(("target", "r", "batch"), sampled(BUILDS, [("sm_90a", 128, 16), ("gfx942", 128, 1000)]))
-def test_it_builds_without_spills_and_permutes_in_whole_vectors(target, r, batch):
+@pytest.mark.parametrize(("target", "r", "batch", "role"), sampled(BUILDS, SAMPLE))
+def test_it_builds_without_spills_and_permutes_in_vectors(target, r, batch, role):
     target = TARGETS[target]
-    lowered = _tilelang.lower(Stage.of(target, as_dtype(BF16), r, True, batch).trace(), target)
+    lowered = _tilelang.lower(Stage.of(target, as_dtype(BF16), r, role, batch).trace(), target)
     assembly = (amdgcn if target.is_amd else nvcc).assemble(lowered, target)
     assert assembly.resources.spill_bytes == 0
     assert assembly.resources.shared_bytes <= target.shared_bytes
     if r == 128:
         stores = set(re.findall(r"st\.global\S*|global_store\w*", assembly.text))
-        assert stores in ({"st.global.v4.u32"}, {"global_store_dwordx4"}, {"global_store_b128"})
+        words = 2 if (role, batch) == ("second", 16) else 4
+        assert stores in ({f"st.global.v{words}.u32"}, {f"global_store_dwordx{words}"}, {f"global_store_b{32 * words}"})
     if "pdl" in target.features:
-        assert not re.search(r"ld\.global|cp\.async", assembly.text.split("griddepcontrol.wait")[0])
+        before_waiting = assembly.text.split("griddepcontrol.wait")[0]
+        assert role == "second" or not re.search(r"ld\.global|cp\.async|launch_dependents", before_waiting)
         assert "ld.global.nc" not in assembly.text

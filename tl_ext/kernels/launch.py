@@ -12,11 +12,14 @@ from .pipeline import WARP
 _LINE = 128
 
 
-def follow_predecessor(target: Target) -> None:
-    """Lets the next kernel start to set up, and waits for the last. No global memory may be touched before it."""
+def follow_predecessor(target: Target, holds_next: bool = False) -> None:
+    """Lets the next kernel start to set up, and waits for the last. Until then, global memory may be stale.
+
+    If it `holds_next` until after the wait, the next kernel can rely on all but what this one writes.
+    """
     if "pdl" in target.features:
-        T.evaluate(T.pdl_trigger())
-        T.evaluate(T.pdl_sync())
+        for action in (T.pdl_sync, T.pdl_trigger) if holds_next else (T.pdl_trigger, T.pdl_sync):
+            T.evaluate(action())
 
 
 @T.macro

@@ -1,11 +1,13 @@
 """A stage of the Monarch product: r small matmuls, one for each group of x's columns.
 
-A block's warps take neighbouring groups. A permuted output has the groups along its rows, so between them they
-have whole vectors of it. Two such stages make the product.
+Between two stages, y is [tile of the batch, column, group, row of that tile]. So the first stage writes whole vectors
+from one group, and the second reads each of its groups as one run. Its output has the groups along its rows, so
+a block's warps take neighbouring groups there.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import tilelang.language as T
 
@@ -17,18 +19,18 @@ from ..intrinsics.emit.warp import multiply_step
 from ..intrinsics.isa.dtypes import FP32, DType
 from ..intrinsics.isa.targets import Target
 from ..intrinsics.layout.bits import ceil_div
-from .feeds import Direct, Staged
+from .feeds import Direct, Feed, Staged
 from .launch import follow_predecessor, prefetch
 from .plan import Plan, Recipe
-from .problem import Problem, Shape
+from .problem import Problem
 from .raster import divide
 from .select import make_plan
 from .staging import Strip
 from .work import PASS_CONFIGS
 
-_FEW_ROWS = 64
-_SHORT, _WIDE, _TALL = (Recipe("decode", tile, (1, 1), 8) for tile in [(16, 16, 128), (16, 32, 128), (32, 32, 64)])
-_WIDE_R, _WIDE_BYTES = 128, 128 * 1024
+Role = Literal["alone", "first", "second"]
+
+_FEW_ROWS, _SMALL_R = 64, 64
 _LEAST_DEPTH = 32
 _WHOLE_VECTORS = {"tl.enable_lower_ldgstg": True}
 """Left to itself, nvcc splits these kernels' stores into words."""
@@ -36,22 +38,26 @@ _WHOLE_VECTORS = {"tl.enable_lower_ldgstg": True}
 
 @dataclass(frozen=True)
 class Stage:
-    """One build, for every batch. It writes x[b, g] @ w[g] to y[b, g] or, if it `permutes`, to y[b, :, g]."""
+    """One build, for every batch. A warp multiplies a tile, and a block's warps share out over `groups` groups."""
 
     target: Target
     dtype: DType
     r: int
-    permutes: bool
-    recipe: Recipe
+    role: Role
+    tile: tuple[int, int, int]
+    warps: int
+    groups: int
 
     @classmethod
-    def of(cls, target: Target, dtype: DType, r: int, permutes: bool, batch: int) -> "Stage":
-        is_wide = r >= _WIDE_R and target.shared_bytes >= _WIDE_BYTES and _is_staged(target, r)
-        recipe = _TALL if batch > _FEW_ROWS else _WIDE if is_wide else _SHORT
-        m, n, k = recipe.tile
+    def of(cls, target: Target, dtype: DType, r: int, role: Role, batch: int) -> "Stage":
+        is_second, is_tall = role == "second", batch > _FEW_ROWS
+        m, n, k = (16, 32, 128) if r > _SMALL_R else (16, 16, 64)
+        if is_tall:
+            m, n, k = (64, 16 if is_second else 32, 64) if _is_staged(target, r) else (32, 32, 64)
         if r <= _LEAST_DEPTH or not _is_staged(target, r):  # An element that is loaded alone takes a whole register.
             k = _LEAST_DEPTH
-        return cls(target, dtype, r, permutes, replace(recipe, tile=(m, n, k)))
+        warps = 8 if is_second and is_tall else 4
+        return cls(target, dtype, r, role, (m, n, k), warps, warps if is_second else 1)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -59,22 +65,38 @@ class Stage:
 
     @cached_property
     def plan(self) -> Plan[WarpEmitter]:
-        k_pack = 2 if _is_staged(self.target, self.r) else 1  # Then x is copied in runs of 64 bytes.
-        problem = Problem(self.target, self.dtype, self.dtype, FP32, b_transposed=False, k_pack=k_pack)
-        return make_plan(problem, self.recipe)
+        is_second = self.role == "second"
+        k_pack = 2 if _is_staged(self.target, self.r) and not is_second else 1  # Then x is copied in runs of 64 bytes.
+        problem = Problem(
+            self.target, self.dtype, self.dtype, FP32, a_transposed=is_second, b_transposed=False, k_pack=k_pack
+        )
+        return make_plan(problem, Recipe("decode", self.tile, (1, 1), self.warps))
+
+    @property
+    def width(self) -> int:
+        """A block's columns."""
+        return self.tile[1] * self.warps // self.groups
 
     def blocks(self, batch: Expr) -> Expr:
-        rows, cols, _ = self.plan.tiles(Shape(batch, self.r, self.r))
-        return rows * cols * ceil_div(self.r, self.recipe.stages)
+        return ceil_div(batch, self.tile[0]) * ceil_div(self.r, self.width) * ceil_div(self.r, self.groups)
+
+    def between(self, batch: Expr) -> tuple[Expr, int, int, int]:
+        """The shape of y between two stages."""
+        return ceil_div(batch, self.tile[0]), self.r, self.r, self.tile[0]
 
     def in_order(self, group: Expr, row: Expr, col: Expr) -> tuple[Expr, Expr, Expr]:
-        """That of y's axes."""
-        return (row, col, group) if self.permutes else (group, row, col)
+        """That of y's last axes."""
+        return {"alone": (group, row, col), "first": (col, group, row), "second": (row, col, group)}[self.role]
 
     def trace(self) -> T.PrimFunc:
-        r, dtype, size = self.r, self.dtype.storage, T.dynamic("size")
+        r, m, dtype, size = self.r, self.tile[0], self.dtype.storage, T.dynamic("size")
 
-        def by_group(address: Expr, batch: Expr) -> Buffer:
+        def laid_out(address: Expr, batch: Expr, role: Role) -> Buffer:
+            """As a stage in this role writes it."""
+            if role == "first":
+                return buffer_at(address, self.between(batch), (T.int64(r * r * m), T.int64(r * m), m, 1))
+            if role == "second":
+                return buffer_at(address, (batch, r, r), (T.int64(r * r), r, 1))
             return buffer_at(address, (r, batch, r), (T.int64(r), T.int64(r * r), 1))
 
         @T.prim_func
@@ -82,9 +104,9 @@ class Stage:
             Device: T.Tensor((size,), "uint8"), X: pointer(dtype), W: pointer(dtype), Y: pointer(dtype), batch: T.int32
         ) -> None:
             T.annotate_pass_configs(PASS_CONFIGS | _WHOLE_VECTORS)
+            X = laid_out(X, batch, "first" if self.role == "second" else "alone")
             W = buffer_at(W, (r, r, r), (T.int64(r * r), r, 1))
-            Y = buffer_at(Y, (batch, r, r), (T.int64(r * r), r, 1)) if self.permutes else by_group(Y, batch)
-            _multiply(self, by_group(X, batch), W, Y)
+            _multiply(self, X, W, laid_out(Y, batch, self.role), batch)
 
         return tl_matmul
 
@@ -95,41 +117,50 @@ def _is_staged(target: Target, r: int) -> bool:
 
 
 @T.macro
-def _multiply(stage: Stage, x: Buffer, w: Buffer, y: Buffer) -> None:
-    plan, emitter, target, batch = stage.plan, stage.plan.emitter, stage.target, x.shape[1]
-    (m, n, _), groups, (_, cols, depth) = plan.recipe.tile, plan.stages, plan.tiles(Shape(batch, stage.r, stage.r))
-    steps = list(range(emitter.k_steps))
-    with T.Kernel(stage.blocks(batch), threads=groups * target.warp_size) as block:
-        rest, col = divide(block, cols)
-        row, part = divide(rest, ceil_div(stage.r, groups))
+def _multiply(stage: Stage, x: Buffer, w: Buffer, y: Buffer, batch: Expr) -> None:
+    """The first stage lets the second start only once all earlier kernels have ended. So that may read w at once."""
+    plan, emitter, target, is_second = stage.plan, stage.plan.emitter, stage.target, stage.role == "second"
+    (m, n, depth), steps = stage.tile, list(range(emitter.k_steps))
+    with T.Kernel(stage.blocks(batch), threads=stage.warps * target.warp_size) as block:
+        rest, col = divide(block, ceil_div(stage.r, stage.width))
+        row, part = divide(rest, ceil_div(stage.r, stage.groups))
         warp = T.get_thread_binding() // target.warp_size
-        group = (part * groups + warp,)
+        place = warp % stage.groups, warp // stage.groups * n
+        group = part * stage.groups + place[0]
         feed = Staged if _is_staged(target, stage.r) else Direct
-        a, b = feed(plan, Strip(emitter._a, x, group, row * m)), feed(plan, Strip(emitter._b, w, group, col * n))
-        if "pdl" in target.features:
+        a = feed(plan, Strip(emitter._a, x, (row, group), 0) if is_second else Strip(emitter._a, x, (group,), row * m))
+        b = feed(plan, Strip(emitter._b, w, (group,), col * stage.width + place[1]))
+        if is_second:
+            _fill(b, 0)
+        elif "pdl" in target.features:
             prefetch(b.strip[0])
-        follow_predecessor(target)
+        follow_predecessor(target, holds_next=stage.role == "first")
         acc = emitter._alloc_sums()
         T.clear(acc)
-        for k in T.serial(depth):
-            for step in steps:
-                b.refill(k, step)
-                a.refill(k, step)
+        for k in T.serial(ceil_div(stage.r, depth)):
+            _fill(a, k)
+            if not is_second or k > 0:
+                _fill(b, k)
             b.land(k)  # And a, with it.
             for step in steps:
                 multiply_step(emitter, a.load(k, step), b.load(k, step), acc)
-        _store(stage, acc, warp, y, (part * groups, row * m, col * n))
+        at = part * stage.groups, 0 if stage.role == "first" else row * m, col * stage.width
+        _store(stage, acc, place, y, (*[row] * (stage.role == "first"), *stage.in_order(*at)))
+
+
+def _fill(feed: Feed, k: Expr) -> None:
+    for step in range(feed.plan.emitter.k_steps):
+        feed.refill(k, step)
 
 
 @T.macro
-def _store(stage: Stage, acc: Buffer, warp: Expr, y: Buffer, corner: tuple[Expr, Expr, Expr]) -> None:
-    """The warps put their sums in shared memory, in y's order, and the block copies them out."""
-    partition, (m, n, _), groups = stage.plan.emitter._partition, stage.recipe.tile, stage.recipe.stages
-    shape, padding = stage.in_order(groups, m, n), 1 if stage.permutes else 8  # Rows then start in different banks.
-    sums = T.alloc_shared(stage.in_order(groups, m, n + padding), y.dtype)
+def _store(stage: Stage, acc: Buffer, place: tuple[Expr, Expr], y: Buffer, corner: tuple[Expr, ...]) -> None:
+    """Each warp puts its sums at its group and column of a shared tile in y's order, and the block copies that out."""
+    partition, shape = stage.plan.emitter._partition, stage.in_order(stage.groups, stage.tile[0], stage.width)
+    down, across = (1, 0) if stage.role == "second" else (0, 8)  # Padding, so that rows start in different banks.
+    sums = T.alloc_shared((shape[0], shape[1] + down, shape[2] + across), y.dtype)
     for register in T.unroll(partition.registers):
-        sums[stage.in_order(warp, *partition.element(T.get_thread_binding(), register))] = T.cast(
-            acc[register], y.dtype
-        )
+        row, col = partition.element(T.get_thread_binding(), register)
+        sums[stage.in_order(place[0], row, place[1] + col)] = T.cast(acc[register], y.dtype)
     T.sync_threads()
-    TileCopy(View(sums, (0, 0, 0), shape), View(y, stage.in_order(*corner), shape), groups * partition.lanes).run()
+    TileCopy(View(sums, (0, 0, 0), shape), View(y, corner, shape), stage.warps * partition.lanes).run()

@@ -2,13 +2,14 @@
 
 from contextlib import nullcontext
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
 
 from ..intrinsics.device import EMULATED
 from ..intrinsics.isa.dtypes import as_dtype
-from ..kernels.monarch import Stage
+from ..kernels.monarch import Role, Stage
 from ..kernels.problem import Shape
 from . import tensors
 from .build import Run, built
@@ -57,23 +58,25 @@ def _run(x: Tensor, w1: Tensor, w2: Tensor | None) -> Tensor:
     place, r = place_of(x.device, EMULATED.get()), len(w1)
     if not x.numel():
         return x.new_empty(x.shape)
-    batch, strides = x.numel() // r**2, tuple(x.shape[axis + 1 :].numel() for axis in range(x.dim()))
-    run = _stage(place, x.dtype, r, w2 is not None, batch)
-    for w in (w1,) if w2 is None else (w1, w2):
-        x, w = _readable(x), _readable(w)
-        y = place.empty(tuple(x.shape), strides, x.dtype)
+    batch, shape = x.numel() // r**2, tuple(x.shape)
+    stages = _stages(place, x.dtype, r, w2 is not None, batch)
+    x, *weights = map(_readable, _named(x, w1, w2).values())  # Now, as the second stage does not wait to read w2.
+    for (stage, run), w in zip(stages, weights, strict=True):
+        sizes = stage.between(batch) if stage.role == "first" else shape
+        y = place.empty(sizes, tuple(prod(sizes[axis + 1 :]) for axis in range(len(sizes))), x.dtype)
         run(*map(place.address, (x, w, y)), batch)
         x = y
     return x
 
 
 @lru_cache(maxsize=2**12)
-def _stage(place: Place, dtype: torch.dtype, r: int, permutes: bool, batch: int) -> Run:
+def _stages(place: Place, dtype: torch.dtype, r: int, has_two: bool, batch: int) -> list[tuple[Stage, Run]]:
     Shape(batch, r, r, r).require_within_limits()
-    stage = Stage.of(place.target, as_dtype(dtype), r, permutes, batch)
-    if stage.blocks(batch) > place.target.max_blocks:
+    roles: tuple[Role, ...] = ("first", "second") if has_two else ("alone",)
+    stages = [Stage.of(place.target, as_dtype(dtype), r, role, batch) for role in roles]
+    if any(stage.blocks(batch) > place.target.max_blocks for stage in stages):
         raise ValueError(f"a batch of {batch} needs more than a launch's {place.target.max_blocks} blocks; split it")
-    return built(stage, place)
+    return [(stage, built(stage, place)) for stage in stages]
 
 
 def _readable(x: Tensor) -> Tensor:

@@ -65,8 +65,10 @@ class QuantisedCase(PackedCase):
 
     def arguments(self, a: torch.Tensor, b: torch.Tensor) -> tuple[Any, Any, torch.Tensor]:
         a, b, c = Case.arguments(self, a, b)
-        x = a if self._format.bits == 4 else to_8bit(a, (1, self._format.group or self.k), torch_dtype(self._operand))
-        return x, quantize(b, self.scheme), c
+        if self._format.bits == 4:
+            return a, quantize(b, self.scheme), c
+        x, scales = to_8bit(a, (1, self._format.group or self.k), torch_dtype(self._operand))
+        return (x, scales.T.contiguous().T), quantize(b, self.scheme), c  # Column-major, as our kernel writes them.
 
     def verdict(self, a: torch.Tensor, b: torch.Tensor, arguments: tuple[Any, ...], whole: bool = False) -> Verdict:
         x, w, c = arguments

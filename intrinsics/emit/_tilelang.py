@@ -189,6 +189,11 @@ def named(name: str, buffer: Buffer) -> Buffer:
     return IRBuilder.name(name, buffer)
 
 
+def meet(barrier: Expr, threads: int) -> Expr:
+    """As `T.sync_threads`, whose barrier must be a constant."""
+    return T.call_extern("handle", "tl::__sync_thread_partial", barrier, threads)
+
+
 def held(name: str, value: Expr) -> Expr:
     """A variable with this value. TileLang would copy an assigned expression into each use, and simplify it there."""
     variable = named(name, T.alloc_var(value.dtype))

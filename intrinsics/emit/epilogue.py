@@ -15,7 +15,7 @@ from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
 from ..layout.swizzle import panel_width, row_major_copy, solve
 from . import tma
-from ._tilelang import Buffer, Expr, named, parameter_count
+from ._tilelang import Buffer, Expr, meet, named, parameter_count
 from .copies import TileCopy, store_fragment
 from .operand import tile_layout
 from .view import View
@@ -109,7 +109,7 @@ class Epilogue:
     def meet(self) -> Expr:
         if self.crew == self.partition.lanes:
             return T.sync_warp()
-        return T.call_extern("handle", "tl::__sync_thread_partial", _FIRST_BARRIER + self._number, self.crew)
+        return meet(_FIRST_BARRIER + self._number, self.crew)
 
     def inset(self) -> Expr:
         """The slot's column at which the warp's piece starts."""

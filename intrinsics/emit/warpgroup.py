@@ -7,13 +7,15 @@ from typing import Any
 
 import tilelang.language as T
 
-from ._tilelang import Buffer, Expr, held, named
+from ._tilelang import Buffer, Expr, held, meet, named
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Factor
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _SUM_REGISTERS = 192
 """What the accumulator and a partial sum may take together."""
+_BATONS = 10
+"""The first of two barriers, above the epilogue's."""
 
 
 class WarpgroupEmitter(DescriptorEmitter):
@@ -37,6 +39,8 @@ class WarpgroupEmitter(DescriptorEmitter):
         self._overlaps = self._turns % 2 == 0 and 2 * self._short_registers <= spare
         self._shorts: dict[Buffer, list[Buffer]] = {}
         self._units: dict[Buffer, Expr] = {}
+        self._alternating: set[Buffer] = set()
+        self._can_alternate = self._promotes and self._turns == 1 and self.threads == 2 * partition.unit_threads
 
     def alloc_acc(self) -> Buffer:
         acc = super().alloc_acc()
@@ -61,6 +65,12 @@ class WarpgroupEmitter(DescriptorEmitter):
         """Waits until at most `pending` of this warpgroup's latest `mma` calls are unfinished."""
         self._wait(acc, pending)
 
+    def _alternate(self, acc: Buffer) -> None:
+        """Left alone, two warpgroups promote at the same time. From here on they pass a baton, where that pays."""
+        if self._can_alternate:
+            self._alternating.add(acc)
+            _start_relay(self, self._units[acc])
+
     def _mma(
         self,
         a_tile: object,
@@ -70,7 +80,7 @@ class WarpgroupEmitter(DescriptorEmitter):
         factor: Factor | None = None,
         next_factors: Callable[[], None] = lambda: None,
     ) -> None:
-        """`next_factors` is called once the last call's sums have been promoted."""
+        """`next_factors` is called once the last call's sums have been promoted, while the tensor cores are busy."""
         self._check_acc(acc)
         thread = self._units[acc] * self._partition.unit_threads if acc in self._units else T.get_thread_binding()
         product = _Product(self, *self._matrices(a_tile, b_tile, acc), thread)
@@ -87,9 +97,10 @@ class WarpgroupEmitter(DescriptorEmitter):
             _promote(self, acc, turn - 1, factor)
             if turn == 0:
                 _clear_if(clear, acc)
-                next_factors()
             if not self._overlaps:
                 _start_turn(product, acc, turn)
+            if turn == 0:
+                next_factors()
 
     def _wait(self, acc: Buffer, pending: int, factor: Factor | None = None) -> None:
         self._check_acc(acc)
@@ -212,10 +223,20 @@ def _start_turn(product: _Product, acc: Buffer, turn: int) -> None:
     short, batch = emitter._short(acc, turn), emitter._part_depth // emitter._row.shape[2]
     part, piece = divmod(turn, emitter._pieces)
     _fence(short, emitter._short_registers, 4)
+    if acc in emitter._alternating:
+        meet(_BATONS + emitter._units[acc], emitter.threads)
     T.warpgroup_arrive()
     for p in T.unroll(batch):
         product.instruction(piece // across, piece % across, part * batch + p, short, 0, p == 0)
     T.warpgroup_commit_batch()
+    if acc in emitter._alternating:
+        T.named_barrier_arrive(_BATONS + 1 - emitter._units[acc], emitter.threads)
+
+
+@T.macro
+def _start_relay(emitter: WarpgroupEmitter, unit: Expr) -> None:
+    if unit == 1:
+        T.named_barrier_arrive(_BATONS, emitter.threads)
 
 
 @T.macro

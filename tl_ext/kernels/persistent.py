@@ -6,7 +6,7 @@ from ..intrinsics import TmemEmitter, WarpgroupEmitter
 from ..intrinsics.emit._tilelang import Expr, named
 from ..intrinsics.emit.descriptors import DescriptorEmitter
 from ..intrinsics.emit.tmem import commit
-from .launch import follow_predecessor
+from .launch import follow_predecessor, prefetch
 from .pipeline import WARP, WARPGROUP, Pipeline
 from .producer import Operands, produce
 from .work import Work
@@ -24,8 +24,18 @@ ACCUMULATORS = 2
 def persistent(work: Work[DescriptorEmitter]) -> None:
     plan, in_tmem = work.plan, isinstance(work.plan.emitter, TmemEmitter)
     with T.Kernel(work.grid, threads=plan.emitter.threads + WARPGROUP + WARP * in_tmem) as block:
+        if work.streams_weight:
+            _prefetch(work, block)
         follow_predecessor(plan.problem.target)
         (_blackwell if in_tmem else _hopper)(work, block)
+
+
+@T.macro
+def _prefetch(work: Work[DescriptorEmitter], block: Expr) -> None:
+    """The weight's first tiles, one for each warp, unless other blocks need the same."""
+    task, warp = work.task(block), T.get_thread_binding() // WARP
+    if work.shape.m <= work.plan.recipe.tile[0] and warp < T.min(task.depth, work.plan.stages):
+        prefetch(task.b[warp])
 
 
 @T.macro
@@ -42,6 +52,7 @@ def _hopper(work: Work[WarpgroupEmitter], block: Expr) -> None:
         if shares_registers:
             T.inc_max_nreg(CONSUMER_REGISTERS - more)
         acc, epilogue = emitter.alloc_acc(), plan.epilogue()
+        emitter._alternate(acc)
         operands.wait_for_panels()
         for turn in T.serial(work.turns(block)):
             task = work.task(block, turn)

@@ -117,6 +117,7 @@ CONFIGURED = [
     persistent("bf16", TALL, flags=SHUFFLED, tile=(128, 192, 128), blocks=4),
     persistent("int8", TALL, flags=SHUFFLED_KN, tile=(64, 96, 64), warps=(4, 2), blocks=2),
     persistent("e5m2", TALL, tile=(256, 128, 256), warps=(8, 1), blocks=3),
+    persistent("e4m3", TALL, tile=(128, 192, 128), warps=(8, 1), blocks=2),  # Its warpgroups alternate.
     persistent("e4m3", TALL, tile=(128, 256, 128), fast_accum=True, blocks=5),
     persistent("fp16", TALL, accum="fp16", tile=(128, 176, 16), blocks=1, stages=5),
     persistent("bf16", (200, 257, 320), tile=(64, 24, 64), blocks=2),

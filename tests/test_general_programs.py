@@ -194,7 +194,7 @@ def test_k_is_split_only_where_the_card_would_idle():
     assert [wide.choose(m).plan.recipe.schedule for m in (1, 16, 256)] == ["decode", "decode", "persistent"]
 
 
-@pytest.mark.parametrize("recipe", [decode(16, 128, 8, True), CASES[2][2]], ids=str)
+@pytest.mark.parametrize("recipe", [decode(16, 128, 8, True), CASES[2][2], CASES[5][2]], ids=str)
 def test_nothing_is_read_before_the_wait_for_the_predecessor(recipe):
     with tl_ext.emulation("sm_90a"):
         layer = the_layer(torch.device("cpu"), torch.bfloat16, 64, 64)
@@ -204,3 +204,4 @@ def test_nothing_is_read_before_the_wait_for_the_predecessor(recipe):
     for kernel in ptx.split(".entry")[1:]:
         before, _ = kernel.split("griddepcontrol.wait")
         assert not re.search(r"ld\.global|st\.global|cp\.async\.bulk\.tensor", before)
+    assert "prefetch.global" in ptx.split("griddepcontrol.wait")[0]

@@ -33,14 +33,15 @@ _SPILLING = 10
 
 # The decode schedule.
 _DECODE_LAUNCH, _DECODE_WAVE, _DECODE_TASK, _SHARE = 3500, 971, 1600, 0.504
-_DECODE_LATENCY, _INT4_LATENCY, _OWN_WORK, _CROWDING = 896, 1570, 0.859, 0.306
+_DECODE_LATENCY, _INT4_LATENCY, _OWN_WORK, _CROWDING = 896, 1470, 0.859, 0.306
 _DECODE_BYTES, _L2_BYTES = 16.1, 52.8
 _TURN, _MMA, _FP8_MMA = 20.2, 9.77, 27.5
-_WORD_IN_A_WARP, _STAGING, _BLOCK_SCALES = 1.33, 0.0142, 0.0877
+_WORD_IN_A_WARP, _STAGING, _BLOCK_SCALES = 1.18, 0.0114, 0.0877
 
 # Warpgroups with scales.
-_WORD, _LONE_WORD, _INT4_STAGE, _INT4_LAUNCH = 13.4, 7.74, 140, 1530
-_BLOCK_STAGE, _PROMOTION, _OVERLAPPED, _RUN = 275, 1.37, 0.293, 6.4
+_WORD, _LONE_WORD, _INT4_STAGE, _INT4_LAUNCH = 13.4, 4.62, 93, 2110
+_BLOCK_STAGE, _PROMOTION, _OVERLAPPED, _RUN = 279, 0.472, 0.109, 2.78
+_IN_TURN_STAGE, _IN_TURN = 217, 0.18
 _SCALED_CLOCK = 0.872
 """Of the tensor cores' time at their peak."""
 
@@ -88,18 +89,18 @@ def _decode(plan: Plan[WarpEmitter], shape: Shape, tasks: int, steps: int) -> fl
     """Each warp waits for its tile before it asks for the next. Blocks crowd the SMs that came free first."""
     target, (m, n, _), emitter = plan.problem.target, plan.recipe.tile, plan.emitter
     weights, rows, work = emitter._b.bytes, emitter._a.bytes * min(m, shape.m) / m, _decode_work(plan)
-    latency = _INT4_LATENCY if plan.problem.is_int4 else _DECODE_LATENCY
+    latency, residents = _INT4_LATENCY if plan.problem.is_int4 else _DECODE_LATENCY, plan.likely_residents
     chain = ceil(steps / plan.stages) * (latency + _OWN_WORK * work) + _DECODE_TASK + _SHARE * m * n * plan.stages
 
     def wave(blocks: int) -> float:
         even = ceil(blocks / target.processors)
-        busiest = even + _CROWDING * (plan.residents - even)
+        busiest = even + _CROWDING * (residents - even)
         memory = blocks * steps * weights / (_DECODE_BYTES * target.processors)
         return _slowest(chain, memory, busiest * steps * _slowest((weights + rows) / _L2_BYTES, work / _TENSOR_CORES))
 
-    whole, rest = divmod(tasks, plan.residents * target.processors)
-    waves = [wave(plan.residents * target.processors) if whole else 0, wave(rest) if rest else 0]
-    return _DECODE_LAUNCH + whole * waves[0] + waves[1] + _DECODE_WAVE * (whole + bool(rest)) / plan.residents
+    whole, rest = divmod(tasks, residents * target.processors)
+    waves = [wave(residents * target.processors) if whole else 0, wave(rest) if rest else 0]
+    return _DECODE_LAUNCH + whole * waves[0] + waves[1] + _DECODE_WAVE * (whole + bool(rest)) / residents
 
 
 def _decode_work(plan: Plan[WarpEmitter]) -> float:
@@ -143,7 +144,7 @@ def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float, float]:
     if plan.problem.group:
         return _with_scales(plan, alone)
     if emitter._promotes:  # A warpgroup pauses to add. A second one fills the pause, and fully only on large tiles.
-        multiplying *= 1.5 if alone else 1.25 if m * n < 128 * 256 else 1
+        multiplying *= 1.5 if alone else 1.1 if emitter._can_alternate else 1.25 if m * n < 128 * 256 else 1
     # Each instruction waits for the last one on the same sums.
     chain = k // emitter._row.shape[2] * max(emitter._partition.repeats[0] * n / 2, emitter._width / 2 + _WGMMA_DELAY)
     return multiplying, _descriptor_bytes(plan), _slowest(_LATENCY / (plan.stages - 1), _BARRIER + chain)
@@ -158,7 +159,8 @@ def _with_scales(plan: Plan[WarpgroupEmitter], alone: bool) -> tuple[float, floa
         reading: float = n // 64 * m * k * plan.problem.dtype.itemsize + emitter._b.bytes
     else:
         each = _OVERLAPPED if emitter._overlaps else _PROMOTION
-        busy += _BLOCK_STAGE + k / BLOCK * (each * emitter._short_registers + _RUN * n / run_of(n))
+        stage, each = (_IN_TURN_STAGE, _IN_TURN) if emitter._can_alternate else (_BLOCK_STAGE, each)
+        busy += stage + k / BLOCK * (each * emitter._short_registers + _RUN * (n / run_of(n)) ** 2)
         reading = _descriptor_bytes(plan)
     return _multiplying(plan), reading, _slowest(_LATENCY / (plan.stages - 1), busy)
 

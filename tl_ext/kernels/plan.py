@@ -25,6 +25,9 @@ BESIDE_BARRIERS = 512
 """A ring of scales up to this size fits in the gap after them."""
 _DECODE_WARPS, _DECODE_REGISTERS = 16, 48
 """The second is for addresses and for values on their way."""
+_FEW_REGISTERS = 80
+_QUARTERS = 4
+"""Of an SM, each with registers of its own."""
 
 
 @dataclass(frozen=True, order=True)
@@ -119,12 +122,24 @@ class Plan(Generic[E]):
 
     @cached_property
     def residents(self) -> int:
-        """The decode blocks that share an SM: 16 warps' worth, if registers and shared memory allow."""
+        """The decode blocks that share an SM at least: 16 warps' worth, if registers and shared memory allow."""
+        return min(max(1, round(_DECODE_WARPS / self.stages)), self._room[0])
+
+    @cached_property
+    def likely_residents(self) -> int:
+        """ptxas takes what registers it may, unless the tile is so small that it has no use for them."""
+        blocks, registers = self._room
+        return blocks if registers <= _FEW_REGISTERS else self.residents
+
+    @cached_property
+    def _room(self) -> tuple[int, int]:
+        """The decode blocks that could share an SM, and the registers that a thread needs."""
         (m, n, _), target, emitter = self.recipe.tile, self.problem.target, self.emitter
         held = emitter._b.bytes + emitter._a.bytes // (emitter.k_steps if self.stages_a else 1) + 4 * m * n
         registers = _DECODE_REGISTERS * target.warp_size + held // 4
-        room = target.registers // (registers * self.stages), target.shared_bytes // self.shared_bytes
-        return max(1, min(round(_DECODE_WARPS / self.stages), *room))
+        warps = target.registers // (_QUARTERS * registers) * _QUARTERS
+        room = warps // self.stages, target.shared_bytes // self.shared_bytes
+        return max(1, min(room)), registers // target.warp_size
 
     @property
     def shared_bytes(self) -> int:

@@ -55,7 +55,7 @@ _TILED = _Space(
 _AMD = replace(_TILED, tiles=[*product([256], (256, 128), (128, 64)), *_TILED.tiles], most_stages=2)
 _HOPPER_BLOCKS = replace(
     _HOPPER,
-    tiles=[*_HOPPER.tiles, *product([128], (96, 64), [256]), *product([64], (128, 96), [256])],
+    tiles=[*_HOPPER.tiles, (128, 64, 256), *product([64], (128, 96), [256])],
     warps=[(8, 1), (4, 1)],
 )
 # wgmma's width runs along M there, and warpgroups lie side by side.

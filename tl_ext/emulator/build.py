@@ -23,6 +23,8 @@ _FLAGS = (
     "-ffp-contract=off",
     "-U_FORTIFY_SOURCE",
 )
+_HOT = "matrix", "memory", "numbers", "threads"
+"""The runtime's files in which a kernel spends its time. To optimise the rest would only delay the first run."""
 _INCLUDES = f"-I{HEADERS}", f"-I{_RUNTIME}"
 # The sanitizer's calls go to our runtime. -Og keeps each vector access whole.
 _KERNEL_FLAGS = "-Og", "-fsanitize=thread", "-fno-exceptions"
@@ -53,13 +55,13 @@ def runtime(compiler: str) -> Path:
 
     def make(out: Path) -> None:
         # Most of a file's time goes to the standard headers, so the files are compiled as two, and share their names.
-        folder, halves = out.parent, ("even", "odd")
-        includes = [f'#include "{source.name}"\n' for source in sorted(_RUNTIME.glob("*.cpp"))]
-        for first, half in enumerate(halves):
-            (folder / f"{half}.cpp").write_text("".join(includes[first::2]))
+        folder, levels = out.parent, {"hot": "-O3", "cold": "-Og"}
+        for source in sorted(_RUNTIME.glob("*.cpp")):
+            with (folder / ("hot.cpp" if source.stem in _HOT else "cold.cpp")).open("a") as half:
+                half.write(f'#include "{source.name}"\n')
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda half: _run(compiler, ["-O3", "-c", f"{half}.cpp"], folder), halves))
-        _run(compiler, ["-r", "-nostdlib", *(f"{half}.o" for half in halves), "-o", out.name], folder)
+            list(pool.map(lambda half: _run(compiler, [levels[half], "-c", f"{half}.cpp"], folder), levels))
+        _run(compiler, ["-r", "-nostdlib", *(f"{half}.o" for half in levels), "-o", out.name], folder)
 
     return cached("emulator", _toolchain(compiler), make)
 

@@ -12,11 +12,12 @@ from typer import Option
 from ..compiler.kernel import compile
 from ..intrinsics.device import can_run, card, resolve_target
 from ..kernels.config import Config
+from ..progress import progress
 from ..schemes import require_scheme
 from ..trial import calls
 from ..trial.case import Case
 from ..trial.race import time_beside_peer
-from . import options, report, results, shapes
+from . import options, results, shapes
 from .run import verified
 
 
@@ -73,7 +74,7 @@ def bench(
     else:
         runs = [calls.run_matmul] * len(cases)
     timings = {}
-    for case, run in report.progress(list(zip(cases, runs, strict=True)), "Timing"):
+    for case, run in progress(list(zip(cases, runs, strict=True)), "Timing"):
         verified(case, run)
         timings[case] = time_beside_peer(case, run)
     name = torch.cuda.get_device_name()

@@ -1,28 +1,16 @@
 """How the commands word what they found."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
-
-from rich.console import Console
-from rich.progress import track
 
 from ..compiler.assembly import Resources
 from ..intrinsics.device import resolve_target
 from ..trial.case import Case
 from ..trial.race import Timing
 
-Step = TypeVar("Step")
-
 
 def quiet_tilelang() -> None:
     """It logs each build to stdout, where the commands print their results."""
     logging.getLogger("tilelang").setLevel(logging.ERROR)
-
-
-def progress(steps: Sequence[Step], description: str) -> Iterable[Step]:
-    console = Console(stderr=True)
-    return track(steps, description, console=console, transient=True, disable=not console.is_terminal)
 
 
 def shape(case: Case) -> str:

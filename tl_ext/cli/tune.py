@@ -6,6 +6,7 @@ from typer import Option
 
 from ..intrinsics.device import card
 from ..kernels import tuning
+from ..progress import progress
 from ..trial.calls import linear_case
 from ..trial.tuner import tune_case
 from . import options, report, shapes
@@ -28,7 +29,7 @@ def tune(
     tuning.read(path)  # A file that cannot be read is not overwritten.
     if not card():
         raise RuntimeError("no GPU found to tune on")
-    for shape in report.progress(chosen, "Tuning"):
+    for shape in progress(chosen, "Tuning"):
         case = linear_case(shape, dtype, out_dtype, scheme)
         winner, time, default = tune_case(case, candidates)
         shares = f" in {winner.splits}" if winner.splits > 1 else ""

@@ -8,14 +8,13 @@ from math import prod
 from typing import Protocol
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from ..compiler import _tilelang, library
 from ..compiler.emulation import Emulation
 from ..emulator.job import span
 from ..intrinsics.isa.targets import Target
 from ..kernels.problem import Shape
+from ..progress import progress
 from .place import Place
 
 Run = Callable[..., object]
@@ -38,10 +37,10 @@ def built(program: Buildable, place: Place) -> Run:
 
 def build_all(jobs: Iterable[tuple[Buildable, Place]]) -> None:
     """In parallel, with a progress bar on a terminal."""
-    distinct, console = list(dict.fromkeys(jobs)), Console(stderr=True)
+    distinct = list(dict.fromkeys(jobs))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         done = pool.map(lambda job: built(*job), distinct)
-        for _ in track(done, "Building kernels", len(distinct), console=console, disable=not console.is_terminal):
+        for _ in progress(done, "Building kernels", len(distinct)):
             pass
 
 

@@ -80,7 +80,7 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
     found, jobs = list(_packed_in(weights)), []
     if not found and isinstance(weights, torch.nn.Module):
         raise ValueError(f"this {type(weights).__name__} holds no packed weight")
-    for weight in found:
+    for weight, wanted in found:
         dtype = weight.dtype if weight.dtype != torch.float32 else torch.bfloat16
         if x_dtype is not None:
             dtype = getattr(torch, as_dtype(x_dtype).storage)
@@ -89,7 +89,8 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         device, emulated = weight.device, EMULATED.get()
         if device.type != "cuda" and emulated is None and card():
             device = torch.device("cuda", torch.cuda.current_device())
-        place, out = place_of(device, emulated), output_dtype(dtype, out_dtype, weight.dtype if weight.scheme else None)
+        place = place_of(device, emulated)
+        out = output_dtype(dtype, wanted or out_dtype, weight.dtype if weight.scheme else None)
         weight._repack(place.target)
         header = parse(weight._header)
         require_dtypes(header, dtype, out)
@@ -99,11 +100,15 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
     build_all(jobs)
 
 
-def _packed_in(value: object) -> Iterable[PackedWeight]:
+def _packed_in(value: object) -> Iterable[tuple[PackedWeight, torch.dtype | None]]:
+    """Each with the output that its module always asks for, if any."""
+    if isinstance(value, PackedWeight):
+        return [(value, None)]
     if isinstance(value, torch.nn.Module):
-        return (module for module in value.modules() if isinstance(module, PackedWeight))
+        held = ((module, child) for module in value.modules() for child in module.children())
+        return ((w, getattr(module, "_warm_out_dtype", None)) for module, w in held if isinstance(w, PackedWeight))
     if isinstance(value, torch.Tensor | str) or not isinstance(value, Iterable):
         raise TypeError(f"warmup takes packed weights, not a {type(value).__name__}; see tl_ext.pack")
     if isinstance(value, Mapping):  # `load` gives biases beside the weights.
         value = [each for each in value.values() if not isinstance(each, torch.Tensor)]
-    return (weight for each in value for weight in _packed_in(each))
+    return (found for each in value for found in _packed_in(each))

@@ -38,14 +38,14 @@ def to_bytes(weight: Tensor, header: Header) -> Tensor:
 def unpacked(data: Tensor, header: Header, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or getattr(torch, header.dtype)
     if isinstance(header, QuantisedHeader):
-        return _dequantised(_parts(data, header), header, dtype)
+        return _dequantised(decoded(data, header), header, dtype)
     return _values(data, header, header.dtype).contiguous().to(dtype)
 
 
 def repacked(data: Tensor, old: Header, new: Header) -> Tensor:
     """In another target's layout, or another 16-bit dtype."""
     if isinstance(old, QuantisedHeader) and isinstance(new, QuantisedHeader):
-        return encoded(_parts(data, old), new)
+        return encoded(decoded(data, old), new)
     return to_bytes(unpacked(data, old, getattr(torch, new.dtype)), new)
 
 
@@ -74,7 +74,7 @@ def encoded(parts: Parts, header: QuantisedHeader) -> Tensor:
     return data
 
 
-def _parts(data: Tensor, header: QuantisedHeader) -> Parts:
+def decoded(data: Tensor, header: QuantisedHeader) -> Parts:
     (values, scales, columns), n = (data[section] for section in header.sections), header.n
     shape = header.format.scales_shape(n, header.depth)
     scales = scales.view(getattr(torch, header.format.scale.storage)).view(shape)

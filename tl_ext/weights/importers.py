@@ -164,19 +164,29 @@ def from_aiter(
     check.matrix("weight", weight, (weight.dtype,) if scale is None else (torch.int8, *_E4M3))
     check.no_nan("weight", weight)
     plain = _unshuffled_aiter(weight, layout)
-    if scale is None:
-        return pack(plain, target=target)
-    n, scales = len(weight), check.fp32_scales("scale", scale)
+    return pack(plain, target=target) if scale is None else _scaled(plain, "scale", scale, target)
+
+
+def from_scaled(weight: Tensor, weight_scale: Tensor, *, target: str | None = None) -> PackedWeight:
+    """An 8-bit layer of compressed-tensors."""
+    check.tensors({"weight": weight, "weight_scale": weight_scale})
+    check.matrix("weight", weight, (torch.int8, *_E4M3))
+    check.no_nan("weight", weight)
+    return _scaled(weight, "weight_scale", weight_scale, target)
+
+
+def _scaled(weight: Tensor, name: str, scale: Tensor, target: str | None) -> PackedWeight:
+    n, scales = len(weight), check.fp32_scales(name, scale)
     blocks = _blocks(weight) if weight.dtype in _E4M3 else None
     if scales.shape != blocks:
         if scales.shape not in ((), (1,), (1, 1), (n,), (n, 1)):
             for_blocks = f", or {list(blocks)} for blocks of {BLOCK} by {BLOCK}" if blocks else ""
             raise ValueError(
-                f"scale is {list(scale.shape)}; for this {weight.dtype} weight of {list(weight.shape)}, "
+                f"{name} is {list(scale.shape)}; for this {weight.dtype} weight of {list(weight.shape)}, "
                 f"pass one number, [{n}] or [{n}, 1] for its rows{for_blocks}"
             )
         scales = scales.flatten().expand(n)
-    return from_8bit(plain, scales, torch.bfloat16, target)
+    return from_8bit(weight, scales, torch.bfloat16, target)
 
 
 def _unshuffled_aiter(weight: Tensor, layout: tuple[int, int]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -195,7 +195,7 @@ class PackedWeight(torch.nn.Module):
         if not all(key in state for key in keys):
             return
         try:
-            new = PackedWeight(state[keys[0]], bytes(state[keys[1]].tolist()).decode())
+            new = from_state(state, prefix)
             if new.shape != self.shape:
                 raise ValueError(f"the weight is {list(new.shape)}, and this module's is {list(self.shape)}")
             if metadata.get("assign_to_params_buffers"):
@@ -216,6 +216,13 @@ class PackedWeight(torch.nn.Module):
             if (given := getattr(theirs, name)) != (held := getattr(ours, name, None)):
                 raise TypeError(f"the weight has {name}={given}, and this module's {name}={held}; pass assign=True")
         return repacked(other._data, theirs, ours)
+
+
+def from_state(state: Mapping[str, Any], prefix: str) -> PackedWeight:
+    data, header = state.get(prefix + "data"), state.get(prefix + "header")
+    if not isinstance(data, torch.Tensor) or not isinstance(header, torch.Tensor) or header.dim() != 1:
+        raise TypeError("a packed weight's state is two flat tensors, data and header")
+    return PackedWeight(data, bytes(header.tolist()).decode())
 
 
 def _aligned(data: torch.Tensor) -> torch.Tensor:

@@ -104,10 +104,12 @@ def from_8bit(values: Tensor, scales: Tensor, dtype: torch.dtype, target: str | 
 
 
 def from_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor, target: str | None) -> PackedWeight:
-    """`scales` and `zeros` are [N, G], and `groups` gives each column's, in any order.
+    """`scales` and `zeros` are [N, G], and `groups` gives each column's, in any order."""
+    return _packed(*arranged_int4(codes, scales, zeros, groups), target)
 
-    The columns are sorted by group, and each group is padded to a run of stored ones.
-    """
+
+def arranged_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) -> tuple[Parts, QuantisedHeader]:
+    """The columns are sorted by group, and each group is padded to a run of stored ones. It has no layout yet."""
     (n, k), groups = codes.shape, groups.cpu()
     counts = torch.bincount(groups, minlength=scales.shape[1])
     size = min(GROUPS, key=lambda size: _cost(counts, size))
@@ -126,7 +128,7 @@ def from_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tenso
         has_zeros = bool(((zeros != 8) | (scales.float().abs() >= LARGE_SCALE)).any())
     parts = Parts(codes, scales[:, owners], zeros[:, owners] if has_zeros else None, columns)
     header = QuantisedHeader(n, k, str(as_dtype(scales.dtype)), "", VERSION, "w4a16", INT4, size, has_zeros, 0)
-    return _packed(parts, header if columns is None else replace(header, columns=len(columns)), target)
+    return parts, header if columns is None else replace(header, columns=len(columns))
 
 
 def _cost(counts: Tensor, size: int) -> int:

@@ -1,20 +1,52 @@
-"""Modules on packed weights."""
+"""`torch.nn.Linear`, on a packed weight."""
 
 from typing import Any
 
 import torch
 
-from .ops.linear import linear, require_activation
-from .ops.tensors import require_tensor
-from .weights.packed import PackedWeight, pack
-
-__all__ = ["Linear"]
+from ..ops.linear import linear, require_activation
+from ..ops.tensors import require_tensor
+from ..weights.packed import PackedWeight, pack
 
 
-class Linear(torch.nn.Module):
-    """As `torch.nn.Linear`, with a packed, frozen weight and a fused activation. `dtype=None` is bfloat16."""
+class PackedModule(torch.nn.Module):
+    """A packed weight, with its bias and activation."""
 
     weight: PackedWeight
+
+    def _hold(self, weight: PackedWeight, bias: torch.nn.Parameter | None, activation: str | None) -> None:
+        require_activation(activation)
+        self.weight, self.bias, self.activation = weight, bias, activation
+        self.out_features, self.in_features = weight.shape
+
+    def _cast(self, x: torch.Tensor) -> torch.Tensor:
+        """As autocast asks. A quantised weight takes either 16-bit dtype."""
+        weight = self.weight
+        if weight.scheme:
+            if x.dtype.is_floating_point and x.itemsize > 1 and torch.is_autocast_enabled(x.device.type):
+                return x.to(torch.get_autocast_dtype(x.device.type))
+        elif x.dtype != weight.dtype and weight.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
+            return x.to(weight.dtype)
+        return x
+
+    def extra_repr(self) -> str:
+        return f"bias={self.bias is not None}, activation={self.activation}"
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        """It also takes a whole weight: a packed one, or the plain one of a `torch.nn.Linear`."""
+        weight, like = state.get(prefix + "weight"), self.weight
+        if isinstance(weight, torch.Tensor) and weight.dim() == 2:
+            if metadata.get("assign_to_params_buffers") and weight.itemsize == like.dtype.itemsize == 2:
+                like = like.to(weight.dtype)
+            weight = like._like(weight)
+        if isinstance(weight, PackedWeight):
+            del state[prefix + "weight"]
+            state.update(weight.state_dict(prefix=prefix + "weight."))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+class Linear(PackedModule):
+    """As `torch.nn.Linear`, with a packed, frozen weight and a fused activation. `dtype=None` is bfloat16."""
 
     def __init__(
         self,
@@ -63,31 +95,5 @@ class Linear(torch.nn.Module):
         module._hold(weight, bias, activation)
         return module
 
-    def _hold(self, weight: PackedWeight, bias: torch.nn.Parameter | None, activation: str | None) -> None:
-        require_activation(activation)
-        self.weight, self.bias, self.activation = weight, bias, activation
-        self.out_features, self.in_features = weight.shape
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = self.weight
-        if weight.scheme:  # It takes either 16-bit dtype.
-            if x.dtype.is_floating_point and x.itemsize > 1 and torch.is_autocast_enabled(x.device.type):
-                x = x.to(torch.get_autocast_dtype(x.device.type))
-        elif x.dtype != weight.dtype and weight.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
-            x = x.to(weight.dtype)
-        return linear(x, weight, self.bias, activation=self.activation)
-
-    def extra_repr(self) -> str:
-        return f"bias={self.bias is not None}, activation={self.activation}"
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
-        """It also takes a whole weight: a packed one, or the plain one of a `torch.nn.Linear`."""
-        weight, like = state.get(prefix + "weight"), self.weight
-        if isinstance(weight, torch.Tensor) and weight.dim() == 2:
-            if metadata.get("assign_to_params_buffers") and weight.itemsize == like.dtype.itemsize == 2:
-                like = like.to(weight.dtype)
-            weight = like._like(weight)
-        if isinstance(weight, PackedWeight):
-            del state[prefix + "weight"]
-            state.update(weight.state_dict(prefix=prefix + "weight."))
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+        return linear(self._cast(x), self.weight, self.bias, activation=self.activation)

@@ -1,0 +1,139 @@
+"""A small Llama, and folders of it in each quantised format."""
+
+import json
+
+import torch
+from checkpoints import saved_as
+from safetensors.torch import save_file
+from schemes import by_the_rule, int4_parts, spread, varied
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from tl_ext.weights.quantised import to_8bit
+
+BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+SIZES = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 6, "num_key_value_heads": 2}
+TOKENS = [[3, 17, 90, 41, 8]]
+
+
+def llama(dtype=BF16, **changes):
+    config = LlamaConfig(**SIZES | {"num_hidden_layers": 2, "vocab_size": 96, "attention_bias": True} | changes)
+    model = LlamaForCausalLM(config).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:  # Biases and norms would else all be alike.
+            parameter.add_(torch.randn_like(parameter) / 8)
+        elif "embed" in name:
+            parameter.normal_()
+    buffers = dict(model.named_buffers())  # The rotary frequencies stay in fp32.
+    model.to(dtype)
+    for name, buffer in model.named_buffers():
+        buffer.data = buffers[name].float()
+    return model
+
+
+def compressed(form, weights, inputs=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs, "output_activations": None}
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}} | {
+        "ignore": ["lm_head"],
+        "quantization_status": "compressed",
+        "kv_cache_scheme": None,
+        "sparsity_config": {},
+    }
+
+
+def eight_bits(kind, weights, inputs):
+    common = {"num_bits": 8, "type": kind, "symmetric": True}
+    return compressed(f"{kind}-quantized", common | {"dynamic": False} | weights, common | {"dynamic": True} | inputs)
+
+
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128, "symmetric": True, "dynamic": False}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
+TOKEN = {"strategy": "token"}
+CONFIGS = {
+    "gptq-1": GPTQ | {"desc_act": True},
+    "gptq-2": GPTQ | {"checkpoint_format": "gptq_v2", "desc_act": False},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True},
+    "compressed": compressed("pack-quantized", INT4),
+    "compressed zeros": compressed("pack-quantized", INT4 | {"group_size": 32, "symmetric": False}),
+    "compressed int8": eight_bits("int", {"strategy": "channel"}, TOKEN),
+    "compressed fp8": eight_bits("float", {"strategy": "tensor"}, TOKEN),
+    "compressed block": eight_bits(
+        "float", {"strategy": "block", "block_structure": [128, 128]}, {"strategy": "group", "group_size": 128}
+    ),
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]},
+}
+SCHEMES = {"compressed int8": "w8a8_int8", "compressed fp8": "w8a8_fp8"}
+SCHEMES |= dict.fromkeys(["compressed block", "fp8"], "w8a8_fp8_block")
+
+
+def quantised_layer(form, n, k, dtype):
+    """Its tensors, and their weight in float64."""
+    if form in SCHEMES:
+        block = {"compressed int8": (1, k), "compressed fp8": (n, k)}.get(form, (128, 128))
+        values, scales = to_8bit(varied(n, k) / 8, block, torch.int8 if "int8" in form else E4M3)
+        name = "weight_scale_inv" if form == "fp8" else "weight_scale"
+        saved = scales.flatten() if form == "compressed fp8" else scales.contiguous()
+        return {"weight": values, name: saved}, values.double() * spread(scales, *block)[:n, :k]
+    size = {"awq": 64, "compressed zeros": 32}.get(form, 128)
+    codes, scales, zeros = int4_parts(n, k, size, dtype)
+    groups, scales = (torch.randperm(k) if form == "gptq-1" else torch.arange(k)) // size, scales / 8
+    zeros = None if form == "compressed" else zeros
+    tensors = saved_as(form.split()[0], codes, scales, zeros, groups if "gptq" in form else None)
+    weight = (codes.double() - (8 if zeros is None else zeros[:, groups])) * scales[:, groups]
+    return tensors, weight.to(dtype).double()
+
+
+def write(folder, config, state, shards=1):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    names = [f"model-{number}.safetensors" for number in range(shards)] if shards > 1 else ["model.safetensors"]
+    files = {key: names[number % shards] for number, key in enumerate(state)}  # A layer's tensors lie apart.
+    for name in names:
+        save_file({key: state[key].contiguous() for key in state if files[key] == name}, folder / name)
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def checkpoint(form):
+    """A config, a state, the plain model that they came from, and its quantised layers' weights."""
+    dtype = FP16 if form in ("gptq-1", "gptq-2", "awq") else BF16
+    model = llama(dtype)
+    state, weights = dict(model.state_dict()), {}
+    for name, module in model.model.named_modules(prefix="model"):
+        if form and isinstance(module, torch.nn.Linear):
+            tensors, weights[name] = quantised_layer(form, *state.pop(f"{name}.weight").shape, dtype)
+            if form == "gptq-1" and module.bias is None:
+                tensors["bias"] = torch.zeros(module.out_features, dtype=dtype)
+            state |= {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+    config = model.config.to_dict() | {"architectures": ["LlamaForCausalLM"], "dtype": str(dtype)[6:]}
+    return config | ({"quantization_config": CONFIGS[form]} if form else {}), state, model, weights
+
+
+def activation_for(x, scheme):
+    """In float64, as a layer of this scheme multiplies it."""
+    x = x.flatten(0, -2)
+    if scheme in (None, "w4a16"):
+        return x.double(), None
+    values, scales = by_the_rule(x, scheme)
+    return values.double() * spread(scales, 1, 128 if "block" in scheme else x.shape[1])[:, : x.shape[1]], values.dtype
+
+
+def as_twin(model, weights, scheme):
+    """Each of these layers multiplies in float64, and rounds once."""
+
+    def forward(layer, weight):
+        def run(x):
+            y = activation_for(x, scheme)[0] @ weight.T + (0 if layer.bias is None else layer.bias)
+            return y.to(x.dtype).unflatten(0, x.shape[:-1])
+
+        return run
+
+    for name, weight in weights.items():
+        model.get_submodule(name).forward = forward(model.get_submodule(name), weight)
+    return model
+
+
+def assert_as_close(got, rounded, exact):
+    """Roundings compound through a model, so the measure is how far the same roundings take its twin."""
+    assert got.shape == exact.shape
+    assert (got.double() - exact).norm() <= 1.5 * (rounded.double() - exact).norm() < exact.norm() / 16

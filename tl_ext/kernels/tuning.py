@@ -55,7 +55,7 @@ def read(path: Path) -> list[Winner]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise ValueError(f"the tuning file {path} is damaged ({error}); delete it, and tune again") from None
+        raise ValueError(f"the tuning file {path} is damaged ({error!s:.400}); delete it, and tune again") from None
     raise ValueError(f"the tuning file {path} has version {version}, and this tl-ext reads up to {VERSION}; upgrade it")
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ..intrinsics.layout.bits import ceil_div
 from ..schemes import BLOCK
-from .importers import from_awq, from_compressed_tensors, from_fp8_block, from_gptq, from_scaled
+from .importers import compressed_shape, from_awq, from_compressed_tensors, from_fp8_block, from_gptq, from_scaled
 from .packed import PackedWeight
 
 Tensor = torch.Tensor
@@ -157,7 +157,7 @@ def _import_compressed_int4(
     *,
     target: str | None,
 ) -> PackedWeight:
-    k, count = int(weight_shape.flatten()[-1:].sum()), weight_scale.shape[-1] if weight_scale.dim() else 1
+    k, count = compressed_shape(weight_shape)[1], weight_scale.shape[-1] if weight_scale.dim() else 1
     sizes = {
         size if count > 1 else -1
         for size, has_zeros, has_index in groups

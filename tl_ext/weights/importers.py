@@ -98,10 +98,7 @@ def from_compressed_tensors(
     required = {"weight_packed": weight_packed, "weight_scale": weight_scale}
     check.tensors(required, weight_zero_point=weight_zero_point, weight_g_idx=weight_g_idx)
     check.matrix("weight_packed", weight_packed, _WORD)
-    if isinstance(weight_shape, Tensor):
-        check.tensors({"weight_shape": weight_shape})
-        weight_shape = weight_shape.tolist()
-    n, k = positive_ints(weight_shape, 2, "weight_shape")
+    n, k = compressed_shape(weight_shape)
     check.nibbles("weight_packed", weight_packed, (n, k), axis=1, source="weight_shape")
     scales = weight_scale.detach()
     if scales.shape in ((), (1,)):
@@ -116,6 +113,13 @@ def from_compressed_tensors(
     groups = check.groups("weight_scale", scales, count, k, group_size, "weight_g_idx", weight_g_idx)
     zeros = None if weight_zero_point is None else _compressed_zeros(weight_zero_point, weight_scale.shape, n, count)
     return from_int4(_nibbles(weight_packed)[:, :k], scales, zeros, groups, target)
+
+
+def compressed_shape(weight_shape: Tensor | Sequence[int]) -> tuple[int, ...]:
+    if isinstance(weight_shape, Tensor):
+        check.tensors({"weight_shape": weight_shape})
+        weight_shape = weight_shape.flatten()[:8].tolist() if weight_shape.numel() > 8 else weight_shape.tolist()
+    return positive_ints(weight_shape, 2, "weight_shape")
 
 
 def _compressed_zeros(points: Tensor, scale_shape: torch.Size, n: int, count: int) -> Tensor:

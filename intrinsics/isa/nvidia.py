@@ -1,11 +1,12 @@
 """NVIDIA's instructions, after the PTX manual's sections on matrix fragments."""
 
+from typing import Any
+
 from ..layout.bits import BitLayout, cols, lane_map, rows
-from .dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32, TF32, DType
+from .dtypes import BF16, E4M3, E5M2, FP8, FP16, FP32, INT8, INT32, TF32, DType
 from .rows import MatrixCopy, Mma
 
 _PRODUCTS = (FP16, FP32), (FP16, FP16), (BF16, FP32), (TF32, FP32), (INT8, INT32), (E4M3, FP32), (E5M2, FP32)
-_FP8 = E4M3, E5M2
 
 
 def _core(itemsize: int) -> BitLayout:
@@ -17,55 +18,53 @@ def _core(itemsize: int) -> BitLayout:
 _C = _core(2).tile(2, along="row", by="reg")
 
 
+def _product(stem: str, dtype: DType, accum: DType, *, mn: tuple[int, int], **fields: Any) -> Mma:
+    """Every one is 32 bytes deep."""
+    k = 32 // dtype.itemsize
+    name = f"{stem}k{k}.{dtype.spelling}.{accum.spelling}"
+    return Mma(name=name, shape=(*mn, k), dtype=dtype, b_dtype=dtype, accum=accum, **fields)
+
+
 def _mma_sync(dtype: DType, accum: DType) -> Mma:
-    k, core = 32 // dtype.itemsize, _core(dtype.itemsize)
-    return Mma(
-        name=f"mma.sync.m16n8k{k}.{dtype.spelling}.{accum.spelling}",
-        needs=frozenset({"mma", "fp8"} if dtype in _FP8 else {"mma"}),
+    core = _core(dtype.itemsize)
+    return _product(
+        "mma.sync.m16n8",
+        dtype,
+        accum,
         unit="warp",
-        shape=(16, 8, k),
-        dtype=dtype,
-        b_dtype=dtype,
-        accum=accum,
+        mn=(16, 8),
+        needs=frozenset({"mma", "fp8"} if dtype in FP8 else {"mma"}),
         a=core.tile(2, along="row", by="reg").tile(2, along="col", by="reg"),
         b=core.tile(2, along="col", by="reg"),
         c=_C,
-        truncates=dtype in _FP8,
+        truncates=dtype in FP8,
     )
 
 
 def _wgmma(dtype: DType, accum: DType) -> Mma:
-    k = 32 // dtype.itemsize
-    return Mma(
-        name=f"wgmma.m64k{k}.{dtype.spelling}.{accum.spelling}",
-        needs=frozenset({"wgmma"}),
+    return _product(
+        "wgmma.m64",
+        dtype,
+        accum,
         unit="warpgroup",
-        shape=(64, 8, k),
-        dtype=dtype,
-        b_dtype=dtype,
-        accum=accum,
-        a=None,
-        b=None,
+        mn=(64, 8),
+        needs=frozenset({"wgmma"}),
         c=_C.tile(4, along="row", by="warp"),
         widths=(8, 16, 24, *range(32, 257, 16 if dtype is INT8 else 8)),
         transposes=dtype.itemsize == 2,
-        truncates=dtype in _FP8,
+        truncates=dtype in FP8,
     )
 
 
 def _tcgen05(dtype: DType, accum: DType) -> Mma:
     """A row of C is a lane of tensor memory, and tcgen05.ld's 32x32b shape gives each thread one lane."""
-    k = 32 // dtype.itemsize
-    return Mma(
-        name=f"tcgen05.m128k{k}.{dtype.spelling}.{accum.spelling}",
-        needs=frozenset({"tcgen05"}),
+    return _product(
+        "tcgen05.m128",
+        dtype,
+        accum,
         unit="tmem",
-        shape=(128, 16, k),
-        dtype=dtype,
-        b_dtype=dtype,
-        accum=accum,
-        a=None,
-        b=None,
+        mn=(128, 16),
+        needs=frozenset({"tcgen05"}),
         c=lane_map(reg=cols(16), lane=rows(32), warp=rows(128, 32)),
         widths=tuple(range(16, 257, 16)),
         transposes=dtype is not TF32,  # That needs a swizzle of its own.

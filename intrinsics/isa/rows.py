@@ -44,8 +44,8 @@ class Mma(Row):
     dtype: DType
     b_dtype: DType
     accum: DType
-    a: BitLayout | None
-    b: BitLayout | None
+    a: BitLayout | None = None
+    b: BitLayout | None = None
     c: BitLayout
     builtin: str = ""
     """AMD's name for it in clang, after `__builtin_amdgcn_`."""

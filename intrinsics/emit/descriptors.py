@@ -7,18 +7,12 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..layout.banks import VECTOR_BYTES, Access
-from ..layout.bits import rows
-from ..layout.swizzle import Swizzle, panel_width, solve
+from ..layout.banks import VECTOR_BYTES
+from ..layout.swizzle import CORE_ROWS, HARDWARE_SPANS, Swizzle, hardware_swizzle, panel_width
 from ._tilelang import Buffer, Expr, is_multiple, mention, named
 from .emitter import Emitter
 from .operand import Operand
 from .view import View
-
-CORE_ROWS = 8
-"""They read shared memory in matrices of 8 rows by 16 bytes."""
-
-_SPANS = 32, 64, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +70,7 @@ class DescriptorEmitter(Emitter):
 
     def _widths(self, columns: int) -> list[int]:
         """Those of the instruction that divide `columns`. Where N is contiguous, each must span whole panels."""
-        multiple = 1 if self._b.k_major else _SPANS[0] // self._b.dtype.itemsize
+        multiple = 1 if self._b.k_major else min(HARDWARE_SPANS) // self._b.dtype.itemsize
         self._require(columns % multiple == 0, f"a warpgroup's part of B must be a multiple of {multiple} wide")
         return [width for width in self._row.widths if columns % width == 0 and width % multiple == 0]
 
@@ -113,11 +107,11 @@ class DescriptorEmitter(Emitter):
         # Along M or N, an instruction must start where a panel does.
         instruction = self._row.shape[0] if operand is self._a else self._width
         panel = panel_width(shape[1] if operand.k_major else gcd(shape[1], instruction), itemsize, banks)
-        if panel * itemsize not in _SPANS or shape[0] % CORE_ROWS:
+        if panel * itemsize not in HARDWARE_SPANS or shape[0] % CORE_ROWS:
             raise ValueError(
                 f"{self._family} needs a buffer of {operand.name} in multiples of 8 rows by 32 bytes, not {shape}"
             )
-        return solve(shape, itemsize, banks, (Access(tuple(rows(CORE_ROWS)), VECTOR_BYTES),), panel)
+        return hardware_swizzle(shape, itemsize, panel)
 
     def _matrix(self, operand: Operand, source: object) -> Matrix:
         tile = operand.view(source)

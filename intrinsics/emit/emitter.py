@@ -36,7 +36,7 @@ def weight_order(target: Target, dtype: object, k_pack: int, is_transpose: bool)
     assert row.b is not None
     if target.is_amd:
         return Preshuffle(row.shape[1], row.shape[2] * k_pack, is_transpose)
-    return swizzled_blocks(row.b, row.dtype.itemsize, target.banks, is_transpose)
+    return swizzled_blocks(row.b, row.dtype.itemsize, is_transpose)
 
 
 def positive_ints(values: object, count: int, name: str) -> tuple[int, ...]:

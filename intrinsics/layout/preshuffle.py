@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from .banks import VECTOR_BYTES, Access, Banks
+from .banks import VECTOR_BYTES
 from .bits import BitLayout, Index, ceil_div, cols, lane_map, rows
-from .swizzle import solve
+from .swizzle import hardware_swizzle
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Preshuffle:
         return () if self.is_transpose else (value, value)
 
 
-def swizzled_blocks(operand: BitLayout, itemsize: int, banks: Banks, is_transpose: bool) -> Preshuffle:
+def swizzled_blocks(operand: BitLayout, itemsize: int, is_transpose: bool) -> Preshuffle:
     """One block holds 16 bytes for each lane of an instruction's B `operand`, so a warp takes it in one load.
 
     Its swizzle makes a plain copy of it in shared memory free of conflicts for readers that take
@@ -54,7 +54,7 @@ def swizzled_blocks(operand: BitLayout, itemsize: int, banks: Banks, is_transpos
     """
     height = operand.shape[0]
     width = operand.size("lane") // height * VECTOR_BYTES // itemsize
-    swizzle = solve((height, width), itemsize, banks, (Access(tuple(rows(height)), VECTOR_BYTES),))
+    swizzle = hardware_swizzle((height, width), itemsize)
     block = BitLayout.of(
         ("offset",),
         row=[(swizzle.offset(*point),) for point in rows(height)],

@@ -7,6 +7,11 @@ from functools import cache
 from .banks import VECTOR_BYTES, Access, Banks
 from .bits import BitLayout, Index, cols, power_of_two_in, powers, rows
 
+CORE_ROWS = 8
+"""ldmatrix, wgmma and tcgen05 read shared memory in matrices of 8 rows by 16 bytes."""
+HARDWARE_SPANS = 128, 64, 32
+"""The bytes in a panel's row, for each of the swizzles that TMA and descriptors know."""
+
 
 @dataclass(frozen=True)
 class Swizzle:
@@ -64,8 +69,7 @@ def solve(
 
     Each row bit that the banks cannot see gets, in turn, the smallest XOR that keeps it apart from the
     bits before it. One access rules out a proper subspace of the choices, and two such spaces never
-    cover them all, so a writer and a reader are always both served. Eight rows of 16 bytes give
-    exactly the modes that TMA and wgmma have.
+    cover them all, so a writer and a reader are always both served.
     """
     panel = panel or panel_width(shape[1], itemsize, banks)
     line, vector = banks.line // itemsize, VECTOR_BYTES // itemsize
@@ -86,3 +90,8 @@ def solve(
         for row in powers(height, line // panel):
             masks = min(({**masks, row: mask} for mask in range(0, line, vector)), key=cost)
     return swizzle(masks)
+
+
+def hardware_swizzle(shape: tuple[int, int], itemsize: int, panel: int | None = None) -> Swizzle:
+    """Solving for a reader of core matrices gives exactly the modes that TMA, wgmma and tcgen05 have."""
+    return solve(shape, itemsize, Banks(count=32), (Access(tuple(rows(CORE_ROWS)), VECTOR_BYTES),), panel)

@@ -8,9 +8,10 @@ import tilelang.language as T
 from ..intrinsics.emit import tma
 from ..intrinsics.emit._tilelang import Buffer, Expr, named
 from ..intrinsics.emit.copies import TileCopy
-from ..intrinsics.emit.descriptors import CORE_ROWS, DescriptorEmitter
+from ..intrinsics.emit.descriptors import DescriptorEmitter
 from ..intrinsics.emit.operand import Operand
 from ..intrinsics.emit.view import View
+from ..intrinsics.layout.swizzle import CORE_ROWS
 from .pipeline import WARP, WARPGROUP, Pipeline
 from .plan import BESIDE_BARRIERS, Plan
 from .problem import Way

@@ -8,12 +8,12 @@ from typing import Any, Generic
 import tilelang.language as T
 
 from ..intrinsics.emit._tilelang import Buffer, Expr, held
-from ..intrinsics.emit.descriptors import CORE_ROWS
 from ..intrinsics.emit.epilogue import Finish
 from ..intrinsics.emit.operand import Operand
 from ..intrinsics.emit.view import View
 from ..intrinsics.layout.banks import VECTOR_BYTES
 from ..intrinsics.layout.bits import ceil_div
+from ..intrinsics.layout.swizzle import CORE_ROWS
 from .formats.product import Product, Scales
 from .plan import E, Plan
 from .problem import Shape

@@ -10,12 +10,9 @@ import tilelang.language as T
 
 from ..intrinsics.emit.operand import tile_layout
 from ..intrinsics.layout.banks import VECTOR_BYTES, Access, Banks
-from ..intrinsics.layout.bits import Index, powers, rows
-from ..intrinsics.layout.swizzle import Swizzle, solve
+from ..intrinsics.layout.bits import Index, powers
+from ..intrinsics.layout.swizzle import CORE_ROWS, HARDWARE_SPANS, Swizzle, hardware_swizzle, solve
 from .traffic import IDLE, WORD_BYTES, Instruction
-
-_TMA_SPANS = 128, 64, 32
-_TMA_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -64,10 +61,9 @@ def piece_bytes(instructions: Sequence[Instruction]) -> int:
 
 
 def _tma_modes(tile: tuple[int, int], itemsize: int) -> Iterator[Swizzle]:
-    for span in _TMA_SPANS:
-        if tile[0] % _TMA_ROWS == 0 and tile[1] * itemsize % span == 0:
-            reader = Access(tuple(rows(_TMA_ROWS)), VECTOR_BYTES)
-            yield solve(tile, itemsize, Banks(_TMA_SPANS[0] // WORD_BYTES), (reader,), span // itemsize)
+    for span in HARDWARE_SPANS:
+        if tile[0] % CORE_ROWS == 0 and tile[1] * itemsize % span == 0:
+            yield hardware_swizzle(tile, itemsize, span // itemsize)
 
 
 def _solved(tile: tuple[int, int], itemsize: int, instructions: Sequence[Instruction], banks: Banks) -> Swizzle:

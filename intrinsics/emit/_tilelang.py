@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import wraps
 from itertools import pairwise
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 import tilelang.language as T
 from tilelang import tvm
@@ -15,8 +16,15 @@ from tvm.script.ir_builder import IRBuilder
 Buffer: TypeAlias = Any
 Expr: TypeAlias = Any
 
+_P = ParamSpec("_P")
 _tir = tvm.tirx
 _TARGET_NOTE = "tl_ext.target."
+
+
+def macro_method(function: Callable[_P, None]) -> Callable[_P, None]:
+    """`T.macro` for a method. TileLang's macros are objects, which do not bind `self`."""
+    macro = T.macro(function)
+    return wraps(function)(lambda *arguments, **options: macro(*arguments, **options))
 
 
 def call(name: str, *arguments: Expr) -> None:
@@ -24,17 +32,28 @@ def call(name: str, *arguments: Expr) -> None:
     T.evaluate(T.call_intrin("handle", _tir.op.Op.get(f"tl.{name}"), *arguments))
 
 
-def unpack(source: object) -> tuple[Buffer, list[Expr], list[Expr] | None] | None:
-    """The buffer, origin and extents of `buffer`, `buffer[a:b, c:d]` or, with no extents, `buffer[a, c]`."""
+class Region(NamedTuple):
+    buffer: Buffer
+    origin: list[Expr]
+    extents: list[Expr] | None
+
+
+def unpack(source: object) -> Region | None:
+    """Takes `buffer`, `buffer[a:b, c:d]` or, with no extents, `buffer[a, c]`."""
     if isinstance(source, _tir.Var) and has_let_value(source):
         source = get_let_value(source)
     if isinstance(source, _tir.Buffer):
-        return source, [0] * len(source.shape), list(source.shape)
+        return Region(source, [0] * len(source.shape), list(source.shape))
     if isinstance(source, _tir.BufferRegion):
-        return source.buffer, [r.min for r in source.region], [r.extent for r in source.region]
+        return Region(source.buffer, [r.min for r in source.region], [r.extent for r in source.region])
     if isinstance(source, _tir.BufferLoad):
-        return source.buffer, list(source.indices), None
+        return Region(source.buffer, list(source.indices), None)
     return None
+
+
+def is_buffer(source: object) -> bool:
+    """A whole one, and no slice or element."""
+    return isinstance(source, _tir.Buffer)
 
 
 def _inlined(value: Expr) -> Expr:
@@ -66,15 +85,18 @@ def itemsize(buffer: Buffer) -> int:
     return int(tvm.DataType(buffer.dtype).bits) // 8
 
 
+def _word_at(registers: Buffer, at: Expr) -> Expr:
+    count = 4 // itemsize(registers)
+    return _tir.Ramp(at, 1, count) if count > 1 else at
+
+
 def word(registers: Buffer, at: Expr) -> Expr:
     """The 32 bits of a local array that start at an element."""
-    count = 4 // itemsize(registers)
-    return T.reinterpret(registers[_tir.Ramp(at, 1, count) if count > 1 else at], "int32")
+    return T.reinterpret(registers[_word_at(registers, at)], "int32")
 
 
 def set_word(registers: Buffer, at: Expr, value: Expr) -> None:
-    count = 4 // itemsize(registers)
-    index = _tir.Ramp(at, 1, count) if count > 1 else at
+    index = _word_at(registers, at)
     T.buffer_store(registers, T.reinterpret(value, registers[index].dtype), [index])
 
 
@@ -84,6 +106,11 @@ def set_pair(registers: Buffer, at: Expr, pair: Expr) -> None:
     if pair.dtype != registers[index].dtype:
         pair = T.cast(T.cast(pair, "float32x2"), registers[index].dtype)
     T.buffer_store(registers, pair, [index])
+
+
+def fence(registers: Buffer, elements: int) -> None:
+    """Keeps the compiler from moving accesses to these registers across an asynchronous instruction's start or end."""
+    T.warpgroup_fence_operand(registers, num_regs=elements * itemsize(registers) // 4)
 
 
 def keep_threads_in_place() -> None:

@@ -9,8 +9,9 @@ import tilelang.language as T
 
 from ..isa.rows import MatrixCopy
 from ..layout.banks import VECTOR_BYTES
+from ..layout.bits import ceil_div
 from ..layout.moves import Moves
-from ._tilelang import Buffer, Expr, call, set_word, word
+from ._tilelang import Buffer, Expr, call, macro_method, set_word, unravel, word
 from .view import View
 
 Locate = Callable[[Expr, Expr], Sequence[Expr]]
@@ -81,10 +82,6 @@ def store_fragment(registers: Buffer, target: View, locate: Locate, moves: Moves
                 target.buffer[target.index(at, v)] = registers[reg + moves.registers(element=v)[0]]
 
 
-def _unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
-    return tuple(flat // prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
-
-
 @T.macro
 def store_vector(registers: Buffer, first: Expr, target: View, at: Sequence[Expr], width: int) -> None:
     for v in T.vectorized(width):
@@ -108,10 +105,10 @@ class TileCopy:
 
     @property
     def turns(self) -> int:
-        return -(-prod(self.source.shape) // (self.width * self.threads))
+        return int(ceil_div(prod(self.source.shape), self.width * self.threads))
 
     def run(self, *, unrolled: bool = True) -> None:
-        _each_vector(self, partial(_copy_vector, self), unrolled)
+        self._each_vector(self._copy_vector, unrolled)
 
     def start(self) -> None:
         """By cp.async, which the caller must commit and wait for."""
@@ -120,37 +117,34 @@ class TileCopy:
             pointers = self.target.pointer(at, "w", self.width), self.source.pointer(at, "r", self.width)
             return T.ptx_cp_async(*pointers, self.width, self.source.contains(at))
 
-        _each_vector(self, start_vector)
+        self._each_vector(start_vector)
 
     def load(self, registers: Buffer) -> None:
         """The first half of a copy through `turns * width` registers of each thread, into a shared tile."""
-        _each_vector(self, lambda turn, at: load_vector(registers, turn * self.width, self.source, at, self.width))
+        self._each_vector(lambda turn, at: load_vector(registers, turn * self.width, self.source, at, self.width))
 
     def store(self, registers: Buffer) -> None:
         """The second half."""
-        _each_vector(self, partial(_store_held_vector, self, registers))
+        self._each_vector(partial(self._store_held_vector, registers))
 
+    @macro_method
+    def _each_vector(self, move: Callable[[Expr, Sequence[Expr]], object], unrolled: bool = True) -> None:
+        for turn in T.unroll(self.turns) if unrolled and self.turns <= MOST_UNROLLED else T.serial(self.turns):
+            first = (turn * self.threads + T.get_thread_binding() % self.threads) * self.width
+            if first < prod(self.source.shape):
+                move(turn, unravel(first, self.source.shape))
 
-@T.macro
-def _each_vector(copy: TileCopy, move: Callable[[Expr, Sequence[Expr]], object], unrolled: bool = True) -> None:
-    for turn in T.unroll(copy.turns) if unrolled and copy.turns <= MOST_UNROLLED else T.serial(copy.turns):
-        first = (turn * copy.threads + T.get_thread_binding() % copy.threads) * copy.width
-        if first < prod(copy.source.shape):
-            move(turn, _unravel(first, copy.source.shape))
+    @macro_method
+    def _copy_vector(self, turn: Expr, at: Sequence[Expr]) -> None:
+        if self.target.contains(at):
+            values = T.alloc_local((self.width,), self.source.dtype)
+            load_vector(values, 0, self.source, at, self.width)
+            store_vector(values, 0, self.target, at, self.width)
 
-
-@T.macro
-def _copy_vector(copy: TileCopy, turn: Expr, at: Sequence[Expr]) -> None:
-    if copy.target.contains(at):
-        values = T.alloc_local((copy.width,), copy.source.dtype)
-        load_vector(values, 0, copy.source, at, copy.width)
-        store_vector(values, 0, copy.target, at, copy.width)
-
-
-@T.macro
-def _store_held_vector(copy: TileCopy, registers: Buffer, turn: Expr, at: Sequence[Expr]) -> None:
-    # First a word at a time: clang keeps an array on the stack if only copies of whole vectors touch it.
-    values, count = T.alloc_local((copy.width,), copy.source.dtype), 4 // copy.source.itemsize
-    for i in T.unroll(copy.width // count):
-        set_word(values, i * count, word(registers, turn * copy.width + i * count))
-    store_vector(values, 0, copy.target, at, copy.width)
+    @macro_method
+    def _store_held_vector(self, registers: Buffer, turn: Expr, at: Sequence[Expr]) -> None:
+        # First a word at a time: clang keeps an array on the stack if only copies of whole vectors touch it.
+        values, count = T.alloc_local((self.width,), self.source.dtype), 4 // self.source.itemsize
+        for i in T.unroll(self.width // count):
+            set_word(values, i * count, word(registers, turn * self.width + i * count))
+        store_vector(values, 0, self.target, at, self.width)

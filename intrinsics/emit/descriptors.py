@@ -64,9 +64,17 @@ class DescriptorEmitter(Emitter):
     def __init__(self, in_dtype: object, accum_dtype: object, **options: Any) -> None:
         super().__init__(in_dtype, accum_dtype, **options)
         self._in_use: dict[Buffer, list[Buffer]] = {}
-        for operand in (self._a, self._b):
+        for operand in self._operands:
             why = f"it reads {operand.dtype} only with K contiguous, unlike {operand.name}; use WarpEmitter"
             self._require(operand.k_major or self._row.transposes, why)
+
+    @abstractmethod
+    def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
+        """Starts adding the tiles' product to the accumulator or, where `clear` holds, replacing it.
+
+        Until `wait`, neither touch the accumulator nor overwrite the tiles. It gives their buffers
+        the layouts of `swizzle_a` and `swizzle_b`, and refuses buffers that have others.
+        """
 
     def _widths(self, columns: int) -> list[int]:
         """Those of the instruction that divide `columns`. Where N is contiguous, each must span whole panels."""
@@ -82,16 +90,9 @@ class DescriptorEmitter(Emitter):
 
     def _matrices(self, a_tile: object, b_tile: object, acc: Buffer) -> tuple[Matrix, Matrix]:
         a, b = self._matrix(self._a, a_tile), self._matrix(self._b, b_tile)
-        for matrix in (a, b):
-            self._set_descriptor(matrix)
         if not isinstance(a_tile, View):  # Views come from our own schedules, which hand their stages back themselves.
             self._in_use.setdefault(acc, []).extend((a.tile.buffer, b.tile.buffer))
         return a, b
-
-    def _set_descriptor(self, matrix: Matrix) -> None:
-        """TileLang sets it field by field. Cleared first, it folds to a shift and an OR."""
-        T.buffer_store(matrix.descriptor, T.uint64(0), [0])
-        self._describe(matrix)
 
     def _release_tiles(self, acc: Buffer) -> None:
         """T.Pipelined refills a tile after the last statement that names it, and the instructions name descriptors."""
@@ -114,6 +115,7 @@ class DescriptorEmitter(Emitter):
         return hardware_swizzle(shape, itemsize, panel)
 
     def _matrix(self, operand: Operand, source: object) -> Matrix:
+        """Checks a tile, and sets a descriptor to it."""
         tile = operand.view(source)
         if not tile.is_shared:
             raise ValueError(
@@ -130,12 +132,17 @@ class DescriptorEmitter(Emitter):
                 f"on {tile.buffer.name}, which has another"
             ) from None
         descriptor = named(f"{operand.name.lower()}_descriptor", self._alloc_descriptor())
-        if operand.order:
-            return Matrix(operand, tile, None, descriptor)
+        matrix = Matrix(operand, tile, None if operand.order else self._swizzle_of(operand, tile), descriptor)
+        # TileLang sets it field by field. Cleared first, it folds to a shift and an OR.
+        T.buffer_store(descriptor, T.uint64(0), [0])
+        self._describe(matrix)
+        return matrix
+
+    def _swizzle_of(self, operand: Operand, tile: View) -> Swizzle:
         swizzle = self._swizzle(operand, (int(tile.buffer.shape[-2]), int(tile.buffer.shape[-1])))
         multiples = (CORE_ROWS, self._row.shape[2]) if operand.k_major else (CORE_ROWS, swizzle.panel)
         if not all(map(is_multiple, tile.origin[-2:], multiples)):
             raise ValueError(
                 f"a slice of {operand.name} must start at multiples of {multiples}, not at {tile.origin[-2:]}"
             )
-        return Matrix(operand, tile, swizzle, descriptor)
+        return swizzle

@@ -5,7 +5,7 @@ from math import prod
 
 import tilelang.language as T
 
-from ._tilelang import Buffer, Expr, annotated_registers, constant, unpack, unravel
+from ._tilelang import Buffer, Expr, annotated_registers, constant, is_buffer, unravel
 from .holding import AnyEmitter, held_by_emitter
 from .view import View
 
@@ -39,8 +39,7 @@ def dump_shape(emitter: AnyEmitter, operand: str) -> tuple[int, int]:
 
 def _elements(registers: Buffer, threads: int) -> tuple[int, int, Element]:
     """How many of a block's threads have these registers, how many each has, and what they hold."""
-    parts = unpack(registers)
-    if parts is None or parts[0] is not registers:
+    if not is_buffer(registers):
         raise TypeError(f"dump_fragment takes a whole local array or fragment, not {registers!r}")
     if registers.scope() == "local":
         shape = [int(size) for size in registers.shape]

@@ -15,7 +15,7 @@ from ..layout.bits import power_of_two_in
 from ..layout.partition import Partition
 from ..layout.preshuffle import Preshuffle, swizzled_blocks
 from ..layout.swizzle import Swizzle
-from ._tilelang import Buffer, Expr, active_warps, keep_threads_in_place, note_target, unpack
+from ._tilelang import Buffer, Expr, active_warps, is_buffer, keep_threads_in_place, note_target, unpack
 from .epilogue import Epilogue, Transform
 from .operand import Operand, tile_layout
 from .view import View
@@ -135,9 +135,19 @@ class Emitter(ABC):
         """
         self._check_acc(acc)
         view = View.of(out, self._partition.shape, "the output tile")
-        writer = Epilogue(self._partition, self._target, view.itemsize)
-        writer.store(acc, view, epilogue)
+        writer = self._epilogue(view.itemsize)
+        self._store(writer, acc, view, epilogue)
         writer.drain()
+
+    def _epilogue(self, itemsize: int) -> Epilogue:
+        return Epilogue(self._partition, self._target, itemsize)
+
+    def _store(self, epilogue: Epilogue, acc: Buffer, out: View, transform: Transform | None) -> None:
+        epilogue.store(acc, out, transform)
+
+    @property
+    def _operands(self) -> tuple[Operand, Operand]:
+        return self._a, self._b
 
     @property
     def _step(self) -> int:
@@ -155,12 +165,11 @@ class Emitter(ABC):
         """For a buffer whose last two axes are `shape`."""
 
     def _layout(self, operand: Operand, buffer: Buffer) -> T.Layout:
-        parts = unpack(buffer)
-        if parts is None or not parts[0].scope().startswith("shared"):
+        region = unpack(buffer)
+        if region is None or not region.buffer.scope().startswith("shared"):
             raise TypeError(f"a swizzle is for a shared buffer, not for {buffer!r}")
-        whole = parts[0]
-        shape = tuple(map(int, whole.shape))
-        operand.view(whole[(0,) * len(shape)])
+        shape = tuple(map(int, region.buffer.shape))
+        operand.view(region.buffer[(0,) * len(shape)])
         return tile_layout(shape, None if operand.is_swizzled else self._swizzle(operand, (shape[-2], shape[-1])))
 
     def _partitioned(self) -> Partition:
@@ -207,8 +216,7 @@ class Emitter(ABC):
 
     @staticmethod
     def _check_registers(registers: Buffer, what: str, maker: str, shape: tuple[int, ...], dtype: str) -> None:
-        parts = unpack(registers)
-        if parts is None or parts[0] is not registers or not registers.scope().startswith("local"):
+        if not is_buffer(registers) or not registers.scope().startswith("local"):
             raise TypeError(f"{what} must come from {maker}(), not be {registers!r}")
         if tuple(map(int, registers.shape)) != shape or str(registers.dtype) != dtype:
             raise ValueError(

@@ -9,23 +9,27 @@ import tilelang.language as T
 from ..isa import matrix_copies
 from ..isa.rows import MatrixCopy
 from ..isa.targets import Target
-from ..layout.banks import VECTOR_BYTES, Access
-from ..layout.bits import rows
+from ..layout.banks import VECTOR_BYTES
 from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
-from ..layout.swizzle import panel_width, row_major_copy, solve
+from ..layout.swizzle import Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
 from . import tma
-from ._tilelang import Buffer, Expr, meet, named, parameter_count
+from ._tilelang import Buffer, Expr, macro_method, meet, named, parameter_count
 from .copies import TileCopy, store_fragment
 from .operand import tile_layout
 from .view import View
 
 Transform = Callable[..., Expr]
-Fetch = Callable[[Buffer, tuple[Expr, Expr]], None]
-"""Fills registers with the warp's piece that starts at a (row, col)."""
+Corner = tuple[Expr, Expr]
+"""The (row, col) at which a warp's piece starts."""
+Fetch = Callable[[Buffer, Corner], None]
+"""Fills registers with that piece."""
 Position = Callable[[Expr], Sequence[Expr]]
 Finish = Callable[[Buffer, Position], None]
 """Changes an array of values in place, given the output's row and column for each."""
+_Send = Callable[[Buffer, Expr, Corner], None]
+"""Takes a piece's values and its number."""
+_Moves = Moves[MatrixCopy]
 
 _TALL_PIECE = 16
 _FIRST_BARRIER = 8
@@ -71,6 +75,7 @@ class Epilogue:
     def shared_bytes(self) -> int:
         return 0 if self.target.is_amd else self.staging_shape[0] * self.staging_shape[1] * self.itemsize
 
+    @macro_method
     def store(
         self,
         acc: Buffer,
@@ -83,35 +88,75 @@ class Epilogue:
 
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
         """
-        if out.is_shared or self.target.is_amd:
-            send = partial(_directly, out, self._moves(out.vector))
-        else:
-            moves = self._moves(VECTOR_BYTES // self.itemsize)
-            if self._has_tma and tma.addressable(out):
-                self._stores_pending = True
-                box = tma.Box(out, self.slot_shape, self.slot_shape[1] * self.itemsize)
-                staging = self._staging(out, Access(tuple(rows(8)), VECTOR_BYTES))
-                send = partial(_by_tma, self, box, staging, moves)
-            else:
-                reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)
-                staging = self._staging(out, moves.access(self.itemsize, writes=True), reader)
-                send = partial(_by_vectors, self, out, staging, moves)
-        _store(self, acc, out, _with_position(transform), fetch, finish, send)
+        send, apply = self._way_to(out), _with_position(transform)
+        partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
+        values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
+        converted = T.alloc_local((count,), out.dtype) if narrows else values
+        for piece in T.unroll(self.pieces):
+            if fetch is not None:
+                fetch(acc, partition.warp_origin(thread, piece * count))
+            for r in T.unroll(count):
+                row, col = partition.element(thread, piece * count + r)
+                held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
+                values[r] = T.cast(apply(acc[held], *out.index((row, col))[-2:]), values.dtype)
+            if finish is not None:
+                finish(values, partial(self._position, out, piece * count))
+            if narrows:
+                for pair in T.unroll(count // 2):
+                    for v in T.vectorized(2):
+                        converted[pair * 2 + v] = T.cast(values[pair * 2 + v], out.dtype)
+            send(converted, piece, partition.warp_origin(thread, piece * count))
 
     def drain(self) -> None:
         if self._stores_pending:
             T.evaluate(T.tma_store_wait(0))
 
-    def slot(self, staging: Buffer, piece: Expr) -> View:
+    def _way_to(self, out: View) -> _Send:
+        if out.is_shared or self.target.is_amd:
+            moves = self._moves(out.vector)
+            return lambda values, piece, at: _put(values, out, at, moves)
+        moves, shape = self._moves(VECTOR_BYTES // self.itemsize), self.staging_shape
+        if self._has_tma and tma.addressable(out):
+            self._stores_pending = True
+            box = tma.Box(out, self.slot_shape, self.slot_shape[1] * self.itemsize)
+            return partial(self._by_tma, box, _alloc_staging(hardware_swizzle(shape, self.itemsize), out.dtype), moves)
+        reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)
+        swizzle = solve(shape, self.itemsize, self.target.banks, (moves.access(self.itemsize, writes=True), reader))
+        return partial(self._by_vectors, out, _alloc_staging(swizzle, out.dtype), moves)
+
+    @macro_method
+    def _by_tma(self, box: tma.Box, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:
+        slot = self._slot(staging, piece)
+        T.tma_store_wait(self.slots - 1)
+        self._meet()
+        _put(values, slot, (0, self._inset), moves)
+        T.fence_proxy_async()
+        self._meet()
+        if T.shuffle_elect(self.crew):
+            box.store((at[0], at[1] - self._inset), slot.pointer((0, 0), "r", slot.shape[0] * slot.shape[1]))
+
+    @macro_method
+    def _by_vectors(self, out: View, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:
+        slot = self._slot(staging, piece)
+        self._meet()
+        _put(values, slot, (0, self._inset), moves)
+        self._meet()
+        TileCopy(slot, out.part((at[0], at[1] - self._inset), slot.shape), self.crew).run()
+
+    def _position(self, out: View, first: Expr, register: Expr) -> Sequence[Expr]:
+        return out.index(self.partition.element(T.get_thread_binding(), first + register))[-2:]
+
+    def _slot(self, staging: Buffer, piece: Expr) -> View:
         number = self._number * self.slots + piece % self.slots
         return View(staging, (number * self.slot_shape[0], 0), self.slot_shape)
 
-    def meet(self) -> Expr:
-        if self.crew == self.partition.lanes:
-            return T.sync_warp()
-        return meet(_FIRST_BARRIER + self._number, self.crew)
+    def _meet(self) -> None:
+        T.evaluate(
+            T.sync_warp() if self.crew == self.partition.lanes else meet(_FIRST_BARRIER + self._number, self.crew)
+        )
 
-    def inset(self) -> Expr:
+    @property
+    def _inset(self) -> Expr:
         """The slot's column at which the warp's piece starts."""
         return T.get_thread_binding() % self.crew // self.partition.lanes * self.piece.shape[1]
 
@@ -120,14 +165,18 @@ class Epilogue:
         """The crew's."""
         return T.get_thread_binding() % self.partition.threads // self.crew
 
-    def _moves(self, vector: int) -> Moves[MatrixCopy]:
+    def _moves(self, vector: int) -> _Moves:
         return plan(self.piece, self.itemsize, vector, matrix_copies(self.target, stores=True))
 
-    def _staging(self, out: View, *accesses: Access) -> Buffer:
-        staging = named("staging", T.alloc_shared(self.staging_shape, out.dtype))
-        swizzle = solve(self.staging_shape, self.itemsize, self.target.banks, accesses)
-        T.annotate_layout({staging: tile_layout(self.staging_shape, swizzle)})
-        return staging
+
+def _alloc_staging(swizzle: Swizzle, dtype: str) -> Buffer:
+    staging = named("staging", T.alloc_shared(swizzle.shape, dtype))
+    T.annotate_layout({staging: tile_layout(swizzle.shape, swizzle)})
+    return staging
+
+
+def _put(values: Buffer, tile: View, at: Corner, moves: _Moves) -> None:
+    store_fragment(values, tile, lambda row, col: (at[0] + row, at[1] + col), moves)
 
 
 def _with_position(transform: Transform | None) -> Transform:
@@ -145,78 +194,3 @@ def _with_position(transform: Transform | None) -> Transform:
         return result
 
     return apply
-
-
-@T.macro
-def _store(
-    epilogue: Epilogue,
-    acc: Buffer,
-    out: View,
-    transform: Transform,
-    fetch: Fetch | None,
-    finish: Finish | None,
-    send: Callable[..., None],
-) -> None:
-    partition, count = epilogue.partition, epilogue.piece.size("reg")
-    thread = T.get_thread_binding()
-    values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
-    converted = T.alloc_local((count,), out.dtype) if narrows else values
-    for piece in T.unroll(epilogue.pieces):
-        if fetch is not None:
-            fetch(acc, partition.warp_origin(thread, piece * count))
-        for r in T.unroll(count):
-            row, col = partition.element(thread, piece * count + r)
-            held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
-            values[r] = T.cast(transform(acc[held], *out.index((row, col))[-2:]), values.dtype)
-        if finish is not None:
-            finish(values, partial(_position, partition, out, piece * count))
-        if narrows:
-            for pair in T.unroll(count // 2):
-                for v in T.vectorized(2):
-                    converted[pair * 2 + v] = T.cast(values[pair * 2 + v], out.dtype)
-        send(converted, piece, partition.warp_origin(thread, piece * count))
-
-
-def _position(partition: Partition, out: View, first: Expr, register: Expr) -> Sequence[Expr]:
-    return out.index(partition.element(T.get_thread_binding(), first + register))[-2:]
-
-
-def _directly(out: View, moves: Moves[MatrixCopy], values: Buffer, piece: Expr, at: tuple[Expr, Expr]) -> None:
-    store_fragment(values, out, lambda row, col: (at[0] + row, at[1] + col), moves)
-
-
-@T.macro
-def _by_tma(
-    epilogue: Epilogue,
-    box: tma.Box,
-    staging: Buffer,
-    moves: Moves[MatrixCopy],
-    values: Buffer,
-    piece: Expr,
-    at: tuple[Expr, Expr],
-) -> None:
-    slot = epilogue.slot(staging, piece)
-    T.tma_store_wait(epilogue.slots - 1)
-    epilogue.meet()
-    _directly(slot, moves, values, piece, (0, epilogue.inset()))
-    T.fence_proxy_async()
-    epilogue.meet()
-    if T.shuffle_elect(epilogue.crew):
-        box.store((at[0], at[1] - epilogue.inset()), slot.pointer((0, 0), "r", slot.shape[0] * slot.shape[1]))
-
-
-@T.macro
-def _by_vectors(
-    epilogue: Epilogue,
-    out: View,
-    staging: Buffer,
-    moves: Moves[MatrixCopy],
-    values: Buffer,
-    piece: Expr,
-    at: tuple[Expr, Expr],
-) -> None:
-    slot = epilogue.slot(staging, piece)
-    epilogue.meet()
-    _directly(slot, moves, values, piece, (0, epilogue.inset()))
-    epilogue.meet()
-    TileCopy(slot, View(out.buffer, out.index((at[0], at[1] - epilogue.inset())), slot.shape), epilogue.crew).run()

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 
 import tilelang.language as T
 
@@ -15,12 +14,11 @@ from ..layout.banks import VECTOR_BYTES, Access
 from ..layout.bits import cols, rows
 from ..layout.preshuffle import Preshuffle
 from ..layout.swizzle import row_major_copy, solve
-from ._tilelang import Buffer, Expr, constant, enclosing_architecture, itemsize, unpack
+from ._tilelang import Buffer, Expr, constant, enclosing_architecture, is_buffer, itemsize, unpack
 from .emitter import positive_ints
-from .epilogue import Epilogue
 from .operand import Operand, tile_layout
 from .view import View
-from .warp import WarpEmitter, load_step, multiply_step
+from .warp import WarpEmitter
 
 _DEPTHS = {1: 32, 2: 16, 4: 4}
 """TileLang's K of an instruction, by the size of an element."""
@@ -38,11 +36,11 @@ def _cdna(target: object) -> Target:
 
 def make_mfma_swizzle_layout(shared_buffer: Buffer, vecSize: int = 8, target: object = None) -> T.Layout:
     """A layout under which MFMA's operands load without bank conflicts. It keeps 16 bytes whole at any `vecSize`."""
-    parts = unpack(shared_buffer)
-    if parts is None or not parts[0].scope().startswith("shared") or len(parts[0].shape) < 2:
+    region = unpack(shared_buffer)
+    if region is None or not region.buffer.scope().startswith("shared") or len(region.buffer.shape) < 2:
         raise TypeError(f"a swizzle is for a shared buffer of at least 2 axes, not for {shared_buffer!r}")
     positive_ints((vecSize,), 1, "vecSize")
-    chosen, size, shape = _cdna(target), itemsize(parts[0]), tuple(map(int, parts[0].shape))
+    chosen, size, shape = _cdna(target), itemsize(region.buffer), tuple(map(int, region.buffer.shape))
     writer = row_major_copy(shape[-1], size, chosen.warp_size, writes=True)
     readers = (Access((*rows(16), *cols(4 * run // size, run // size)), run) for run in (VECTOR_BYTES, 8))
     return tile_layout(shape, solve((shape[-2], shape[-1]), size, chosen.banks, (writer, *readers)))
@@ -138,7 +136,7 @@ class MatrixCoreIntrinEmitter:
         self._check_operand(self._emitter._a, A_local_buf)
         self._check_operand(self._emitter._b, B_local_buf)
         self._check_sums(C_local_buf)
-        multiply_step(self._emitter, A_local_buf, B_local_buf, C_local_buf)
+        self._emitter._multiply(A_local_buf, B_local_buf, C_local_buf)
 
     def stmatrix(self, C_local_buf: Buffer, C_buf: object, pid_m: Expr = None, pid_n: Expr = None) -> None:
         """Into a shared tile, 2-D or of blocks, or with `pid_m` and `pid_n` into that tile of a global tensor."""
@@ -148,20 +146,20 @@ class MatrixCoreIntrinEmitter:
         m, n, _ = self._emitter.tile
         if pid_m is not None:
             out = _moved(C_buf, (pid_m * m, pid_n * n), (m, n), "C_buf")
-        elif (parts := unpack(C_buf)) and len(parts[1]) == 4:
+        elif (region := unpack(C_buf)) and len(region.origin) == 4:
             blocks = View.of(C_buf, (m // self.M_DIM, n // self.N_DIM, self.M_DIM, self.N_DIM), "C_buf")
             if not blocks.is_shared:
                 raise ValueError("a C_buf of 4 axes must be in shared memory")
             out = _BlockedView(blocks.buffer, blocks.origin, blocks.shape)
         else:
             out = _moved(C_buf, (0, 0), (m, n), "C_buf")
-        Epilogue(self._emitter._partition, self._emitter._target, out.itemsize).store(C_local_buf, out)
+        self._emitter._epilogue(out.itemsize).store(C_local_buf, out)
 
     def _load(self, operand: Operand, registers: Buffer, source: object, mn: Expr, ki: Expr, rk: Expr) -> None:
         _only("rk", constant(rk), 0)
         self._check_operand(operand, registers)
         tile = _moved(source, operand.corner(mn, ki), operand.shape, f"the tile of {operand.name}")
-        load_step(self._emitter, operand, registers, operand.view(tile), 0)
+        self._emitter._load_step(operand, registers, operand.view(tile), 0)
 
     def _check_operand(self, operand: Operand, registers: Buffer) -> None:
         _check_array(registers, f"{operand.name}_local_buf", self._emitter._elements(operand), operand.dtype)
@@ -235,26 +233,24 @@ def _only(name: str, value: object, supported: object) -> None:
 
 
 def _tile_number(source: object, pid: Expr) -> Expr:
-    parts = unpack(source)
-    return pid if pid is not None and parts and parts[0].scope() == "global" else 0
+    region = unpack(source)
+    return pid if pid is not None and region and region.buffer.scope() == "global" else 0
 
 
 def _moved(source: object, offset: Sequence[Expr], shape: Sequence[int], what: str) -> View:
     """The tile that lies at an offset from the start of a buffer or a slice."""
-    parts = unpack(source)
-    if parts is None or len(parts[1]) < len(shape):
+    region = unpack(source)
+    if region is None or len(region.origin) < len(shape):
         raise ValueError(f"{what} must be a buffer of at least {len(shape)} axes, or a slice of one, not {source!r}")
-    start, room = View(parts[0], tuple(parts[1]), tuple(shape)), (parts[2] or ())[-len(shape) :]
-    if source is not parts[0] and any(
-        (constant(r - o - s) or 0) < 0 for r, o, s in zip(room, offset, shape, strict=False)
-    ):
+    start, room = View(region.buffer, tuple(region.origin), tuple(shape)), (region.extents or ())[-len(shape) :]
+    spare = (constant(r - o - s) or 0 for r, o, s in zip(room, offset, shape, strict=False))
+    if not is_buffer(source) and any(each < 0 for each in spare):
         raise ValueError(f"{what} is a slice of {room}, which does not hold {tuple(shape)} from {tuple(offset)} on")
-    return View.of(replace(start, origin=start.index(offset)), shape, what)
+    return View.of(start.part(offset, shape), shape, what)
 
 
 def _check_array(registers: Buffer, name: str, size: int, dtype: DType) -> None:
-    parts = unpack(registers)
-    if parts is None or parts[0] is not registers or registers.scope() != "local" or len(registers.shape) != 1:
+    if not is_buffer(registers) or registers.scope() != "local" or len(registers.shape) != 1:
         raise TypeError(f"{name} must come from T.alloc_local, with one axis, not be {registers!r}")
     if int(registers.shape[0]) < size or as_dtype(str(registers.dtype)).storage != dtype.storage:
         raise ValueError(f"{name} must hold {size} of {dtype.storage}, not {registers.shape[0]} of {registers.dtype}")

@@ -25,6 +25,11 @@ class Operand:
     order: Preshuffle | None = None
 
     @property
+    def axis(self) -> int:
+        """That of the product, M or N, along which it extends."""
+        return "AB".index(self.name)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         if self.order:
             return self.order.shape(self.extent, self.depth)

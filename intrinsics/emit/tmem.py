@@ -8,9 +8,9 @@ import tilelang.language as T
 from ..isa.dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32, TF32
 from ..layout.banks import VECTOR_BYTES
 from ..layout.partition import Partition
-from ._tilelang import Buffer, Expr, call, in_a_loop, keep_threads_in_place, named, note_target
+from ._tilelang import Buffer, Expr, call, in_a_loop, keep_threads_in_place, macro_method, named, note_target
 from .descriptors import DescriptorEmitter, Matrix
-from .epilogue import Epilogue, Finish, Transform
+from .epilogue import Corner, Epilogue, Finish, Transform
 from .view import View
 
 LANES, COLUMNS = 128, 512
@@ -52,26 +52,17 @@ class TmemEmitter(DescriptorEmitter):
         return acc
 
     def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
-        """Starts adding the tiles' product to the accumulator or, where `clear` holds, replacing it.
-
-        Until `wait`, neither touch the accumulator nor overwrite the tiles. It gives their buffers
-        the layouts of `swizzle_a` and `swizzle_b`, and refuses buffers that have others.
-        """
         self._check_acc(acc)
-        _multiply_together(self, *self._matrices(a_tile, b_tile, acc), acc, self._states[acc].is_new, clear)
+        self._multiply_together(*self._matrices(a_tile, b_tile, acc), acc, self._states[acc].is_new, clear)
 
     def wait(self, acc: Buffer, pending: int = 0) -> None:
         """Waits for every `mma` so far, however many `pending` would allow to be unfinished."""
         self._check_acc(acc)
-        _wait(self, self._states[acc].barrier, self._states[acc].parity)
+        self._wait(self._states[acc].barrier, self._states[acc].parity)
         self._release_tiles(acc)
 
     def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None) -> None:
-        self._check_acc(acc)
-        view = View.of(out, self._partition.shape, "the output tile")
-        writer = Epilogue(self._partition, self._target, view.itemsize)
-        self._store(writer, acc, 0, view, epilogue)
-        writer.drain()
+        super().stmatrix(acc, out, epilogue=epilogue)
         self._sync()  # The first warp goes on to overwrite the accumulator, or to free it.
 
     @property
@@ -101,20 +92,44 @@ class TmemEmitter(DescriptorEmitter):
 
     def _issue(self, a_tile: View, b_tile: View, acc: Buffer, stage: Expr, clear: Expr) -> None:
         """As `mma`, for one warp, which follows it with `commit`."""
-        _multiply(self, *self._matrices(a_tile, b_tile, acc), acc, stage, clear)
+        self._multiply(*self._matrices(a_tile, b_tile, acc), acc, stage, clear)
+
+    @macro_method
+    def _multiply(self, a: Matrix, b: Matrix, acc: Buffer, stage: Expr, clear: Expr) -> None:
+        (m, n, k), width, depth = self.tile, self._width, self._row.shape[2]
+        for p in T.unroll(k // depth):
+            for i in T.unroll(m // LANES):
+                for j in T.unroll(n // width):
+                    self._instruction(a, b, (i * LANES, j * width, p * depth), acc, stage, T.And(clear, p == 0))
+
+    @macro_method
+    def _multiply_together(self, a: Matrix, b: Matrix, acc: Buffer, is_new: Buffer, clear: Expr) -> None:
+        T.fence_proxy_async()  # Any of the threads may have written the tiles.
+        self._sync()
+        if T.get_thread_binding() < self._target.warp_size:
+            self._multiply(a, b, acc, 0, T.Or(clear, is_new == 1))
+        is_new = 0
+
+    @macro_method
+    def _wait(self, barrier: Buffer, parity: Buffer) -> None:
+        if T.get_thread_binding() < self._target.warp_size:
+            commit(barrier[0])
+        T.mbarrier_wait_parity(barrier[0], parity)
+        parity ^= 1
+        self._sync()  # No warp may miss this phase because the first has ended the next.
 
     def _store(
         self,
         epilogue: Epilogue,
         acc: Buffer,
-        stage: Expr,
         out: View,
         transform: Transform | None = None,
         finish: Finish | None = None,
+        stage: Expr = 0,
     ) -> None:
         count = epilogue.piece.size("reg")
 
-        def fetch(registers: Buffer, at: tuple[Expr, Expr]) -> None:
+        def fetch(registers: Buffer, at: Corner) -> None:
             address = acc[at[0] % LANES, self._column(stage, *at)]
             T.evaluate(T.sync_warp())  # The load needs the warp's lanes together.
             call("tcgen05_ld", 32, count, T.bool(False), address, 0, T.access_ptr(registers, "w"))
@@ -163,30 +178,3 @@ class TmemEmitter(DescriptorEmitter):
 def commit(barrier: Expr) -> None:
     """For the warp that started products: the barrier gets one arrival when all of them have ended."""
     T.evaluate(T.tcgen05_mma_arrive(barrier))
-
-
-@T.macro
-def _multiply(emitter: TmemEmitter, a: Matrix, b: Matrix, acc: Buffer, stage: Expr, clear: Expr) -> None:
-    (m, n, k), width, depth = emitter.tile, emitter._width, emitter._row.shape[2]
-    for p in T.unroll(k // depth):
-        for i in T.unroll(m // LANES):
-            for j in T.unroll(n // width):
-                emitter._instruction(a, b, (i * LANES, j * width, p * depth), acc, stage, T.And(clear, p == 0))
-
-
-@T.macro
-def _multiply_together(emitter: TmemEmitter, a: Matrix, b: Matrix, acc: Buffer, is_new: Buffer, clear: Expr) -> None:
-    T.fence_proxy_async()  # Any of the threads may have written the tiles.
-    emitter._sync()
-    if T.get_thread_binding() < emitter._target.warp_size:
-        _multiply(emitter, a, b, acc, 0, T.Or(clear, is_new == 1))
-    is_new = 0
-
-
-@T.macro
-def _wait(emitter: TmemEmitter, barrier: Buffer, parity: Buffer) -> None:
-    if T.get_thread_binding() < emitter._target.warp_size:
-        commit(barrier[0])
-    T.mbarrier_wait_parity(barrier[0], parity)
-    parity ^= 1
-    emitter._sync()  # No warp may miss this phase because the first has ended the next.

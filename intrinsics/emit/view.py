@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import powers
-from ._tilelang import Buffer, Expr, annotated_offset, constant, is_multiple, itemsize, unpack
+from ._tilelang import Buffer, Expr, Region, annotated_offset, constant, is_multiple, itemsize, unpack
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +27,10 @@ class View:
     @classmethod
     def of(cls, source: object, shape: Sequence[int], what: str) -> "View":
         """Takes a buffer, a slice of one, or the tile's first element."""
-        parts = (source.buffer, list(source.origin), None) if isinstance(source, View) else unpack(source)
-        if parts is None:
+        region = Region(source.buffer, list(source.origin), None) if isinstance(source, View) else unpack(source)
+        if region is None:
             raise TypeError(f"{what} must be a buffer, a slice of one or its first element, not {source!r}")
-        buffer, origin, extents = parts
+        buffer, origin, extents = region
         if not buffer.scope().startswith(("shared", "global")):
             raise ValueError(f"{what} must be in shared or global memory, not in {buffer.scope()}")
         leading = len(origin) - len(shape)
@@ -93,6 +93,10 @@ class View:
         if self.is_whole:
             outer[0] = T.min(outer[0], self.buffer.shape[0] - 1)
         return *outer, inner + step
+
+    def part(self, at: Sequence[Expr], shape: Sequence[int]) -> "View":
+        """The tile that starts at this one's element `at`."""
+        return View(self.buffer, self.index(at), tuple(shape))
 
     def pointer(self, at: Sequence[Expr], mode: str, count: int) -> Expr:
         return T.access_ptr(self.buffer[self.index(at)], mode, extent=count)

@@ -10,12 +10,12 @@ import tilelang.language as T
 from ..isa import matrix_copies
 from ..isa.rows import MatrixCopy
 from ..layout.banks import VECTOR_BYTES
-from ..layout.bits import BitLayout, power_of_two_in
+from ..layout.bits import BitLayout, ceil_div, power_of_two_in
 from ..layout.moves import Moves, plan
 from ..layout.preshuffle import contiguous_k, renumbered
 from ..layout.swizzle import Swizzle, row_major_copy, solve
 from . import instruction
-from ._tilelang import Buffer, Expr, constant
+from ._tilelang import Buffer, Expr, constant, macro_method
 from .copies import load_fragment
 from .emitter import PROMOTED_INSTRUCTIONS, Emitter, Factor
 from .operand import Operand
@@ -40,7 +40,7 @@ class WarpEmitter(Emitter):
             raise ValueError("b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers")
         self._wide = b_g2l_load or self._reads_global or "ldmatrix" not in self._target.features
         along_k = 1 << sum(col > 0 for _, col in self._atom(self._b).bases["reg"])
-        filling = -(-VECTOR_BYTES // (along_k * self._b.dtype.itemsize))
+        filling = ceil_div(VECTOR_BYTES, along_k * self._b.dtype.itemsize)
         wanted = PROMOTED_INSTRUCTIONS if self._promotes else filling if self._wide else 1
         self._pack = max(self._pack, gcd(wanted, self.tile[2] // self._row.shape[2]))
 
@@ -69,26 +69,23 @@ class WarpEmitter(Emitter):
         self._check_operand(self._a, a)
         self._check_operand(self._b, b)
         self._check_acc(acc)
-        multiply_step(self, a, b, acc)
+        self._multiply(a, b, acc)
 
     def _alloc_sums(self) -> Buffer:
-        """An accumulator that is not a fragment, so that any warp can have its own, for `multiply_step`."""
+        """An accumulator that is not a fragment, so that any warp can have its own, for `_multiply`."""
         instruction.declare(self._row)
         return T.alloc_local((self._partition.registers,), self._row.accum.storage)
 
     def _alloc(self, operand: Operand) -> Buffer:
         return T.alloc_local((self._elements(operand),), operand.dtype.storage)
 
-    def _axis(self, operand: Operand) -> int:
-        return 0 if operand is self._a else 1
-
     def _atom(self, operand: Operand) -> BitLayout:
-        atom = (self._row.a, self._row.b)[self._axis(operand) ^ self._swaps]
+        atom = (self._row.a, self._row.b)[operand.axis ^ self._swaps]
         assert atom is not None
         return atom
 
     def _elements(self, operand: Operand) -> int:
-        return self._partition.repeats[self._axis(operand)] * self._pack * self._atom(operand).size("reg")
+        return self._partition.repeats[operand.axis] * self._pack * self._atom(operand).size("reg")
 
     def _register(self, operand: Operand, repeat: Expr, packed: Expr) -> Expr:
         """Where an instruction's operand starts: the packed instructions of a repeat lie together."""
@@ -100,7 +97,7 @@ class WarpEmitter(Emitter):
         if self._wide:
             order = contiguous_k(self._atom(self._b).tile(self._pack, along="col", by="reg"), operand.dtype.itemsize)
             fragment = renumbered(fragment, order)
-        return fragment.tile(power_of_two_in(self._partition.repeats[self._axis(operand)]), along="row", by="reg")
+        return fragment.tile(power_of_two_in(self._partition.repeats[operand.axis]), along="row", by="reg")
 
     def _moves(self, operand: Operand, vector: int, shared: bool) -> Moves[MatrixCopy]:
         fragment = self._fragment(operand)
@@ -120,7 +117,37 @@ class WarpEmitter(Emitter):
         self._check_operand(operand, registers)
         if not 0 <= (constant(step) or 0) < self.k_steps:
             raise ValueError(f"the tile has {self.k_steps} steps, so there is no step {step}")
-        load_step(self, operand, registers, operand.view(tile), step)
+        self._load_step(operand, registers, operand.view(tile), step)
+
+    @macro_method
+    def _load_step(self, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
+        fragment, moves = self._fragment(operand), self._moves(operand, tile.vector, tile.is_shared)
+        start = self._partition.unit_origin(T.get_thread_binding())[operand.axis]
+        for part in T.unroll(self._elements(operand) // fragment.size("reg")):
+            locate = partial(_locate, operand, start + part * fragment.shape[0], step * self._step)
+            load_fragment(registers, part * fragment.size("reg"), tile, locate, moves)
+
+    @macro_method
+    def _multiply(self, a: Buffer, b: Buffer, acc: Buffer, factor: Factor | None = None) -> None:
+        row, partition = self._row, self._partition
+        for i in T.unroll(partition.repeats[0]):
+            for j in T.unroll(partition.repeats[1]):
+                if self._promotes or factor is not None:
+                    short = T.alloc_local((row.c.size("reg"),), row.accum.storage)
+                    T.clear(short)
+                    for p in T.unroll(self._pack):
+                        self._instruction(a, b, i, j, p, (short, 0))
+                    for r in T.unroll(row.c.size("reg")):
+                        held = partition.register(i, j) + r
+                        at = partition.element(T.get_thread_binding(), held) if len(acc.shape) == 2 else held
+                        acc[at] += short[r] if factor is None else short[r] * factor(held)
+                else:
+                    for p in T.unroll(self._pack):
+                        self._instruction(a, b, i, j, p, (acc, partition.register(i, j)))
+
+    def _instruction(self, a: Buffer, b: Buffer, i: Expr, j: Expr, p: Expr, into: instruction.Registers) -> Expr:
+        operands = (a, self._register(self._a, i, p)), (b, self._register(self._b, j, p))
+        return instruction.multiply(self._row, operands[self._swaps], operands[not self._swaps], into)
 
     def _check_operand(self, operand: Operand, registers: Buffer) -> None:
         what, maker = f"the registers of {operand.name}", f"alloc_{operand.name.lower()}"
@@ -130,36 +157,3 @@ class WarpEmitter(Emitter):
 def _locate(operand: Operand, mn: Expr, k: Expr, row: Expr, col: Expr) -> tuple[Expr, ...]:
     down, along = (row, col) if operand.k_major else (col, row)
     return operand.index(mn + down, k + along)
-
-
-@T.macro
-def load_step(emitter: WarpEmitter, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
-    fragment, moves = emitter._fragment(operand), emitter._moves(operand, tile.vector, tile.is_shared)
-    start = emitter._partition.unit_origin(T.get_thread_binding())[emitter._axis(operand)]
-    for part in T.unroll(emitter._elements(operand) // fragment.size("reg")):
-        locate = partial(_locate, operand, start + part * fragment.shape[0], step * emitter._step)
-        load_fragment(registers, part * fragment.size("reg"), tile, locate, moves)
-
-
-def _mma(emitter: WarpEmitter, a: Buffer, b: Buffer, i: Expr, j: Expr, p: Expr, into: instruction.Registers) -> Expr:
-    operands = (a, emitter._register(emitter._a, i, p)), (b, emitter._register(emitter._b, j, p))
-    return instruction.multiply(emitter._row, operands[emitter._swaps], operands[not emitter._swaps], into)
-
-
-@T.macro
-def multiply_step(emitter: WarpEmitter, a: Buffer, b: Buffer, acc: Buffer, factor: Factor | None = None) -> None:
-    row, partition = emitter._row, emitter._partition
-    for i in T.unroll(partition.repeats[0]):
-        for j in T.unroll(partition.repeats[1]):
-            if emitter._promotes or factor is not None:
-                short = T.alloc_local((row.c.size("reg"),), row.accum.storage)
-                T.clear(short)
-                for p in T.unroll(emitter._pack):
-                    _mma(emitter, a, b, i, j, p, (short, 0))
-                for r in T.unroll(row.c.size("reg")):
-                    held = partition.register(i, j) + r
-                    at = partition.element(T.get_thread_binding(), held) if len(acc.shape) == 2 else held
-                    acc[at] += short[r] if factor is None else short[r] * factor(held)
-            else:
-                for p in T.unroll(emitter._pack):
-                    _mma(emitter, a, b, i, j, p, (acc, partition.register(i, j)))

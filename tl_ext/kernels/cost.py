@@ -144,7 +144,7 @@ def _warpgroup(plan: Plan[WarpgroupEmitter]) -> tuple[float, float, float]:
     if plan.problem.group:
         return _with_scales(plan, alone)
     if emitter._promotes:  # A warpgroup pauses to add. A second one fills the pause, and fully only on large tiles.
-        multiplying *= 1.5 if alone else 1.1 if emitter._can_alternate else 1.25 if m * n < 128 * 256 else 1
+        multiplying *= 1.5 if alone else 1.1 if emitter._turns.can_alternate else 1.25 if m * n < 128 * 256 else 1
     # Each instruction waits for the last one on the same sums.
     chain = k // emitter._row.shape[2] * max(emitter._partition.repeats[0] * n / 2, emitter._width / 2 + _WGMMA_DELAY)
     return multiplying, _descriptor_bytes(plan), _slowest(_LATENCY / (plan.stages - 1), _BARRIER + chain)
@@ -158,9 +158,9 @@ def _with_scales(plan: Plan[WarpgroupEmitter], alone: bool) -> tuple[float, floa
         busy += _INT4_STAGE + n * k / 1024 * (_word(plan) + _LONE_WORD * alone / emitter._partition.repeats[1] ** 0.5)
         reading: float = n // 64 * m * k * plan.problem.dtype.itemsize + emitter._b.bytes
     else:
-        each = _OVERLAPPED if emitter._overlaps else _PROMOTION
-        stage, each = (_IN_TURN_STAGE, _IN_TURN) if emitter._can_alternate else (_BLOCK_STAGE, each)
-        busy += stage + k / BLOCK * (each * emitter._short_registers + _RUN * (n / run_of(n)) ** 2)
+        each = _OVERLAPPED if emitter._turns.overlap else _PROMOTION
+        stage, each = (_IN_TURN_STAGE, _IN_TURN) if emitter._turns.can_alternate else (_BLOCK_STAGE, each)
+        busy += stage + k / BLOCK * (each * emitter._turns.registers + _RUN * (n / run_of(n)) ** 2)
         reading = _descriptor_bytes(plan)
     return _multiplying(plan), reading, _slowest(_LATENCY / (plan.stages - 1), busy)
 
@@ -170,7 +170,7 @@ def _warp(plan: Plan[WarpEmitter]) -> tuple[float, float, float]:
     depth, warps = emitter.tile[2] * problem.dtype.itemsize, emitter.threads // problem.target.warp_size
     reading = sum(
         warps * extent * depth * (4 if _is_gathered(plan, operand) or _is_direct(plan, operand) else 1)
-        for operand, extent in zip((emitter._a, emitter._b), emitter._partition.unit_shape, strict=True)
+        for operand, extent in zip(emitter._operands, emitter._partition.unit_shape, strict=True)
     )
     multiplying = 2 * _multiplying(plan) * max(1, _TENSOR_CORES / warps) + 2 * _BARRIER
     return multiplying, reading, _LATENCY / 2 / (plan.stages - 1)  # A second block shares the SM.
@@ -191,7 +191,7 @@ def _spills(plan: Plan[Any]) -> bool:
     if not isinstance(emitter, WarpEmitter):
         return False
     registers = emitter._partition.registers * problem.accum.itemsize / 4
-    for operand in (emitter._a, emitter._b):
+    for operand in emitter._operands:
         # A direct operand also has a mask and an address for each load.
         held = emitter._elements(operand) * (1.25 * emitter.k_steps if _is_direct(plan, operand) else 1)
         registers += held * max(2 if _is_gathered(plan, operand) else 1, operand.dtype.itemsize) / 4

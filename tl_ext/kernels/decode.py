@@ -7,7 +7,6 @@ import tilelang.language as T
 from ..intrinsics import WarpEmitter
 from ..intrinsics.emit._tilelang import Buffer, Expr, held, import_source
 from ..intrinsics.emit.copies import LOAD_ONCE
-from ..intrinsics.emit.epilogue import Epilogue
 from ..intrinsics.emit.view import View
 from ..intrinsics.layout.bits import ceil_div
 from .feeds import Direct, Feed, Staged
@@ -92,7 +91,7 @@ def _add_up(work: Work[WarpEmitter], task: Task, acc: Buffer) -> None:
     plan, target, thread = work.plan, work.plan.problem.target, T.get_thread_binding()
     shares, threads = T.alloc_shared((plan.stages, *task.c.shape), acc.dtype), plan.stages * target.warp_size
     mine = View(shares, (thread // target.warp_size, 0, 0), task.c.shape)
-    Epilogue(plan.emitter._partition, target, mine.itemsize).store(acc, mine)
+    plan.emitter._epilogue(mine.itemsize).store(acc, mine)
     T.sync_threads()
     rows, across = task.c.shape[0], task.c.shape[1] // WIDTH
     for turn in T.unroll(ceil_div(rows * across, threads)):

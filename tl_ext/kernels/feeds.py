@@ -139,7 +139,7 @@ class Staged(Feed):
             T.evaluate(T.sync_warp())
         operand, depth = self.operand, self.plan.emitter._step
         at, shape = operand.index(0, step * depth), operand.index(operand.extent, depth)
-        source, target = (View(tile.buffer, tile.index(at), shape) for tile in (self.strip[k], self.tile))
+        source, target = (tile.part(at, shape) for tile in (self.strip[k], self.tile))
         TileCopy(source, target, self.lanes).start()
 
     def land(self, k: Expr) -> None:

@@ -15,7 +15,6 @@ from ..intrinsics import WarpEmitter
 from ..intrinsics.emit._tilelang import Buffer, Expr, buffer_at, pointer
 from ..intrinsics.emit.copies import TileCopy
 from ..intrinsics.emit.view import View
-from ..intrinsics.emit.warp import multiply_step
 from ..intrinsics.isa.dtypes import FP32, DType
 from ..intrinsics.isa.targets import Target
 from ..intrinsics.layout.bits import ceil_div
@@ -143,7 +142,7 @@ def _multiply(stage: Stage, x: Buffer, w: Buffer, y: Buffer, batch: Expr) -> Non
                 _fill(b, k)
             b.land(k)  # And a, with it.
             for step in steps:
-                multiply_step(emitter, a.load(k, step), b.load(k, step), acc)
+                emitter._multiply(a.load(k, step), b.load(k, step), acc)
         at = part * stage.groups, 0 if stage.role == "first" else row * m, col * stage.width
         _store(stage, acc, place, y, (*[row] * (stage.role == "first"), *stage.in_order(*at)))
 

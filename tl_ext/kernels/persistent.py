@@ -52,7 +52,8 @@ def _hopper(work: Work[WarpgroupEmitter], block: Expr) -> None:
         if shares_registers:
             T.inc_max_nreg(CONSUMER_REGISTERS - more)
         acc, epilogue = emitter.alloc_acc(), plan.epilogue()
-        emitter._alternate(acc)
+        if emitter._promotes:
+            emitter._promotion(acc).alternate()
         operands.wait_for_panels()
         for turn in T.serial(work.turns(block)):
             task = work.task(block, turn)
@@ -98,7 +99,7 @@ def _blackwell(work: Work[TmemEmitter], block: Expr) -> None:
         for turn in T.serial(work.turns(block)):
             sums.wait()
             T.tcgen05_after_thread_sync()
-            emitter._store(epilogue, acc, sums.stage, work.task(block, turn).c, finish=work.finish)
+            emitter._store(epilogue, acc, work.task(block, turn).c, finish=work.finish, stage=sums.stage)
             T.tcgen05_before_thread_sync()
             sums.advance()
             sums.release_previous()

@@ -2,7 +2,7 @@
 
 import tilelang.language as T
 
-from ..intrinsics.emit._tilelang import Buffer, Expr, named
+from ..intrinsics.emit._tilelang import Buffer, Expr, macro_method, named
 
 WARP, WARPGROUP = 32, 128
 
@@ -40,18 +40,14 @@ class Pipeline:
         """For a consumer: waits until the stage is full."""
         T.evaluate(T.mbarrier_wait_parity(self.full, self._phase[0]))
 
+    @macro_method
     def release_previous(self) -> None:
         """For a consumer: one arrival, which says that its warp has done with the stage before this one."""
-        _release_previous(self)
+        if T.get_thread_binding() % WARP == 0:
+            T.mbarrier_arrive(self._empty[T.Select(self.stage == 0, self.stages, self.stage) - 1])
 
     def advance(self) -> None:
         _advance(self._stage, self._phase, self.stages)
-
-
-@T.macro
-def _release_previous(pipeline: Pipeline) -> None:
-    if T.get_thread_binding() % WARP == 0:
-        T.mbarrier_arrive(pipeline._empty[T.Select(pipeline.stage == 0, pipeline.stages, pipeline.stage) - 1])
 
 
 @T.macro

@@ -73,10 +73,10 @@ class Plan(Generic[E]):
         return min(tasks, max(1, self.blocks // panels) * panels)
 
     def way(self, operand: Operand) -> Way:
-        return self.problem.staging[operand.name == "B"]
+        return self.problem.staging[operand.axis]
 
     def operands(self, way: Way) -> list[Operand]:
-        return [operand for operand in (self.emitter._a, self.emitter._b) if self.way(operand) == way]
+        return [operand for operand in self.emitter._operands if self.way(operand) == way]
 
     def slots(self, operand: Operand) -> int:
         """The tiles in its ring."""
@@ -154,4 +154,4 @@ class Plan(Generic[E]):
         return self.panel_bytes + self.stages * self.stage_bytes + self.epilogue().shared_bytes + padding
 
     def epilogue(self) -> Epilogue:
-        return Epilogue(self.emitter._partition, self.problem.target, self.stored.itemsize)
+        return self.emitter._epilogue(self.stored.itemsize)

@@ -27,7 +27,7 @@ class Operands:
 
     def __init__(self, plan: Plan[DescriptorEmitter], emptiers: int) -> None:
         self._plan = plan
-        self.rings = {operand: alloc_ring(plan, operand) for operand in (plan.emitter._a, plan.emitter._b)}
+        self.rings = {operand: alloc_ring(plan, operand) for operand in plan.emitter._operands}
         self._scale_rings = [_alloc_scales(plan, operand) for operand in plan.scale_tiles]
         fillers = (1 if plan.has_tma else WARPGROUP) + _SCALE_THREADS * bool(self._scale_rings)
         self.pipeline = Pipeline("tiles", plan.stages, fillers=fillers, emptiers=emptiers)

@@ -269,6 +269,6 @@ def _check_persistent(emitter: DescriptorEmitter) -> None:
         registers = emitter._partition.registers * emitter._row.accum.itemsize // 4
         emitter._require(registers + _LOOP_REGISTERS <= CONSUMER_REGISTERS, "the accumulator leaves too few registers")
     emitter._require(not emitter._b.order or emitter._b.shape[1] <= MAX_BOX, "K is too deep for TMA")
-    for operand in (emitter._a, emitter._b):
+    for operand in emitter._operands:
         if not operand.order:
             emitter._swizzle(operand, (operand.shape[0], operand.shape[1]))

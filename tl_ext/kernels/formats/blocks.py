@@ -10,7 +10,6 @@ import tilelang.language as T
 from ...intrinsics.emit._tilelang import Buffer, Expr, named
 from ...intrinsics.emit.copies import load_vector
 from ...intrinsics.emit.view import View
-from ...intrinsics.emit.warp import multiply_step
 from ...schemes import BLOCK, Format
 from .product import Product
 
@@ -47,7 +46,7 @@ class BlockProduct(Product):
         self._each(lambda scales, place, which, at: load_vector(scales, place, tiles[which], at, 1))
 
     def step(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
-        multiply_step(self.emitter, a, b, acc, partial(self._factor, k=step * self.emitter._step))
+        self.emitter._multiply(a, b, acc, partial(self._factor, k=step * self.emitter._step))
 
     def mma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
         self.emitter._mma(a, b, acc, clear, self._factor, partial(self.load_scales, scales))

@@ -8,13 +8,12 @@ from typing import Any
 import tilelang.language as T
 
 from ...intrinsics import WarpEmitter, WarpgroupEmitter
-from ...intrinsics.emit._tilelang import Buffer, Expr, held, named, set_pair, word
+from ...intrinsics.emit._tilelang import Buffer, Expr, fence, held, macro_method, named, set_pair, word
 from ...intrinsics.emit.copies import load_vector
+from ...intrinsics.emit.descriptors import Matrix
 from ...intrinsics.emit.emitter import Emitter
 from ...intrinsics.emit.operand import Operand
 from ...intrinsics.emit.view import View
-from ...intrinsics.emit.warp import multiply_step
-from ...intrinsics.emit.warpgroup import multiply_registers
 from ...intrinsics.isa.dtypes import INT32
 from ...schemes import MAGIC, Format, int4_order
 from .product import Product
@@ -67,6 +66,24 @@ class Int4WarpgroupEmitter(_Int4Emitter, WarpgroupEmitter):
         super().__init__(in_dtype, accum_dtype, **options)
         self._require(self._width == self._partition.unit_shape[0], "one instruction must span a warpgroup's M")
 
+    @macro_method
+    def _multiply_registers(self, a: Matrix, b: Buffer, first: int, count: int, acc: Buffer, clear: Expr) -> None:
+        """Starts `count` instructions along K from `first` on. `b` holds each repeat's in turn."""
+        row, partition, width = self._row, self._partition, self._width
+        (m, _, k), dtype = row.shape, row.dtype.spelling
+        fence(b, int(b.shape[0]))
+        fence(acc, partition.registers)
+        T.warpgroup_arrive()
+        for p in T.unroll(count):
+            for j in T.unroll(partition.repeats[1]):
+                T.ptx_wgmma_rs(
+                    *(row.accum.storage, f"m{m}n{width}k{k}", True, dtype, dtype, row.accum.spelling),
+                    *(b.data, (j * count + p) * (m * k // partition.unit_threads)),
+                    *(a.descriptor.data, a.offset(partition.unit_origin(T.get_thread_binding())[0], (first + p) * k)),
+                    *(acc.data, partition.register(0, j), T.Select(T.And(clear, p == 0), 0, 1), 1, 1),
+                )
+        T.warpgroup_commit_batch()
+
 
 class Int4Product(Product):
     """The tensor cores get each weight as `unpack` gives it: (code - zero) * scale, rounded once."""
@@ -98,8 +115,8 @@ class Int4Product(Product):
 
     def step(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
         weights = named("weights", T.alloc_local((self.repeats * _WORDS * _CODES,), a.dtype))
-        _decode(self, b, weights, step, 0, _WORDS)
-        multiply_step(self.emitter, a, weights, acc)
+        self._decode(b, weights, step, 0, _WORDS)
+        self.emitter._multiply(a, weights, acc)
 
     def mma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
         """In an even number of batches, each decoded while the one before it is being multiplied."""
@@ -107,17 +124,27 @@ class Int4Product(Product):
         count, x = _WORDS if steps % 2 == 0 else _WORDS // 2, emitter._matrix(emitter._a, a)
         words = [named("words", T.alloc_local((self.repeats * _WORDS,), "int32")) for _ in range(steps)]
         weights = [named("weights", T.alloc_local((self.repeats * count * _CODES,), a.dtype)) for _ in range(2)]
-        emitter._set_descriptor(x)
         self.load_scales(scales)
         for step in range(steps):
             emitter._load_words(words[step], b, step)
         for turn, first in enumerate(range(0, steps * _WORDS, count)):
             if turn:
                 T.evaluate(T.warpgroup_wait(1))
-            _decode(self, words[first // _WORDS], weights[turn % 2], first // _WORDS, first % _WORDS, count)
-            multiply_registers(emitter, x, weights[turn % 2], first, count, acc, clear if turn == 0 else False)
+            self._decode(words[first // _WORDS], weights[turn % 2], first // _WORDS, first % _WORDS, count)
+            emitter._multiply_registers(x, weights[turn % 2], first, count, acc, clear if turn == 0 else False)
 
-    def pair(self, word: Expr, pair: Expr, at: Expr) -> Expr:
+    @macro_method
+    def _decode(self, words: Buffer, weights: Buffer, step: int, first: int, count: int) -> None:
+        """Of each repeat's words in a step, `count` from `first` on."""
+        for repeat in T.unroll(self.repeats):
+            for i in T.unroll(count):
+                group = (step * _WORDS + first + i) * (self.emitter._step // _WORDS) // self.format.group
+                for pair in T.unroll(_CODES // 2):
+                    at = ((group * self.repeats + repeat) * self.rows + pair % self.rows) * self.fields
+                    values = self._pair(words[repeat * _WORDS + first + i], pair, at)
+                    set_pair(weights, (repeat * count + i) * _CODES + 2 * pair, values)
+
+    def _pair(self, word: Expr, pair: Expr, at: Expr) -> Expr:
         """Two of a word's weights, whose scale is the thread's number `at`."""
         dtype, (_, magic) = self.format.scale.storage, MAGIC[self.format.scale]
         zero = self.scales[at + 1] if self.format.has_zeros else T.cast(magic + 8, dtype)
@@ -146,18 +173,6 @@ class FusedInt4Product(Int4Product):
             both, constants = (T.reinterpret(bits, "bfloat16x2") for bits in (word(self.scales, at), T.uint32(factors)))
             set_pair(registers, at, both * constants)
 
-    def pair(self, word: Expr, pair: Expr, at: Expr) -> Expr:
+    def _pair(self, word: Expr, pair: Expr, at: Expr) -> Expr:
         codes = T.reinterpret((word >> pair // 2 * 8) & (0xF * _BOTH_HALVES << pair % 2 * 4), "bfloat16x2")
         return T.fma2(codes, T.Broadcast(self.slopes[at], 2), T.Broadcast(self.offsets[at], 2))
-
-
-@T.macro
-def _decode(product: Int4Product, words: Buffer, weights: Buffer, step: int, first: int, count: int) -> None:
-    """Of each repeat's words in a step, `count` from `first` on."""
-    for repeat in T.unroll(product.repeats):
-        for i in T.unroll(count):
-            group = (step * _WORDS + first + i) * (product.emitter._step // _WORDS) // product.format.group
-            for pair in T.unroll(_CODES // 2):
-                at = ((group * product.repeats + repeat) * product.rows + pair % product.rows) * product.fields
-                values = product.pair(words[repeat * _WORDS + first + i], pair, at)
-                set_pair(weights, (repeat * count + i) * _CODES + 2 * pair, values)

@@ -6,7 +6,6 @@ from typing import Any
 
 from ...intrinsics.emit._tilelang import Buffer, Expr
 from ...intrinsics.emit.view import View
-from ...intrinsics.emit.warp import multiply_step
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +51,7 @@ class Product:
 
     def step(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
         """For a warp."""
-        multiply_step(self.emitter, a, b, acc)
+        self.emitter._multiply(a, b, acc)
 
     def mma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
         """For a warpgroup, as its emitter's."""

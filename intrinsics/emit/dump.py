@@ -5,10 +5,14 @@ from math import prod
 
 import tilelang.language as T
 
+from ..isa.rows import Mma
 from ._tilelang import Buffer, Expr, annotated_registers, constant, is_buffer, unravel
-from .holding import AnyEmitter, held_by_emitter
+from .emitter import Emitter
+from .matrix_core import MatrixCoreIntrinEmitter
 from .view import View
+from .warp import WarpEmitter
 
+AnyEmitter = Emitter | MatrixCoreIntrinEmitter
 Element = Callable[[Expr, Expr], Expr]
 """What a (thread, register) holds."""
 
@@ -33,8 +37,29 @@ def dump_fragment(registers: Buffer, out: object) -> None:
 
 def dump_shape(emitter: AnyEmitter, operand: str) -> tuple[int, int]:
     """Of the debug buffer for an emitter's "A", "B" or "C", in a block of `emitter.threads`."""
-    holding = held_by_emitter(emitter, operand)
-    return holding.threads, holding.registers
+    emitter, operand = unwrapped(emitter), operand_named(operand)
+    if operand == "C":
+        return emitter.threads, emitter._partition.registers
+    if not isinstance(emitter, WarpEmitter):
+        raise not_in_registers(emitter._row, operand)
+    return emitter.threads, emitter._elements(emitter._a if operand == "A" else emitter._b)
+
+
+def unwrapped(emitter: AnyEmitter) -> Emitter:
+    """The one behind an adapter."""
+    if not isinstance(emitter, AnyEmitter):
+        raise TypeError(f"an emitter is needed, such as a WarpEmitter, not {emitter!r}")
+    return emitter._emitter if isinstance(emitter, MatrixCoreIntrinEmitter) else emitter
+
+
+def operand_named(operand: object) -> str:
+    if not isinstance(operand, str) or operand.upper() not in ("A", "B", "C"):
+        raise ValueError(f"the operand is A, B or C, the accumulator, not {operand!r}")
+    return operand.upper()
+
+
+def not_in_registers(row: Mma, operand: str) -> ValueError:
+    return ValueError(f"{row.name} reads {operand} from shared memory; only C has registers")
 
 
 def _elements(registers: Buffer, threads: int) -> tuple[int, int, Element]:

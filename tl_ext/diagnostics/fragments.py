@@ -10,9 +10,10 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.text import Text
 
 from ..intrinsics.device import resolve_target
-from ..intrinsics.emit.holding import AnyEmitter, Holding, held_by_emitter, held_by_instruction
+from ..intrinsics.emit.dump import AnyEmitter
 from .debugger import read_words
 from .grid import Grid
+from .holding import Holding, held_by_emitter, held_by_instruction
 from .instructions import product_named
 
 # Elements move as integers, which keep each NaN's bits.

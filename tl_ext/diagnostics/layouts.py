@@ -5,8 +5,8 @@ from math import gcd
 
 import torch
 
+from ..intrinsics.emit.dump import operand_named
 from ..intrinsics.emit.emitter import Emitter
-from ..intrinsics.emit.holding import Holding, held_by_emitter, held_by_instruction, held_by_lanes, operand_named
 from ..intrinsics.emit.warp import WarpEmitter
 from ..intrinsics.isa.dtypes import FP16, DType
 from ..intrinsics.isa.rows import Mma
@@ -15,6 +15,7 @@ from ..intrinsics.layout.bits import powers, rows
 from ..intrinsics.layout.preshuffle import Preshuffle
 from ..intrinsics.layout.swizzle import row_major_copy
 from .grid import Grid, span
+from .holding import Holding, held_by_emitter, held_by_instruction, held_by_lanes
 from .instructions import Instruction
 
 MOST_ALONG_A_SIDE = 256

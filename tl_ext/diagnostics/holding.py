@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from ..isa.dtypes import DType
-from ..isa.rows import Mma
-from ..layout.bits import BitLayout, Index
-from ..layout.partition import Partition
-from .emitter import Emitter
-from .matrix_core import MatrixCoreIntrinEmitter
-from .warp import WarpEmitter
+from ..intrinsics import WarpEmitter, dump_shape
+from ..intrinsics.emit.dump import AnyEmitter, not_in_registers, operand_named, unwrapped
+from ..intrinsics.isa.dtypes import DType
+from ..intrinsics.isa.rows import Mma
+from ..intrinsics.layout.bits import BitLayout, Index
+from ..intrinsics.layout.partition import Partition
 
-AnyEmitter = Emitter | MatrixCoreIntrinEmitter
 _AXES = {"A": ("m", "k"), "B": ("n", "k"), "C": ("m", "n")}
 
 
@@ -47,12 +45,6 @@ class Holding:
         return slots[(row * self.shape[1] + col).argsort(stable=True)].reshape(*self.shape, -1)
 
 
-def operand_named(operand: object) -> str:
-    if not isinstance(operand, str) or operand.upper() not in _AXES:
-        raise ValueError(f"the operand is A, B or C, the accumulator, not {operand!r}")
-    return operand.upper()
-
-
 def held_by_lanes(name: str, axes: tuple[str, str], dtype: DType, lanes: BitLayout) -> Holding:
     counts = lanes.size("lane"), lanes.size("reg")
     return Holding(name, axes, dtype, lanes.shape, *counts, lambda lane, reg: lanes(lane=lane, reg=reg))
@@ -66,36 +58,28 @@ def held_by_instruction(row: Mma, operand: str, repeats: int = 1) -> Holding:
         return _sums(name, row.accum, Partition(row.c, (1, 1), (1, repeats)), row.c_stride)
     lanes, dtype = (row.a, row.dtype) if operand == "A" else (row.b, row.b_dtype)
     if lanes is None:
-        raise _not_in_registers(row, operand)
+        raise not_in_registers(row, operand)
     return held_by_lanes(name, _AXES[operand], dtype, lanes)
 
 
 def held_by_emitter(emitter: AnyEmitter, operand: str) -> Holding:
     """Of its accumulator, or of one step of A or B."""
-    if not isinstance(emitter, AnyEmitter):
-        raise TypeError(f"an emitter is needed, such as a WarpEmitter, not {emitter!r}")
-    if isinstance(emitter, MatrixCoreIntrinEmitter):
-        emitter = emitter._emitter
+    counts, emitter = dump_shape(emitter, operand), unwrapped(emitter)
     operand, row, partition = operand_named(operand), emitter._row, emitter._partition
     name = f"{operand} of an emitter on {row.name}"
     if operand == "C":
         return _sums(name, row.accum, partition)
-    if not isinstance(emitter, WarpEmitter):
-        raise _not_in_registers(row, operand)
-    axis, side = (0, emitter._a) if operand == "A" else (1, emitter._b)
+    assert isinstance(emitter, WarpEmitter)
+    side = emitter._a if operand == "A" else emitter._b
     part = emitter._fragment(side)
 
     def element(thread: Index, register: Index) -> tuple[Index, Index]:
         mn, k = part(lane=thread, reg=register)
-        return partition.unit_origin(thread)[axis] + register // part.size("reg") * part.shape[0] + mn, k
+        return partition.unit_origin(thread)[side.axis] + register // part.size("reg") * part.shape[0] + mn, k
 
     shape = side.extent, emitter._step
-    return Holding(name, _AXES[operand], side.dtype, shape, partition.threads, emitter._elements(side), element)
+    return Holding(name, _AXES[operand], side.dtype, shape, *counts, element)
 
 
 def _sums(name: str, dtype: DType, sums: Partition, stride: int = 1) -> Holding:
     return Holding(name, _AXES["C"], dtype, sums.shape, sums.threads, sums.registers, sums.element, stride)
-
-
-def _not_in_registers(row: Mma, operand: str) -> ValueError:
-    return ValueError(f"{row.name} reads {operand} from shared memory; only C has registers")

@@ -228,23 +228,6 @@ def held(name: str, value: Expr) -> Expr:
     return variable[0]
 
 
-def pointer(dtype: str) -> Expr:
-    """Annotates a parameter that is a bare address."""
-    return _tir.Var("", tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
-
-
-def buffer_at(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr] | None = None) -> Buffer:
-    """At a `pointer`. TileLang's own way would check a tensor's shape against it, or keep TMA from it."""
-    dtype = address.type_annotation.element_type.dtype
-    return _tir.decl_buffer(tuple(shape), dtype, address.name, data=address, strides=strides, scope="global")
-
-
-def without_last_parameters(program: Any, count: int) -> Any:
-    """Which it must not use."""
-    kept = list(program.params)[: len(program.params) - count]
-    return _tir.PrimFunc(kept, program.body, program.ret_type, program.buffer_map, program.attrs)
-
-
 def parameter_count(function: Any) -> int:
     """Of a macro or a plain function."""
     return len(inspect.signature(getattr(function, "orig_func", function)).parameters)

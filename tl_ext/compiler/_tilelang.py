@@ -79,6 +79,23 @@ def with_layout(program: PrimFunc, buffer: Any, layout: Any) -> PrimFunc:
     return rewritten(program, annotate)
 
 
+def pointer(dtype: str) -> Node:
+    """Annotates a parameter that is a bare address."""
+    return tir.Var("", tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+
+
+def buffer_at(address: Node, shape: Sequence[Node], strides: Sequence[Node] | None = None) -> Any:
+    """At a `pointer`. TileLang's own way would check a tensor's shape against it, or keep TMA from it."""
+    dtype = address.type_annotation.element_type.dtype
+    return tir.decl_buffer(tuple(shape), dtype, address.name, data=address, strides=strides, scope="global")
+
+
+def without_last_parameters(program: PrimFunc, count: int) -> PrimFunc:
+    """Which it must not use."""
+    kept = list(program.params)[: len(program.params) - count]
+    return tir.PrimFunc(kept, program.body, program.ret_type, program.buffer_map, program.attrs)
+
+
 def guards_global_reads(program: PrimFunc) -> bool:
     """Whether TileLang will make a read past a tensor's edge give 0, as far as the program's own options say."""
     _, configs, _ = _merge_func_compile_args(program, None, None, None)

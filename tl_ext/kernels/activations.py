@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from ..intrinsics.emit._tilelang import Buffer, Expr, buffer_at, held, pointer
+from ..compiler._tilelang import buffer_at, pointer
+from ..intrinsics.emit._tilelang import Buffer, Expr, held
 from ..intrinsics.emit.copies import load_vector, store_vector
 from ..intrinsics.emit.view import View
 from ..intrinsics.isa.dtypes import INT8, DType

@@ -11,8 +11,9 @@ from typing import Literal
 
 import tilelang.language as T
 
+from ..compiler._tilelang import buffer_at, pointer
 from ..intrinsics import WarpEmitter
-from ..intrinsics.emit._tilelang import Buffer, Expr, buffer_at, pointer
+from ..intrinsics.emit._tilelang import Buffer, Expr
 from ..intrinsics.emit.copies import TileCopy
 from ..intrinsics.emit.view import View
 from ..intrinsics.isa.dtypes import FP32, DType

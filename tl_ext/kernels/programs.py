@@ -4,7 +4,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..intrinsics.emit._tilelang import Buffer, Expr, buffer_at, pointer, without_last_parameters
+from ..compiler._tilelang import buffer_at, pointer, without_last_parameters
+from ..intrinsics.emit._tilelang import Buffer, Expr
 from ..intrinsics.isa.dtypes import FP32, DType
 from ..intrinsics.layout.banks import VECTOR_BYTES
 from ..intrinsics.layout.bits import ceil_div

@@ -14,11 +14,10 @@ import tl_ext
 from tl_ext.compiler import _tilelang, amdgcn, nvcc
 from tl_ext.intrinsics.device import EMULATED
 from tl_ext.intrinsics.isa.targets import TARGETS
-from tl_ext.kernels.choose import MOST_PROGRAMS, Choice
+from tl_ext.kernels.choose import MOST_PROGRAMS, Choice, splits_for
 from tl_ext.kernels.plan import Recipe
+from tl_ext.kernels.planner import make_plan
 from tl_ext.kernels.problem import Shape
-from tl_ext.kernels.select import make_plan
-from tl_ext.kernels.work import splits_for
 from tl_ext.ops.layer import Layer, layer_for, layer_of
 from tl_ext.ops.linear import forget_choices
 from tl_ext.ops.place import place_of

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..intrinsics.layout.bits import ceil_div
 from .cost import cycles
 from .plan import Plan
 from .problem import Shape
-from .work import splits_for
 
 MOST_PROGRAMS = 7
 """For one weight. The kernel that adds up split sums is the eighth."""
@@ -24,6 +24,11 @@ class Choice(NamedTuple):
 
     def cycles(self, shape: Shape) -> float:
         return cycles(self.plan, shape, self.splits)
+
+
+def splits_for(depth: int, most: int) -> int:
+    """As many shares of `depth` tiles as there can be, if all but the last are equal and none is empty."""
+    return int(ceil_div(depth, ceil_div(depth, most)))
 
 
 def choices(plans: Iterable[Plan[Any]], shape: Shape) -> Iterator[Choice]:

@@ -22,9 +22,9 @@ from ..intrinsics.layout.bits import ceil_div
 from .feeds import Direct, Feed, Staged
 from .launch import follow_predecessor, prefetch
 from .plan import Plan, Recipe
+from .planner import make_plan
 from .problem import Problem
 from .raster import divide
-from .select import make_plan
 from .staging import Strip
 from .work import PASS_CONFIGS
 

@@ -134,8 +134,3 @@ def _pulled_in(plan: Plan[Any], operand: Operand, number: Expr, extent: Expr) ->
         unit = gcd(operand.extent, max(CORE_ROWS, plan.product.rows_per_scale("B")))
     size = operand.extent // unit
     return held("start", T.max(0, T.min(number * size, ceil_div(extent, unit) - size))) * unit
-
-
-def splits_for(depth: int, most: int) -> int:
-    """As many shares of `depth` tiles as there can be, if all but the last are equal and none is empty."""
-    return int(ceil_div(depth, ceil_div(depth, most)))

@@ -9,9 +9,9 @@ from ..compiler import _tilelang
 from ..intrinsics.layout.banks import VECTOR_BYTES
 from ..kernels.choose import Choice
 from ..kernels.plan import Recipe
+from ..kernels.planner import make_plan
 from ..kernels.problem import Problem, Shape
 from ..kernels.programs import general
-from ..kernels.select import make_plan
 from ..kernels.sums import WIDTH
 from .build import Run, built
 from .place import Place

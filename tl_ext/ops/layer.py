@@ -12,11 +12,11 @@ from ..intrinsics.isa.dtypes import as_dtype
 from ..intrinsics.layout.banks import VECTOR_BYTES
 from ..intrinsics.layout.bits import ceil_div
 from ..kernels import tuning
-from ..kernels.choose import Choice, fastest, menu
+from ..kernels.choose import Choice, fastest, menu, splits_for
 from ..kernels.plan import Plan
+from ..kernels.planner import make_plan
 from ..kernels.problem import Shape
-from ..kernels.select import general_plans, make_plan
-from ..kernels.work import splits_for
+from ..kernels.select import general_plans
 from ..schemes import Format
 from ..weights.header import Header, parse
 from ..weights.packed import PackedWeight

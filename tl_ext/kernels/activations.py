@@ -65,13 +65,23 @@ def _whole(matrix: Buffer) -> View:
     return View(matrix, (0, 0), (1, _VECTOR))
 
 
+def _passes(a: Buffer) -> Expr:
+    """How often a block's threads must each take a vector to cover a row."""
+    return ceil_div(a.shape[1], _THREADS * _VECTOR)
+
+
+def _vector_in(number: Expr) -> Expr:
+    """The thread's, in one of those passes."""
+    return number * _THREADS + T.get_thread_binding()
+
+
 @T.macro
 def _gather(target: Target, x: Buffer, a: Buffer, columns: Buffer) -> None:
     """A column that x lacks gives zeros."""
-    across = ceil_div(a.shape[1], _THREADS * _VECTOR)
+    across = _passes(a)
     with T.Kernel(a.shape[0] * across, threads=_THREADS) as block:
         row, part = divide(block, across)
-        col = (part * _THREADS + T.get_thread_binding()) * _VECTOR
+        col = _vector_in(part) * _VECTOR
         follow_predecessor(target)
         if col < a.shape[1]:
             sources, values = T.alloc_local((_VECTOR,), "int32"), T.alloc_local((_VECTOR,), x.dtype)
@@ -119,10 +129,10 @@ def _store(how: Preparation, values: Buffer, scale: Expr, a: Buffer, at: tuple[E
 @T.macro
 def _quantise_groups(how: Preparation, x: Buffer, a: Buffer, scales: Buffer) -> None:
     """Neighbouring lanes take a group. The scales are [groups, M], in which order a tile's lie together."""
-    lanes, across = how.group // _VECTOR, ceil_div(a.shape[1], _THREADS * _VECTOR)
+    lanes, across = how.group // _VECTOR, _passes(a)
     with T.Kernel(a.shape[0] * across, threads=_THREADS) as block:
         row, part = divide(block, across)
-        vector = part * _THREADS + T.get_thread_binding()
+        vector = _vector_in(part)
         values, largest = T.alloc_local((_VECTOR,), x.dtype), _alloc_largest()
         follow_predecessor(how.target)
         _load(values, largest, x, (row, vector * _VECTOR))
@@ -136,13 +146,13 @@ def _quantise_groups(how: Preparation, x: Buffer, a: Buffer, scales: Buffer) -> 
 @T.macro
 def _quantise_rows(how: Preparation, x: Buffer, a: Buffer, scales: Buffer) -> None:
     """A block takes a row, and reads it twice."""
-    lanes, turns = how.target.warp_size, ceil_div(a.shape[1], _THREADS * _VECTOR)
+    lanes, turns = how.target.warp_size, _passes(a)
     with T.Kernel(a.shape[0], threads=_THREADS) as row:
         thread, values, largest = T.get_thread_binding(), T.alloc_local((_VECTOR,), x.dtype), _alloc_largest()
         of_warps = T.alloc_shared((_THREADS // lanes,), "int32")
         follow_predecessor(how.target)
         for turn in T.serial(turns):
-            _load(values, largest, x, (row, (turn * _THREADS + thread) * _VECTOR))
+            _load(values, largest, x, (row, _vector_in(turn) * _VECTOR))
         _share(largest, lanes)
         if thread % lanes == 0:
             of_warps[thread // lanes] = largest[0]
@@ -153,6 +163,6 @@ def _quantise_rows(how: Preparation, x: Buffer, a: Buffer, scales: Buffer) -> No
         if thread == 0:
             scales[row] = scale
         for turn in T.serial(turns):
-            at = row, (turn * _THREADS + thread) * _VECTOR
+            at = row, _vector_in(turn) * _VECTOR
             load_vector(values, 0, _whole(x), at, _VECTOR)
             _store(how, values, scale, a, at)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..intrinsics.emit.emitter import positive_ints
 
-SCHEDULES = "persistent", "tiled"
+_SCHEDULES = "persistent", "tiled"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +30,8 @@ class Config:
     """Leaves fp8 sums in the tensor cores' accumulator, which keeps about 14 bits, instead of promoting them."""
 
     def __post_init__(self) -> None:
-        if self.schedule not in (None, *SCHEDULES):
-            raise ValueError(f"schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}")
+        if self.schedule not in (None, *_SCHEDULES):
+            raise ValueError(f"schedule must be one of {', '.join(_SCHEDULES)}, not {self.schedule!r}")
         for name, count in (("tile", 3), ("warps", 2)):
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, positive_ints(values, count, name))

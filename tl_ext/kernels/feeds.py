@@ -40,6 +40,14 @@ class Feed(ABC):
     def refill(self, k: Expr, step: int, is_whole: bool = False) -> None:  # noqa: B027
         """Says that a step's registers are free for tile `k`, and whether all of that lies within K."""
 
+    def fill(self, k: Expr) -> None:
+        """Says so of every step."""
+        for step in range(self.plan.emitter.k_steps):
+            self.refill(k, step)
+
+    def _alloc_step(self) -> Buffer:
+        return named(self.name, self.plan.emitter._alloc(self.operand))
+
 
 class _Shared(Feed):
     """Through a ring that all the block's threads fill: by cp.async, if the target and the rows allow."""
@@ -47,7 +55,7 @@ class _Shared(Feed):
     def __init__(self, plan: Plan[WarpEmitter], strip: Strip, depth: Expr) -> None:
         super().__init__(plan, strip)
         self.depth, self.ring = depth, alloc_ring(plan, self.operand)
-        self.registers = named(self.name, plan.emitter._alloc(self.operand))
+        self.registers = self._alloc_step()
         self.in_words = self._copy(0, 0).width * self.operand.dtype.itemsize >= _WORD
         self.is_asynchronous = self.in_words and "cp_async" in plan.problem.target.features
 
@@ -66,14 +74,14 @@ class _Shared(Feed):
         (copy.start if self.is_asynchronous else copy.run)()
 
 
-class Resident(_Shared):
+class _Resident(_Shared):
     """The ring holds all of K. The block's first task fills it, and the others have the same strip."""
 
     def begin(self, turn: Expr) -> None:
         _when(turn == 0, partial(_for_each, self.depth, self._send))
 
 
-class Streamed(_Shared):
+class _Streamed(_Shared):
     """A few tiles ahead. On AMD they wait in registers, unless their rows are very ragged."""
 
     def __init__(self, plan: Plan[WarpEmitter], strip: Strip, depth: Expr) -> None:
@@ -111,11 +119,10 @@ class Direct(Feed):
 
     def __init__(self, plan: Plan[WarpEmitter], strip: Strip) -> None:
         super().__init__(plan, strip)
-        self.registers = [named(self.name, plan.emitter._alloc(self.operand)) for _ in range(plan.emitter.k_steps)]
+        self.registers = [self._alloc_step() for _ in range(plan.emitter.k_steps)]
 
     def begin(self, turn: Expr) -> None:
-        for step in range(len(self.registers)):
-            self.refill(0, step)
+        self.fill(0)
 
     def load(self, k: Expr, step: int) -> Buffer:
         return self.registers[step]
@@ -131,7 +138,7 @@ class Staged(Feed):
         super().__init__(plan, strip)
         self.lanes = plan.problem.target.warp_size
         self.tile = alloc_ring(plan, self.operand)[T.get_thread_binding() // self.lanes]
-        self.registers = named(self.name, plan.emitter._alloc(self.operand))
+        self.registers = self._alloc_step()
 
     def refill(self, k: Expr, step: int, is_whole: bool = False) -> None:
         """A step at a time, so that a lane keeps to a few rows, and needs few addresses."""
@@ -155,4 +162,6 @@ class Staged(Feed):
 def feed(plan: Plan[WarpEmitter], strip: Strip, depth: Expr) -> Feed:
     """The one that the problem asks for."""
     way = plan.way(strip.operand)
-    return Direct(plan, strip) if way == "direct" else (Resident if way == "resident" else Streamed)(plan, strip, depth)
+    if way == "direct":
+        return Direct(plan, strip)
+    return (_Resident if way == "resident" else _Streamed)(plan, strip, depth)

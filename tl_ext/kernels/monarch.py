@@ -19,7 +19,7 @@ from ..intrinsics.emit.view import View
 from ..intrinsics.isa.dtypes import FP32, DType
 from ..intrinsics.isa.targets import Target
 from ..intrinsics.layout.bits import ceil_div
-from .feeds import Direct, Feed, Staged
+from .feeds import Direct, Staged
 from .launch import follow_predecessor, prefetch
 from .plan import Plan, Recipe
 from .planner import make_plan
@@ -116,51 +116,57 @@ def _is_staged(target: Target, r: int) -> bool:
     return "ldmatrix" in target.features and r % 2 == 0
 
 
+class _Task:
+    """A warp multiplies the strips `a` and `b`, for its `group` and from its `col` on in the block's tile `y`."""
+
+    def __init__(self, stage: Stage, block: Expr, x: Buffer, w: Buffer, y: Buffer) -> None:
+        (m, n, _), (a, b) = stage.tile, stage.plan.emitter._operands
+        rest, col = divide(block, ceil_div(stage.r, stage.width))
+        row, part = divide(rest, ceil_div(stage.r, stage.groups))
+        first, left, warp = part * stage.groups, col * stage.width, T.get_thread_binding() // stage.target.warp_size
+        self.group, self.col = warp % stage.groups, warp // stage.groups * n
+        group = first + self.group
+        self.a = Strip(a, x, (row, group), 0) if stage.role == "second" else Strip(a, x, (group,), row * m)
+        self.b = Strip(b, w, (group,), left + self.col)
+        corner = (
+            (row, *stage.in_order(first, 0, left)) if stage.role == "first" else stage.in_order(first, row * m, left)
+        )
+        self.y = View(y, corner, stage.in_order(stage.groups, m, stage.width))
+
+
 @T.macro
 def _multiply(stage: Stage, x: Buffer, w: Buffer, y: Buffer, batch: Expr) -> None:
     """The first stage lets the second start only once all earlier kernels have ended. So that may read w at once."""
     plan, emitter, target, is_second = stage.plan, stage.plan.emitter, stage.target, stage.role == "second"
-    (m, n, depth), steps = stage.tile, list(range(emitter.k_steps))
+    feed, steps = Staged if _is_staged(target, stage.r) else Direct, list(range(emitter.k_steps))
     with T.Kernel(stage.blocks(batch), threads=stage.warps * target.warp_size) as block:
-        rest, col = divide(block, ceil_div(stage.r, stage.width))
-        row, part = divide(rest, ceil_div(stage.r, stage.groups))
-        warp = T.get_thread_binding() // target.warp_size
-        place = warp % stage.groups, warp // stage.groups * n
-        group = part * stage.groups + place[0]
-        feed = Staged if _is_staged(target, stage.r) else Direct
-        a = feed(plan, Strip(emitter._a, x, (row, group), 0) if is_second else Strip(emitter._a, x, (group,), row * m))
-        b = feed(plan, Strip(emitter._b, w, (group,), col * stage.width + place[1]))
+        task = _Task(stage, block, x, w, y)
+        a, b = feed(plan, task.a), feed(plan, task.b)
         if is_second:
-            _fill(b, 0)
+            b.fill(0)
         elif "pdl" in target.features:
-            prefetch(b.strip[0])
+            prefetch(task.b[0])
         follow_predecessor(target, holds_next=stage.role == "first")
         acc = emitter._alloc_sums()
         T.clear(acc)
-        for k in T.serial(ceil_div(stage.r, depth)):
-            _fill(a, k)
+        for k in T.serial(ceil_div(stage.r, stage.tile[2])):
+            a.fill(k)
             if not is_second or k > 0:
-                _fill(b, k)
+                b.fill(k)
             b.land(k)  # And a, with it.
             for step in steps:
                 emitter._multiply(a.load(k, step), b.load(k, step), acc)
-        at = part * stage.groups, 0 if stage.role == "first" else row * m, col * stage.width
-        _store(stage, acc, place, y, (*[row] * (stage.role == "first"), *stage.in_order(*at)))
-
-
-def _fill(feed: Feed, k: Expr) -> None:
-    for step in range(feed.plan.emitter.k_steps):
-        feed.refill(k, step)
+        _store(stage, task, acc)
 
 
 @T.macro
-def _store(stage: Stage, acc: Buffer, place: tuple[Expr, Expr], y: Buffer, corner: tuple[Expr, ...]) -> None:
+def _store(stage: Stage, task: _Task, acc: Buffer) -> None:
     """Each warp puts its sums at its group and column of a shared tile in y's order, and the block copies that out."""
-    partition, shape = stage.plan.emitter._partition, stage.in_order(stage.groups, stage.tile[0], stage.width)
+    partition, shape, dtype = stage.plan.emitter._partition, task.y.shape, task.y.dtype
     down, across = (1, 0) if stage.role == "second" else (0, 8)  # Padding, so that rows start in different banks.
-    sums = T.alloc_shared((shape[0], shape[1] + down, shape[2] + across), y.dtype)
+    sums = T.alloc_shared((shape[0], shape[1] + down, shape[2] + across), dtype)
     for register in T.unroll(partition.registers):
         row, col = partition.element(T.get_thread_binding(), register)
-        sums[stage.in_order(place[0], row, place[1] + col)] = T.cast(acc[register], y.dtype)
+        sums[stage.in_order(task.group, row, task.col + col)] = T.cast(acc[register], dtype)
     T.sync_threads()
-    TileCopy(View(sums, (0, 0, 0), shape), View(y, corner, shape), stage.warps * partition.lanes).run()
+    TileCopy(View(sums, (0, 0, 0), shape), task.y, stage.warps * partition.lanes).run()

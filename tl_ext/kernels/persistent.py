@@ -12,7 +12,7 @@ from .producer import Operands, produce
 from .work import Work
 
 MOST_CONSUMERS = 2
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+_PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 """Two consuming warpgroups need some of the producer's share. A single one has enough."""
 _FOR_SCALES = 8
 """What each gives back to a producer that loads scales too."""
@@ -46,7 +46,7 @@ def _hopper(work: Work[WarpgroupEmitter], block: Expr) -> None:
     tiles, more = operands.pipeline, _FOR_SCALES * bool(plan.scale_tiles)
     if T.get_thread_binding() >= emitter.threads:
         if shares_registers:
-            T.dec_max_nreg(PRODUCER_REGISTERS + MOST_CONSUMERS * more)
+            T.dec_max_nreg(_PRODUCER_REGISTERS + MOST_CONSUMERS * more)
         produce(work, operands, block)
     else:
         if shares_registers:

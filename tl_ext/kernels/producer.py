@@ -6,16 +6,16 @@ from math import prod
 import tilelang.language as T
 
 from ..intrinsics.emit import tma
-from ..intrinsics.emit._tilelang import Buffer, Expr, named
+from ..intrinsics.emit._tilelang import Expr, named
 from ..intrinsics.emit.copies import TileCopy
 from ..intrinsics.emit.descriptors import DescriptorEmitter
 from ..intrinsics.emit.operand import Operand
 from ..intrinsics.emit.view import View
 from ..intrinsics.layout.swizzle import CORE_ROWS
 from .pipeline import WARP, WARPGROUP, Pipeline
-from .plan import BESIDE_BARRIERS, Plan
+from .plan import Plan
 from .problem import Way
-from .staging import Ring, alloc_ring
+from .staging import Strip, alloc_ring, alloc_scale_ring
 from .work import Task, Work
 
 _SCALE_THREADS = 2 * WARP
@@ -27,8 +27,8 @@ class Operands:
 
     def __init__(self, plan: Plan[DescriptorEmitter], emptiers: int) -> None:
         self._plan = plan
-        self.rings = {operand: alloc_ring(plan, operand) for operand in plan.emitter._operands}
-        self._scale_rings = [_alloc_scales(plan, operand) for operand in plan.scale_tiles]
+        self._rings = {operand: alloc_ring(plan, operand) for operand in plan.emitter._operands}
+        self._scale_rings = [alloc_scale_ring(plan, operand) for operand in plan.scale_tiles]
         fillers = (1 if plan.has_tma else WARPGROUP) + _SCALE_THREADS * bool(self._scale_rings)
         self.pipeline = Pipeline("tiles", plan.stages, fillers=fillers, emptiers=emptiers)
         if resident := plan.operands("resident"):
@@ -42,26 +42,32 @@ class Operands:
     @property
     def scales(self) -> list[View]:
         """In the pipeline's stage."""
-        shapes = [tuple(map(int, ring.shape[1:])) for ring in self._scale_rings]
-        return [
-            View(ring, (self.pipeline.stage, *[0] * len(shape)), shape)
-            for ring, shape in zip(self._scale_rings, shapes, strict=True)
-        ]
-
-    def slot(self, operand: Operand, k: Expr) -> Expr:
-        """Where tile `k` is, once the pipeline has come to it."""
-        return k if self._plan.way(operand) == "resident" else self.pipeline.stage
+        return [ring[self.pipeline.stage] for ring in self._scale_rings]
 
     def tiles(self, k: Expr) -> tuple[View, View]:
-        a, b = (ring[self.slot(operand, k)] for operand, ring in self.rings.items())
+        a, b = (ring[self._slot(operand, k)] for operand, ring in self._rings.items())
         return a, b
 
+    def start_tma(self, strip: Strip, k: Expr, full: Expr, only: Expr) -> None:
+        """Starts loading tile `k`, or `only` its first rows, in as few boxes as TMA allows."""
+        operand, source, ring, slot = strip.operand, strip[k], self._rings[strip.operand], self._slot(strip.operand, k)
+        (rows, *rest), multiple = operand.shape, 1 if operand.order else CORE_ROWS
+        height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
+        if operand.order:
+            panel, box = prod(rest), tma.Box(source, (height, *rest), None)
+        else:
+            panel = self._plan.emitter._swizzle(operand, (rows, rest[0])).panel
+            box = tma.Box(source, (height if only is None else only, panel), panel * source.itemsize)
+        for col in range(0, prod(rest), panel):
+            for row in range(0, rows, height):
+                # TileLang does not apply a buffer's layout to TMA's pointers, so this offset is the physical one.
+                offset = slot * rows * prod(rest) + col * rows + row * panel
+                pointer = ring.buffer.access_ptr("w", offset=offset, extent=height * panel)
+                box.load((row, col, *[0] * (len(rest) - 1)), pointer, full)
 
-def _alloc_scales(plan: Plan[DescriptorEmitter], operand: str) -> Buffer:
-    assert plan.problem.format is not None
-    scope = "shared" if plan.stages * plan.scale_bytes(operand) <= BESIDE_BARRIERS else "shared.dyn"
-    ring = T.alloc_shared((plan.stages, *plan.scale_tiles[operand]), plan.problem.format.scale.storage, scope)
-    return named(f"{operand.lower()}_scale_tiles", ring)
+    def _slot(self, operand: Operand, k: Expr) -> Expr:
+        """Where tile `k` is, once the pipeline has come to it."""
+        return k if self._plan.way(operand) == "resident" else self.pipeline.stage
 
 
 @T.macro
@@ -94,7 +100,7 @@ def _fill(work: Work[DescriptorEmitter], operands: Operands, way: Way, task: Tas
     strips = [strip for strip in (task.a, task.b) if plan.way(strip.operand) == way]
     if not plan.has_tma:
         for strip in strips:
-            TileCopy(strip[k], operands.tiles(k)[strip is task.b], WARPGROUP).run(unrolled=False)
+            TileCopy(strip[k], operands.tiles(k)[strip.operand.axis], WARPGROUP).run(unrolled=False)
         T.evaluate(T.fence_proxy_async())
         T.evaluate(T.mbarrier_arrive(full))
         return
@@ -104,8 +110,7 @@ def _fill(work: Work[DescriptorEmitter], operands: Operands, way: Way, task: Tas
     sizes = (each.bytes // each.extent * rows.get(each, each.extent) for each in plan.operands(way))
     T.evaluate(T.mbarrier_arrive_expect_tx(full, sum(sizes)))
     for strip in strips:
-        ring, slot = operands.rings[strip.operand], operands.slot(strip.operand, k)
-        _load_tile(plan.emitter, strip[k], ring, slot, full, rows.get(strip.operand))
+        operands.start_tma(strip, k, full, rows.get(strip.operand))
 
 
 @T.macro
@@ -125,21 +130,3 @@ def _produce_scales(work: Work[DescriptorEmitter], operands: Operands, block: Ex
 def _start_copies(sources: Sequence[View], targets: Sequence[View]) -> None:
     for source, target in zip(sources, targets, strict=True):
         TileCopy(source, target, _SCALE_THREADS).start()
-
-
-def _load_tile(emitter: DescriptorEmitter, source: View, ring: Ring, slot: Expr, full: Expr, only: Expr) -> None:
-    """Starts loading a tile into a slot, or `only` its first rows, in as few boxes as TMA allows."""
-    operand = ring.operand
-    (rows, *rest), multiple = operand.shape, 1 if operand.order else CORE_ROWS
-    height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
-    if operand.order:
-        panel, box = prod(rest), tma.Box(source, (height, *rest), None)
-    else:
-        panel = emitter._swizzle(operand, (rows, rest[0])).panel
-        box = tma.Box(source, (height if only is None else only, panel), panel * source.itemsize)
-    for col in range(0, prod(rest), panel):
-        for row in range(0, rows, height):
-            # TileLang does not apply a buffer's layout to TMA's pointers, so this offset is the physical one.
-            offset = slot * rows * prod(rest) + col * rows + row * panel
-            pointer = ring.buffer.access_ptr("w", offset=offset, extent=height * panel)
-            box.load((row, col, *[0] * (len(rest) - 1)), pointer, full)

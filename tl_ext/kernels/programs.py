@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from ..compiler._tilelang import buffer_at, pointer, without_last_parameters
 from ..intrinsics.emit._tilelang import Buffer, Expr
-from ..intrinsics.isa.dtypes import FP32, DType
+from ..intrinsics.isa.dtypes import FP32
 from ..intrinsics.layout.banks import VECTOR_BYTES
 from ..intrinsics.layout.bits import ceil_div
 from .decode import decode
@@ -39,11 +39,6 @@ def fixed(plan: Plan[Any], shape: Shape) -> T.PrimFunc:
     return tl_matmul
 
 
-def wide_bias(problem: Problem) -> DType:
-    """A general program reads a bias of this dtype, or of the output's."""
-    return problem.out if problem.out.itemsize == 4 else FP32
-
-
 def general(plan: Plan[Any], c_is_aligned: bool) -> T.PrimFunc:
     """Takes addresses, and strides in 16-byte vectors. The operands' rows must be whole ones, padded with zeros.
 
@@ -54,6 +49,7 @@ def general(plan: Plan[Any], c_is_aligned: bool) -> T.PrimFunc:
     problem, size = plan.problem, T.dynamic("size")
     vector = VECTOR_BYTES // problem.dtype.itemsize
     c_vector = VECTOR_BYTES // problem.out.itemsize if c_is_aligned else 1
+    wide_bias = problem.out if problem.out.itemsize == 4 else FP32  # A bias has this dtype, or the output's.
     schedule, is_batched = _SCHEDULES[plan.recipe.schedule], not problem.b_preshuffle and not plan.recipe.is_split
 
     def matrices(at: Expr, vector: int, shape: tuple[Expr, ...], row: Expr, count: Expr, batch: Expr) -> Buffer:
@@ -69,7 +65,7 @@ def general(plan: Plan[Any], c_is_aligned: bool) -> T.PrimFunc:
         C: pointer(problem.out.storage),
         Shares: pointer(problem.accum.storage),
         Bias: pointer(problem.out.storage),
-        WideBias: pointer(wide_bias(problem).storage),
+        WideBias: pointer(wide_bias.storage),
         bias: T.int32,
         activation: T.int32,
         m: T.int32,

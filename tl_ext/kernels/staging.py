@@ -8,7 +8,7 @@ import tilelang.language as T
 from ..intrinsics.emit._tilelang import Buffer, Expr, named
 from ..intrinsics.emit.operand import Operand
 from ..intrinsics.emit.view import View
-from .plan import Plan
+from .plan import BESIDE_BARRIERS, Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,17 +29,25 @@ class Strip:
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """Swizzled shared tiles of an operand: `ring[stage]`."""
+    """Shared tiles, of an operand or of its scales: `ring[stage]`."""
 
-    operand: Operand
     buffer: Buffer
 
     def __getitem__(self, stage: Expr) -> View:
-        return View(self.buffer, (stage, *[0] * len(self.operand.shape)), self.operand.shape)
+        shape = tuple(map(int, self.buffer.shape[1:]))
+        return View(self.buffer, (stage, *[0] * len(shape)), shape)
 
 
 def alloc_ring(plan: Plan[Any], operand: Operand) -> Ring:
+    """With the emitter's swizzle."""
     shape = plan.slots(operand), *operand.shape
     buffer = named(f"{operand.name.lower()}_tiles", T.alloc_shared(shape, operand.dtype.storage))
     T.annotate_layout({buffer: plan.emitter._layout(operand, buffer)})
-    return Ring(operand, buffer)
+    return Ring(buffer)
+
+
+def alloc_scale_ring(plan: Plan[Any], operand: str) -> Ring:
+    assert plan.problem.format is not None
+    scope = "shared" if plan.stages * plan.scale_bytes(operand) <= BESIDE_BARRIERS else "shared.dyn"
+    buffer = T.alloc_shared((plan.stages, *plan.scale_tiles[operand]), plan.problem.format.scale.storage, scope)
+    return Ring(named(f"{operand.lower()}_scale_tiles", buffer))

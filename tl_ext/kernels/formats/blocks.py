@@ -1,9 +1,9 @@
 """fp8 in blocks: each partial sum is scaled as it is promoted to fp32."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
@@ -19,6 +19,15 @@ def run_of(width: int) -> int:
     return gcd(width, BLOCK)
 
 
+class _Scale(NamedTuple):
+    """One that a thread keeps at `place` in `registers`. It is element `at` of A's (0) or B's (1) `tile`."""
+
+    registers: Buffer
+    place: int
+    tile: int
+    at: tuple[Expr, Expr]
+
+
 class BlockProduct(Product):
     """A thread keeps a scale for each of its rows of A and each of its runs of B. Unused places cost nothing."""
 
@@ -31,7 +40,8 @@ class BlockProduct(Product):
         self.b = named("b_scales", T.alloc_local((self.groups * self.runs,), "float32"))
         self.rows = sorted({self.partition.element(0, r)[0] for r in range(self.partition.registers)})
         if emitter._unit != "warp":  # Its first promotion is of zeros.
-            self._each(lambda scales, place, *_: T.buffer_store(scales, T.float32(0), [place]))
+            for scale in self._scales():
+                T.buffer_store(scale.registers, T.float32(0), [scale.place])
 
     @staticmethod
     def scale_tiles(format: Format, tile: tuple[int, int, int]) -> dict[str, tuple[int, ...]]:
@@ -43,7 +53,8 @@ class BlockProduct(Product):
         return 1 if operand == "A" else BLOCK
 
     def load_scales(self, tiles: Sequence[View]) -> None:
-        self._each(lambda scales, place, which, at: load_vector(scales, place, tiles[which], at, 1))
+        for scale in self._scales():
+            load_vector(scale.registers, scale.place, tiles[scale.tile], scale.at, 1)
 
     def step(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
         self.emitter._multiply(a, b, acc, partial(self._factor, k=step * self.emitter._step))
@@ -54,16 +65,15 @@ class BlockProduct(Product):
     def wait(self, acc: Buffer, pending: int = 0) -> None:
         self.emitter._wait(acc, pending, self._factor)
 
-    def _each(self, visit: Any) -> None:
-        """Gives each of the thread's scales: its registers, its place there, its tile's number, and its place there."""
+    def _scales(self) -> Iterator[_Scale]:
         thread = T.get_thread_binding()
         top, left = self.partition.element(thread, 0)[0], self.partition.unit_origin(thread)[1]
         for group in range(self.groups):
             for row in self.rows:
-                visit(self.a, group * self.height + row, 0, (top + row, group))
+                yield _Scale(self.a, group * self.height + row, 0, (top + row, group))
             for run in range(self.runs):
                 block = (self.start % BLOCK + left + run * self.run) // BLOCK
-                visit(self.b, group * self.runs + run, 1, (block, group))
+                yield _Scale(self.b, group * self.runs + run, 1, (block, group))
 
     def _factor(self, register: Expr, k: Expr) -> Expr:
         (row, col), group = self.partition.element(0, register), k // BLOCK

@@ -7,13 +7,11 @@ import tilelang.language as T
 from ..intrinsics import WarpEmitter
 from ..intrinsics.emit._tilelang import Buffer, Expr, held, import_source
 from ..intrinsics.emit.copies import LOAD_ONCE
-from ..intrinsics.emit.view import View
 from ..intrinsics.layout.bits import ceil_div
 from .feeds import Direct, Feed, Staged
 from .formats.product import Product
 from .launch import follow_predecessor, prefetch
-from .raster import divide
-from .sums import WIDTH, add_shares
+from .sums import add_warps
 from .work import Task, Work
 
 _SMALL_A_BYTES = 2**18
@@ -42,7 +40,7 @@ def decode(work: Work[WarpEmitter]) -> None:
         if walk.count < task.depth and warp == walk.count % plan.stages:
             _ask(task, a, b, product, walk.count, is_whole=False)
             _multiply(a, b, product, walk.count, acc)
-        _add_up(work, task, acc)
+        add_warps(emitter, plan.stages, acc, task.c, work.finish)
 
 
 class _Walk:
@@ -83,18 +81,3 @@ def _multiply(a: Feed, b: Feed, product: Product, k: Expr, acc: Buffer) -> None:
     a.land(k)
     for step in range(product.emitter.k_steps):
         product.step(a.load(k, step), b.load(k, step), acc, step)
-
-
-@T.macro
-def _add_up(work: Work[WarpEmitter], task: Task, acc: Buffer) -> None:
-    """The warps' sums, through shared memory."""
-    plan, target, thread = work.plan, work.plan.problem.target, T.get_thread_binding()
-    shares, threads = T.alloc_shared((plan.stages, *task.c.shape), acc.dtype), plan.stages * target.warp_size
-    mine = View(shares, (thread // target.warp_size, 0, 0), task.c.shape)
-    plan.emitter._epilogue(mine.itemsize).store(acc, mine)
-    T.sync_threads()
-    rows, across = task.c.shape[0], task.c.shape[1] // WIDTH
-    for turn in T.unroll(ceil_div(rows * across, threads)):
-        row, col = divide(turn * threads + thread, across)
-        if row < rows and task.c.contains((row, 0)):
-            add_shares(shares, task.c, (row, col * WIDTH), work.finish)

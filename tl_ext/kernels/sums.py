@@ -2,6 +2,7 @@
 
 import tilelang.language as T
 
+from ..intrinsics import WarpEmitter
 from ..intrinsics.emit._tilelang import Buffer, Expr
 from ..intrinsics.emit.copies import load_vector, store_vector
 from ..intrinsics.emit.epilogue import Finish, working_dtype
@@ -19,7 +20,7 @@ _AT_ONCE = 4
 
 
 @T.macro
-def add_shares(shares: Buffer, out: View, at: tuple[Expr, Expr], finish: Finish | None) -> None:
+def _add_shares(shares: Buffer, out: View, at: tuple[Expr, Expr], finish: Finish | None) -> None:
     """Stores WIDTH elements of `out` from `at` on: the sums of those in `shares`, over its first axis."""
     totals = T.alloc_local((WIDTH,), shares.dtype)
     T.clear(totals)
@@ -44,6 +45,21 @@ def add_shares(shares: Buffer, out: View, at: tuple[Expr, Expr], finish: Finish 
 
 
 @T.macro
+def add_warps(emitter: WarpEmitter, warps: int, acc: Buffer, out: View, finish: Finish | None) -> None:
+    """Each of a block's warps has its own sums for the tile `out`. They meet in shared memory."""
+    thread, threads = T.get_thread_binding(), warps * emitter.threads
+    shares = T.alloc_shared((warps, *out.shape), acc.dtype)
+    mine = View(shares, (thread // emitter.threads, 0, 0), out.shape)
+    emitter._epilogue(mine.itemsize).store(acc, mine)
+    T.sync_threads()
+    rows, across = out.shape[0], out.shape[1] // WIDTH
+    for turn in T.unroll(ceil_div(rows * across, threads)):
+        row, col = divide(turn * threads + thread, across)
+        if row < rows and out.contains((row, 0)):
+            _add_shares(shares, out, (row, col * WIDTH), finish)
+
+
+@T.macro
 def add_splits(shares: Buffer, c: Buffer, finish: Finish | None, target: Target) -> None:
     """The kernel that follows a split one."""
     across = shares.shape[2] // WIDTH
@@ -51,4 +67,4 @@ def add_splits(shares: Buffer, c: Buffer, finish: Finish | None, target: Target)
         row, col = divide(block * _THREADS + T.get_thread_binding(), across)
         follow_predecessor(target)
         if row < shares.shape[1]:
-            add_shares(shares, View(c, (0,) * len(c.shape), (1, 4 * WIDTH)), (row, col * WIDTH), finish)
+            _add_shares(shares, View(c, (0,) * len(c.shape), (1, 4 * WIDTH)), (row, col * WIDTH), finish)

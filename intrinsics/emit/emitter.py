@@ -7,13 +7,13 @@ from typing import ClassVar
 import tilelang.language as T
 
 from ..device import resolve_target
-from ..isa import find_mma, mmas_on
-from ..isa.dtypes import FP32, as_dtype
+from ..isa import find_mma, weight_order
+from ..isa.dtypes import as_dtype
 from ..isa.rows import Mma, Unit
 from ..isa.targets import Target
 from ..layout.bits import power_of_two_in
 from ..layout.partition import Partition
-from ..layout.preshuffle import Preshuffle, swizzled_blocks
+from ..layout.preshuffle import Preshuffle
 from ..layout.swizzle import Swizzle
 from ._tilelang import Buffer, Expr, active_warps, is_buffer, keep_threads_in_place, note_target, unpack
 from .epilogue import Epilogue, Transform
@@ -25,18 +25,6 @@ Factor = Callable[..., Expr]
 
 PROMOTED_INSTRUCTIONS = 4
 """How many instructions may add to a truncating accumulator: 128 elements of fp8."""
-
-
-def weight_order(target: Target, dtype: object, k_pack: int, is_transpose: bool) -> Preshuffle:
-    """The order in which the emitters read a preshuffled B, whichever instruction they use."""
-    # tf32 and float32 weights are the same tensors, so they share the first one's order.
-    wanted = as_dtype(dtype)
-    alike = (row for row in mmas_on(target, "warp") if row.dtype.storage == wanted.storage)
-    row = min(alike, key=lambda row: row.dtype is FP32, default=None) or find_mma(target, "warp", wanted)
-    assert row.b is not None
-    if target.is_amd:
-        return Preshuffle(row.shape[1], row.shape[2] * k_pack, is_transpose)
-    return swizzled_blocks(row.b, row.dtype.itemsize, is_transpose)
 
 
 def positive_ints(values: object, count: int, name: str) -> tuple[int, ...]:

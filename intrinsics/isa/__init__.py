@@ -1,7 +1,8 @@
 """Instruction rows and target limits, and how to look them up. No TileLang here."""
 
+from ..layout.preshuffle import Preshuffle, swizzled_blocks
 from . import amd, nvidia
-from .dtypes import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP32, DType
+from .dtypes import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP32, DType, as_dtype
 from .rows import MatrixCopy, Mma, Unit
 from .targets import TARGETS, Target
 
@@ -41,6 +42,18 @@ def find_mma(target: Target, unit: Unit, dtype: DType, accum: DType | None = Non
         names = " or ".join(row.name for row in summing)
         raise ValueError(f"no instruction {name!r} for these dtypes on {target}; use {names}")
     return named[0]
+
+
+def weight_order(target: Target, dtype: object, k_pack: int, is_transpose: bool) -> Preshuffle:
+    """The order in which the emitters read a preshuffled B, whichever instruction they use."""
+    # tf32 and float32 weights are the same tensors, so they share the first one's order.
+    wanted = as_dtype(dtype)
+    alike = (row for row in mmas_on(target, "warp") if row.dtype.storage == wanted.storage)
+    row = min(alike, key=lambda row: row.dtype is FP32, default=None) or find_mma(target, "warp", wanted)
+    assert row.b is not None
+    if target.is_amd:
+        return Preshuffle(row.shape[1], row.shape[2] * k_pack, is_transpose)
+    return swizzled_blocks(row.b, row.dtype.itemsize, is_transpose)
 
 
 def require_native(target: Target, dtype: DType) -> None:

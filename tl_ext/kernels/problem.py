@@ -5,8 +5,7 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from ..intrinsics.emit._tilelang import Expr
-from ..intrinsics.emit.emitter import weight_order
-from ..intrinsics.isa import FLOAT32_REFUSAL, find_mma
+from ..intrinsics.isa import FLOAT32_REFUSAL, find_mma, weight_order
 from ..intrinsics.isa.dtypes import BF16, FP16, FP32, DType
 from ..intrinsics.isa.targets import Target
 from ..schemes import Format, int4_order

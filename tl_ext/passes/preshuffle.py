@@ -11,7 +11,7 @@ import torch
 from ..compiler._tilelang import PrimFunc, indexes_from_the_end, is_prim_func, tir, torch_dtype
 from ..compiler.program import with_hint
 from ..intrinsics.device import resolve_target
-from ..intrinsics.emit.emitter import weight_order
+from ..intrinsics.isa import weight_order
 from ..intrinsics.isa.targets import Target
 from ..weights.shuffle import shuffle_weight
 from .explained import ExplainedPass, Outcome

@@ -6,8 +6,7 @@ from functools import cached_property, lru_cache
 from math import prod
 from typing import Self
 
-from ..intrinsics.emit.emitter import weight_order
-from ..intrinsics.isa import find_mma, mmas_on
+from ..intrinsics.isa import find_mma, mmas_on, weight_order
 from ..intrinsics.isa.dtypes import BF16, FP8, FP16, FP32, INT8, DType, as_dtype
 from ..intrinsics.isa.targets import TARGETS, Target
 from ..intrinsics.layout.banks import VECTOR_BYTES

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from ..intrinsics.device import resolve_target
-from ..intrinsics.emit.emitter import positive_ints, weight_order
+from ..intrinsics.emit.emitter import positive_ints
+from ..intrinsics.isa import weight_order
 from ..intrinsics.layout.preshuffle import Preshuffle
 
 Layout = tuple[int, int] | None

@@ -1,6 +1,6 @@
 """Every TileLang and TVM internal that the compiler uses. These move between releases."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -43,6 +43,13 @@ def children(statement: Any) -> list[Any]:
         return list(statement.seq)
     found = (getattr(statement, name, None) for name in ("body", "then_case", "else_case"))
     return [child for child in found if child is not None]
+
+
+def statements(root: Node) -> Iterator[Node]:
+    """In the order of the source, with each whole before its parts."""
+    yield root
+    for child in children(root):
+        yield from statements(child)
 
 
 def nodes(root: Node) -> list[Node]:

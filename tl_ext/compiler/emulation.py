@@ -1,10 +1,10 @@
 """Joins a lowered program to the emulator."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,9 +12,29 @@ from ..emulator import build, job
 from ..emulator.checks import Trace, with_positions
 from ..emulator.translate import translate
 from ..intrinsics.isa.targets import Target
-from ._tilelang import Lowered
-from .launches import HostProgram, shared_parts
+from . import arguments
+from ._tilelang import Lowered, Parameter
+from .launches import HostProgram
+from .program import Stamp
+from .shared_parts import shared_parts
 from .toolchain import host_compiler
+
+
+class Call(NamedTuple):
+    """A call's arguments by name. The `tensors` include the `results`, which the program allocates and returns."""
+
+    tensors: dict[str, torch.Tensor]
+    results: dict[str, torch.Tensor]
+    values: dict[str, int | float]
+
+    @classmethod
+    def of(
+        cls, parameters: Sequence[Parameter], returned: Sequence[Parameter], given: Sequence[object], stamp: Stamp
+    ) -> "Call":
+        tensors, symbols = arguments.check(parameters, given, stamp)
+        arguments.require_on_cpu(tensors)
+        results = {each.name: _poisoned(*arguments.kind_of(each, symbols)) for each in returned}
+        return cls(tensors | results, results, symbols | arguments.scalars(parameters, given))
 
 
 class Emulation:
@@ -40,7 +60,7 @@ class Emulation:
         host = HostProgram(self._lowered, values, target.warp_size)
         work = max(least_work, sum(launch.work for launch in host.launches))
         job.require_within_limit(work)
-        tensors = {**tensors, **{name: poisoned((count,), dtype) for name, (count, dtype) in host.workspaces.items()}}
+        tensors = {**tensors, **{name: _poisoned((count,), dtype) for name, (count, dtype) in host.workspaces.items()}}
         return job.Job(
             self.build(), self._translation, host.launches, tensors, work, target.warp_size, target.shared_bytes
         )
@@ -51,5 +71,5 @@ class Emulation:
         return self._program
 
 
-def poisoned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _poisoned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.full((prod(shape) * dtype.itemsize,), 0xFF, dtype=torch.uint8, device="cpu").view(dtype).view(shape)

@@ -11,7 +11,7 @@ from ..intrinsics.isa.targets import Target
 from . import _tilelang, amdgcn, arguments, nvcc
 from ._tilelang import Lowered, PrimFunc
 from .assembly import Assembly, Resources
-from .emulation import Emulation, poisoned
+from .emulation import Call, Emulation
 from .hazards import refuse_hazards
 from .program import stamp_of, targets_of
 from .toolchain import require_for_launch
@@ -54,11 +54,8 @@ class Kernel:
         return self._assembly.resources
 
     def _emulate(self, values: tuple[object, ...]) -> tuple[list[torch.Tensor], dict[str, int]]:
-        tensors, symbols = arguments.check(self._parameters, values, self._stamp)
-        arguments.require_on_cpu(tensors)
-        results = {result.name: poisoned(*arguments.kind_of(result, symbols)) for result in self._results}
-        reads = self._emulation.run(tensors | results, symbols | arguments.scalars(self._parameters, values))
-        return list(results.values()), reads
+        call = Call.of(self._parameters, self._results, values, self._stamp)
+        return list(call.results.values()), self._emulation.run(call.tensors, call.values)
 
     @cached_property
     def _lowered(self) -> Lowered:

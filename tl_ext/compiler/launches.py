@@ -1,14 +1,13 @@
 """Reads from a lowered program what its host code would do, for the emulator to do instead."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import torch
 
 from ..emulator.job import Argument, Launch, TensorMap
-from ..emulator.translate import Part
-from ._tilelang import Analyzer, Lowered, PrimFunc, children, dtype_bytes, substituted, tir, torch_dtype
+from ._tilelang import Analyzer, Lowered, children, intrinsic, statements, substituted, tir, torch_dtype
 from .work import block_work
 
 _LAST_PLAIN_DTYPE = 12
@@ -16,41 +15,10 @@ _SPANS = {0: 16, 1: 32, 2: 64, 3: 128}
 """For each of the driver's swizzle modes."""
 
 
-def shared_parts(lowered: Lowered) -> dict[str, list[Part]]:
-    """For each kernel, the buffers that its dynamic shared memory is cut into."""
-    return {name: list(_parts(kernel, lowered.configs)) for name, kernel in lowered.kernels.items()}
-
-
-def _parts(kernel: PrimFunc, configs: Mapping[str, Any]) -> Iterator[Part]:
-    """One that only instructions address has lost its shape. It ends where the next starts, if none can overlap."""
-    statements = list(_statements(kernel.body))
-    buffers = [s.buffer for s in statements if isinstance(s, tir.DeclBuffer)]
-    starts = {s.var: int(s.value.args[1]) for s in statements if isinstance(s, tir.Bind) and _is_cut(s.value)}
-    ends = list(starts.values()) if configs.get("tl.disable_shared_memory_reuse") else []
-    for pointer, start in starts.items():
-        sizes = [int(prod(b.shape)) * dtype_bytes(b.dtype) for b in buffers if b.data.same_as(pointer)]
-        room = min((end - start for end in ends if end > start), default=None)
-        yield Part(max(sizes, default=room), dtype_bytes(pointer.type_annotation.element_type.dtype))
-
-
-def _is_cut(value: Any) -> bool:
-    return _is_call(value, "handle_add_byte_offset") and getattr(value.args[0], "name", "") == "buf_dyn_shmem"
-
-
-def _is_call(value: Any, name: str) -> bool:
-    return isinstance(value, tir.Call) and value.op.name.endswith(name)
-
-
 def _called(statement: Any) -> str | None:
     """The host function that a statement calls."""
-    is_packed = isinstance(statement, tir.Evaluate) and _is_call(statement.value, "call_packed")
+    is_packed = isinstance(statement, tir.Evaluate) and intrinsic(statement.value) == "tvm_call_packed"
     return str(statement.value.args[0].value) if is_packed else None
-
-
-def _statements(statement: Any) -> Iterator[Any]:
-    yield statement
-    for child in children(statement):
-        yield from _statements(child)
 
 
 class HostProgram:
@@ -75,7 +43,7 @@ class HostProgram:
         elif _called(statement) in self._lowered.kernels:
             self.launches.append(self._launch(*statement.value.args))
         elif isinstance(statement, tir.For | tir.While | tir.IfThenElse):
-            if any(_called(inner) in self._lowered.kernels for inner in _statements(statement)):
+            if any(_called(inner) in self._lowered.kernels for inner in statements(statement)):
                 raise RuntimeError("the emulator does not support a T.Kernel under a loop or a condition")
         else:
             for child in children(statement):

@@ -1,7 +1,7 @@
 """What our programs remember, as attributes of the PrimFunc."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 
 from ..intrinsics.emit._tilelang import noted_targets
 from ..intrinsics.isa.targets import TARGETS, Target
@@ -18,13 +18,13 @@ class Stamp:
     """For a parameter, what to say when it has the wrong shape."""
 
 
-def stamp(program: PrimFunc, *, output: str, hints: dict[str, str]) -> PrimFunc:
+def stamp(program: PrimFunc, *, output: str | None, hints: dict[str, str]) -> PrimFunc:
     return program.with_attr(_ATTRIBUTE, json.dumps(asdict(Stamp(output, hints))))
 
 
 def with_hint(program: PrimFunc, parameter: str, hint: str) -> PrimFunc:
     old = stamp_of(program)
-    return program.with_attr(_ATTRIBUTE, json.dumps(asdict(replace(old, hints=old.hints | {parameter: hint}))))
+    return stamp(program, output=old.output, hints=old.hints | {parameter: hint})
 
 
 def stamp_of(program: PrimFunc) -> Stamp:

@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from ..compiler import _tilelang, arguments
+from ..compiler import _tilelang
 from ..compiler._tilelang import PrimFunc, intrinsic, nodes, tir
-from ..compiler.emulation import Emulation, poisoned
+from ..compiler.emulation import Call, Emulation
 from ..compiler.kernel import target_of
 from ..compiler.program import stamp_of
 from ..compiler.toolchain import host_compiler
@@ -50,12 +50,9 @@ class Checker:
 
     def __call__(self, inputs: Inputs = None) -> Report:
         values, assumed = completed(self._program, self._parameters, inputs)
-        tensors, symbols = arguments.check(self._parameters, values, stamp_of(self._program))
-        arguments.require_on_cpu(tensors)
-        results = {result.name: poisoned(*arguments.kind_of(result, symbols)) for result in self._results}
-        tensors |= results
+        tensors, results, numbers = Call.of(self._parameters, self._results, values, stamp_of(self._program))
         require_few_elements(sum(len(span(tensor)) // tensor.itemsize for tensor in tensors.values()))
-        trace = self._built().check(tensors, symbols | arguments.scalars(self._parameters, values), new=results)
+        trace = self._built().check(tensors, numbers, new=results)
         wording, banks = Wording(self._lines, tensors), self._target.banks
         meant = _written_in(self._program) | set(results) if trace.is_whole else set()
         costs = {

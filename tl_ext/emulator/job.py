@@ -95,29 +95,11 @@ class Job:
         """Gives the folder that it ran in, and the tensors' files there. Unless `new` is None, it checks."""
         spans = {name: span(tensor) for name, tensor in self.tensors.items()}
         files = _files(spans)
-        patience = (_SECONDS + self.work * _SECONDS_FOR_THE_DEFAULT_LIMIT // _DEFAULT_LIMIT) * (
-            1 if new is None else _CHECKING
-        )
-        job: list[object] = [
-            int(new is not None),
-            self.warp_size,
-            patience,
-            self.shared_limit,
-            self.translation.sites,
-            len(spans),
-        ]
-        for name, tensor in self.tensors.items():
-            job += re.sub(r"\W", "_", name), files[name], len(spans[name]), tensor.itemsize, int(name in (new or ()))
-        job.append(len(self.launches))
-        for launch in self.launches:
-            job += self.translation.kernels.index(launch.kernel), *launch.grid, *launch.block
-            job += launch.shared_bytes, len(launch.arguments)
-            job += (word for argument in launch.arguments for word in _words(argument, list(spans)))
         with tempfile.TemporaryDirectory(prefix="tl-ext-") as folder:
             copies = {Path(folder, str(files[name])): part for name, part in spans.items()}
             for path, part in copies.items():
                 path.write_bytes(part.numpy().data)
-            text = " ".join(map(str, job))
+            text = " ".join(map(str, self._description(spans, files, new)))
             try:
                 done = subprocess.run(
                     [self.program], input=text, cwd=folder, stderr=subprocess.PIPE, text=True, check=False
@@ -129,6 +111,24 @@ class Job:
             if done.returncode not in (0, _STOPPED_AT_A_FINDING):
                 raise RuntimeError(done.stderr.strip() or f"the emulation was ended by signal {-done.returncode}")
             yield Path(folder), copies
+
+    def _description(
+        self, spans: Mapping[str, torch.Tensor], files: Mapping[str, int], new: Collection[str] | None
+    ) -> Iterator[object]:
+        """The words that the runtime's `main` reads."""
+        checks = new is not None
+        seconds = _SECONDS + self.work * _SECONDS_FOR_THE_DEFAULT_LIMIT // _DEFAULT_LIMIT
+        yield from (int(checks), self.warp_size, seconds * (_CHECKING if checks else 1), self.shared_limit)
+        yield from (self.translation.sites, len(spans))
+        for name, tensor in self.tensors.items():
+            yield from (re.sub(r"\W", "_", name), files[name], len(spans[name]), tensor.itemsize)
+            yield int(name in (new or ()))
+        yield len(self.launches)
+        for launch in self.launches:
+            yield from (self.translation.kernels.index(launch.kernel), *launch.grid, *launch.block)
+            yield from (launch.shared_bytes, len(launch.arguments))
+            for argument in launch.arguments:
+                yield from _words(argument, list(spans))
 
 
 def _words(argument: Argument, tensors: list[str]) -> Sequence[object]:

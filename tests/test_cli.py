@@ -1,6 +1,5 @@
 """The command, the demo and the examples, as a user runs them."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -99,24 +98,6 @@ def test_an_example_without_a_gpu(path, capsys):
     out = capsys.readouterr().out
     assert "__global__" in out or path.name == "staging.py"
     assert "On cpu, the result equals" in out
-
-
-def run_code(page, number):
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[number], names := {})
-    return names
-
-
-def test_the_manuals_code(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert run_code("docs/torch.md", 0)["y"].shape == (2, 3, 256)
-    assert run_code("docs/quantised.md", 0)["y"].shape == (4, 200)
-    run_code("README.md", 1)
-    assert "spill_bytes=0" in capsys.readouterr().out
-
-
-@pytest.mark.cuda
-def test_the_readmes_code_on_a_gpu():
-    assert run_code("README.md", 0)["y"].isfinite().all()
 
 
 @pytest.mark.cuda

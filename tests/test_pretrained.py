@@ -1,6 +1,8 @@
 import copy
 import json
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from models import (
     checkpoint,
     compressed,
     eight_bits,
+    llama,
     write,
 )
 from schemes import sampled
@@ -121,6 +124,18 @@ def test_a_plain_model_generates_and_outlives_its_files(place, tmp_path):
     result = model.generate(torch.tensor(TOKENS), **options)
     rounded, exact = (each(result.sequences).logits[:, -3:-1] for each in (plain, copy.deepcopy(plain).double()))
     assert_as_close(torch.stack(result.logits, 1), rounded, exact)
+
+
+@pytest.mark.exhaustive
+@on_one_target
+def test_the_benchmarks_step_eager_and_compiled(place):
+    benchmark, plain = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/llama.py")), llama()
+    model = tl_ext.nn.convert(copy.deepcopy(plain))
+    with torch.no_grad():
+        theirs, ours = benchmark["errors"](plain, model, 2)
+        assert 0 < ours <= 1.5 * theirs < 1 / 16
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        assert torch.equal(benchmark["step"](compiled, 2)(), benchmark["step"](model, 2)())
 
 
 def test_a_plain_folder_takes_the_options_of_convert_and_a_dtype(tmp_path):

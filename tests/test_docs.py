@@ -1,0 +1,110 @@
+"""The manual's code runs and its links lead somewhere. `test_check_command` runs debugging.md's."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from calls import BF16, assert_product, on_one_target, poisoned, random
+from models import assert_as_close, checkpoint, write
+from pass_kernels import gemm
+from torch import distributed, nn
+
+import tl_ext
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs some of a page's blocks, given the names that its text takes for granted. TileLang needs them in a file."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(page, *numbers, **given):
+        (path := tmp_path / "page.py").write_text("\n".join(blocks(page)[number] for number in numbers))
+        return runpy.run_path(str(path), given)
+
+    return run
+
+
+def test_no_block_is_new_to_these_tests():
+    once = "checkpoints", "debugging", "emitters", "emulator", "passes", "porting", "quantised", "torch"
+    counts = dict.fromkeys(once, 1) | {"README": 2, "layouts": 2, "models": 2}
+    assert {page: len(blocks(page)) for page in PAGES if blocks(page)} == counts
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / file if file else PAGES[page]
+        assert path.is_file()
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme(run, capsys):
+    run("README", 1)
+    assert "spill_bytes=0" in capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_the_readme_on_a_gpu(run):
+    assert run("README", 0)["y"].isfinite().all()
+
+
+def test_from_torch(run):
+    assert run("torch", 0)["y"].shape == (2, 3, 256)
+    assert run("quantised", 0)["y"].shape == (4, 200)
+
+
+def test_checkpoints(run):
+    config, state, _, weights = checkpoint("gptq-1")
+    write(Path(), config, state)
+    assert (run("checkpoints", 0)["w"].unpack() == weights["model.layers.0.mlp.up_proj"]).all()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:these linear layers are left")
+@on_one_target
+def test_a_whole_model(place, run):
+    write(Path("my-llama"), *checkpoint(None)[:2])
+    names = run("models", 0)
+    again = tl_ext.nn.from_pretrained("my-llama-packed", filter=lambda name, _: name != "lm_head")
+    assert torch.equal(again.generate(names["tokens"][:, :3], max_new_tokens=2), names["tokens"])
+
+
+@pytest.mark.exhaustive
+def test_sharded_layers(run, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    whole, x = nn.Sequential(nn.Linear(64, 128), nn.SiLU(), nn.Linear(128, 64)).to(BF16), random(3, 64)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with tl_ext.emulation("sm_90a"):
+            y = run("models", 1, torch=torch, up=whole[0], down=whole[2], x=x)["y"]
+    finally:
+        distributed.destroy_process_group()
+    assert_as_close(y, whole(x), whole.double()(x.double()))
+
+
+def test_emitters(run):
+    assert run("emitters", 0)["emitter"].threads == 128
+    assert run("porting", 0)["shuffle_weight"] is tl_ext.shuffle_weight
+
+
+def test_layouts(run):
+    names = run("layouts", 0, 1)
+    assert torch.equal(names["decoded"].matrix, names["a"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("page", ["emulator", "passes"])
+def test_a_kernel_of_ones_own(page, run):
+    (a, b), c = (random(rows, 200, dtype=torch.float16) for rows in (100, 200)), poisoned(100, 200, dtype=torch.float32)
+    run(page, 0, tl_ext=tl_ext, program=gemm(None), A=a, B=b, C=c)
+    assert_product(c, a, b.T)

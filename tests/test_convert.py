@@ -85,6 +85,11 @@ def test_it_says_what_it_left_and_why():
         assert line in message
 
 
+def test_a_layer_that_is_packed_in_another_scheme_is_listed():
+    model = convert(mlp(32, 32), target="sm_80")
+    assert "0: it is packed already, as torch.bfloat16" in left_by(model, "w4a16")[0]
+
+
 def test_repeated_names_stand_once():
     model = nn.ModuleDict({"blocks": mlp(*[8] * 13), "fc1": mlp(8, 8)})
     assert left_by(model, filter=lambda *_: False)[0].endswith("\n  blocks.* (12), fc1.0: the filter leaves it out")

@@ -56,6 +56,14 @@ def test_it_needs_a_process_group():
         RowParallelLinear(torch.nn.Linear(8, 8))
 
 
+def test_a_layer_that_does_more_than_multiply_is_refused():
+    hooked = Linear(8, 8, target="sm_80")
+    hooked.register_forward_hook(lambda *_: None)
+    for layer, message in (hooked, "has hooks"), (type("Scaled", (torch.nn.Linear,), {})(8, 8), "is a Scaled"):
+        with pytest.raises(TypeError, match=message):
+            ColumnParallelLinear(layer)
+
+
 def products(rank, kind):
     w, bias = weight(kind), random(N)
     layer, x = Linear.from_packed(w, bias, activation="silu"), varied(M, K, w.dtype)

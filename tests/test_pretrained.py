@@ -22,7 +22,7 @@ from models import (
     write,
 )
 from schemes import sampled
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, MixtralConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, MixtralConfig
 
 import tl_ext
 from tl_ext.nn import from_pretrained
@@ -162,6 +162,51 @@ def test_a_model_whose_layers_are_transposed_and_renamed(tmp_path):
             assert torch.equal(ours.weight.unpack().cpu(), theirs.weight.T)
 
 
+def tiny(family, **sizes):
+    config = AutoConfig.for_model(family, **{"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 96} | sizes)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+HEADS = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+
+
+def test_the_family_and_the_settings_are_those_that_transformers_reads(tmp_path):
+    plain = tiny("ministral", **HEADS, sliding_window=3, layer_types=["full_attention", "sliding_attention"])
+    older = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "num_beams": 3}
+    write(tmp_path, plain.config.to_dict() | older, plain.state_dict())
+    ours, theirs = from_pretrained(tmp_path, target="sm_80"), AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(ours) is type(theirs) is type(plain)
+    assert ours.generation_config.num_beams == theirs.generation_config.num_beams == 3
+
+
+def test_tied_layers_and_infinite_settings_are_saved_and_loaded(tmp_path):
+    blocks = {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"], "num_attention_heads": 4}
+    mamba2 = tiny("mamba2", num_heads=8, head_dim=16, n_groups=1, state_size=16)
+    for number, plain in enumerate([tiny("zamba2", **blocks, n_mamba_heads=4, mamba_d_state=16), mamba2]):
+        model = tl_ext.nn.convert(plain, target="sm_80")
+        model.save_pretrained(tmp_path / str(number))
+        again = from_pretrained(tmp_path / str(number), target="sm_80")
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert len(list(again.modules())) == len(list(model.modules()))
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "line"),
+    [("mamba", {}, r"dt_proj \(2\): Mamba's layers read"), ("mixtral", HEADS, r"experts \(2\): the experts are fused")],
+)
+def test_layers_that_a_model_multiplies_itself_are_listed(family, sizes, line):
+    with pytest.warns(UserWarning, match=line):
+        tl_ext.nn.convert(tiny(family, **sizes), target="sm_80")
+
+
+def test_symmetric_awq_and_scales_in_float32(tmp_path):
+    config, state, _, weights = checkpoint("awq")
+    config["quantization_config"] = CONFIGS["awq"] | {"zero_point": False}
+    state = {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in state.items()}
+    model = from_pretrained(write(tmp_path, config, state), target="sm_80")
+    assert (model.get_submodule(UP).weight.unpack() == weights[UP]).all()
+
+
 STATIC = {"strategy": "tensor", "dynamic": False}
 
 
@@ -180,7 +225,8 @@ STATIC = {"strategy": "tensor", "dynamic": False}
         (CONFIGS["gptq-1"] | {"group_size": None}, "group_size"),
         (CONFIGS["awq"] | {"version": "gemv"}, "version is 'gemv'"),
         (CONFIGS["awq"] | {"backend": "llm-awq"}, "llm-awq"),
-        (CONFIGS["awq"] | {"zero_point": False}, "zero_point"),
+        (CONFIGS["gptq-2"] | {"activation": {"mode": "w4afp8"}}, "activation is"),
+        (CONFIGS["fp8"] | {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         (CONFIGS["fp8"] | {"weight_block_size": [64, 64]}, "weight_block_size is [64, 64]"),
         (CONFIGS["fp8"] | {"weight_block_size": None}, "weight_block_size"),
         (CONFIGS["fp8"] | {"activation_scheme": "static"}, "activation_scheme is 'static'"),
@@ -216,6 +262,18 @@ def configure(**changes):
     return lambda config, state: config.update(changes)
 
 
+def mislabel(label, word):
+    def damage(config, state):
+        config["quantization_config"] = CONFIGS["gptq-2"] | {"sym": True, "checkpoint_format": label}
+        state[f"{UP}.qzeros"].fill_(word)
+
+    return damage
+
+
+def leave_only_a_header(config, state):
+    state[f"{UP}.weight.header"] = tl_ext.pack(state.pop(f"{UP}.weight"), target="sm_80").state_dict()["header"]
+
+
 def quantise_the_embedding(config, state):
     shape = state.pop("model.embed_tokens.weight").shape
     state["model.embed_tokens.weight"] = torch.ones(shape).to(torch.float8_e4m3fn)
@@ -230,6 +288,11 @@ def quantise_the_embedding(config, state):
         (None, configure(architectures=["TheirOwnModel"]), "TheirOwnModel.*names no model"),
         (None, configure(architectures=["AutoModel"]), "names no model"),
         (None, configure(hidden_size="wide"), "cannot make a LlamaForCausalLM"),
+        (None, configure(model_type="theirs", auto_map={"AutoConfig": "their.Config"}), "model type `theirs`"),
+        (None, configure(model_type="vit"), "asks for a ViT model"),
+        (None, leave_only_a_header, f"the checkpoint lacks: {UP}.weight"),
+        ("gptq-1", mislabel("gptq", 0x88888888 - 2**32), f"{UP}: its qzeros are those of version 2"),
+        ("gptq-2", mislabel("gptq_v2", 0x77777777), f"{UP}: its qzeros are those of version 1"),
         ("awq", configure(quantization_config=None), "has a qweight, which the config"),
         ("awq", configure(intermediate_size=256), "another shape"),
         ("awq", configure(quantization_config=CONFIGS["gptq-2"]), "cannot load model.layers.*scales is"),

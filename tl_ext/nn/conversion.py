@@ -11,7 +11,7 @@ import torch
 from ..progress import progress
 from ..weights.packed import PackedWeight, pack
 from ..weights.quantised import quantize
-from .module import Linear
+from .module import Linear, PackedModule
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
@@ -39,7 +39,7 @@ def convert(
     if _is_linear(model):
         raise TypeError("a layer cannot replace itself; use tl_ext.nn.Linear.from_linear, or put it in a Sequential")
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-    return convert_with(model, packer(scheme, group_size, symmetric, target, device), filter)
+    return convert_with(model, packer(scheme, group_size, symmetric, target, device), scheme, filter)
 
 
 def packer(scheme: str | None, group: int | None, symmetric: bool, target: str | None, device: torch.device) -> Packer:
@@ -52,10 +52,10 @@ def packer(scheme: str | None, group: int | None, symmetric: bool, target: str |
     return packed
 
 
-def convert_with(model: Module, packed: Packer, filter: Filter | None) -> Module:
+def convert_with(model: Module, packed: Packer, scheme: str | None, filter: Filter | None) -> Module:
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of a layer's name and the layer, not {filter!r}")
-    left: dict[str, list[str]] = defaultdict(list)
+    left = _out_of_reach(model, scheme)
     ties = [(names, _reason_to_leave(model, names, others, filter)) for names, others in tied_layers(model)]
     for names, reason in progress(ties, "Converting layers"):
         try:
@@ -69,6 +69,17 @@ def convert_with(model: Module, packed: Packer, filter: Filter | None) -> Module
         lines = (f"\n  {_folded(names)}: {reason}" for reason, names in left.items())
         warnings.warn(f"these linear layers are left as they were:{''.join(lines)}", stacklevel=3)
     return model
+
+
+def _out_of_reach(model: Module, scheme: str | None) -> dict[str, list[str]]:
+    """The names of linear layers that are not torch's, under the reason to leave them."""
+    left = defaultdict(list)
+    for name, module in model.named_modules():
+        if isinstance(module, PackedModule) and scheme not in (None, module.weight.scheme):
+            left[f"it is packed already, as {module.weight.scheme or module.weight.dtype}"].append(name)
+        elif name.endswith("experts") and any(each.dim() == 3 for each in module.parameters(recurse=False)):
+            left["the experts are fused in one tensor"].append(name)
+    return left
 
 
 def is_transposed(module: Module) -> bool:
@@ -109,11 +120,11 @@ def _reason_to_leave(model: Module, names: list[str], others: list[str], filter:
     layers = [model.get_submodule(name) for name in names]
     if filter and not all(filter(name, layer) for name, layer in zip(names, layers, strict=True)):
         return "the filter leaves it out" + ", or a layer that it is tied to" * (len(names) > 1)
+    if any(name.endswith(".dt_proj") for name in names):
+        return "Mamba's layers read its weight themselves"
     for layer in layers:
-        if type(layer) is not torch.nn.Linear and not is_transposed(layer):
-            return f"it is a {type(layer).__name__}, which may compute something else, or have its weight read"
-        if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
-            return "it has hooks, which would be lost"
+        if reason := customisation(layer):
+            return reason
         if type(layer.weight) is not torch.nn.Parameter:
             return f"its weight is a {type(layer.weight).__name__}, and no plain parameter"
     if others:
@@ -122,6 +133,15 @@ def _reason_to_leave(model: Module, names: list[str], others: list[str], filter:
         return "they see one weight in different ways"
     if (dtype := weight_of(layers[0]).dtype) not in (torch.float16, torch.bfloat16):
         return f"it is {dtype}; cast the model to bfloat16 or float16 first"
+    return None
+
+
+def customisation(layer: Module) -> str | None:
+    """What a layer may do beyond its product, and a replacement would not."""
+    if type(layer) not in (torch.nn.Linear, Linear) and not is_transposed(layer):
+        return f"it is a {type(layer).__name__}, which may compute something else, or have its weight read"
+    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
+        return "it has hooks, which would be lost"
     return None
 
 

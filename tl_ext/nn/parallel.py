@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ..ops.linear import linear
 from ..weights.shards import shard
+from .conversion import customisation
 from .module import Linear, PackedModule
 
 Tensor = torch.Tensor
@@ -23,6 +24,8 @@ class _Sharded(PackedModule):
     def __init__(self, layer: Linear | torch.nn.Linear, group: "distributed.ProcessGroup | None") -> None:
         if not isinstance(layer, Linear | torch.nn.Linear):
             raise TypeError(f"{type(self).__name__} takes the whole linear layer, not a {type(layer).__name__}")
+        if reason := customisation(layer):
+            raise TypeError(f"cannot shard this layer: {reason}")
         if not (distributed.is_available() and distributed.is_initialized()):
             raise RuntimeError(f"call torch.distributed.init_process_group before making a {type(self).__name__}")
         super().__init__()

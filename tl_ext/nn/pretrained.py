@@ -19,6 +19,7 @@ from ..weights.configs import MARKS, Importers, importers_for
 from ..weights.packed import PackedWeight, from_state
 from .conversion import Filter, convert_with, is_transposed, packer, replace_layers, tied_layers, weight_of
 from .hub import Source
+from .skeleton import skeleton_for
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
@@ -52,16 +53,17 @@ def from_pretrained(
     if (values := source.json("config.json")) is None:
         raise ValueError(f"cannot find a config.json for {source.name}")
     importers = _take_importers(values)
-    skeleton = _skeleton(values)
+    skeleton = skeleton_for(values)
     dtype = dtype or (skeleton.config.dtype if skeleton.config.dtype in _HALVES else torch.bfloat16)
 
     state = source.tensors()
-    model = _filled(skeleton, state, _take_layers(state, importers, skeleton, device, target), dtype)
-    convert_with(model, lambda weight: packed(weight.to(device)), filter)
+    model = _filled(skeleton, state, _take_layers(state, importers, skeleton, device, dtype, target), dtype)
+    convert_with(model, lambda weight: packed(weight.to(device)), scheme, filter)
     _own_memory(model, device)
     model.config.name_or_path = model.name_or_path = source.name
-    if model.can_generate() and (generation := source.json("generation_config.json")):
-        model.generation_config = type(model.generation_config).from_dict(generation)
+    if model.can_generate():
+        kind, settings = type(model.generation_config), source.json("generation_config.json")
+        model.generation_config = kind.from_dict(settings) if settings else kind.from_model_config(values)
     return model
 
 
@@ -72,31 +74,13 @@ def _take_importers(values: dict[str, Any]) -> Importers:
     return next((importers_for(config) for config in configs if config is not None), {})
 
 
-def _skeleton(values: dict[str, Any]) -> Any:
-    """The model on the meta device. It is one of transformers' own, never code that a checkpoint brings or names."""
-    import transformers
-
-    names = values.get("architectures")
-    name = names[0] if isinstance(names, list) and names else None
-    kind = getattr(transformers, name, None) if isinstance(name, str) and name in dir(transformers) else None
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) and kind.config_class):
-        raise ValueError(f"the config's architectures is {names!r:.80}, which names no model of transformers")
-    try:
-        with torch.device("meta"):
-            return kind(kind.config_class.from_dict(_without_kernels(values)))
-    except Exception as error:  # Each model checks its config in its own way, or not at all.
-        raise ValueError(f"transformers cannot make a {name} from this config: {error!r}") from error
-
-
-def _without_kernels(value: Any) -> Any:
-    """An `attn_implementation` or its like may name code on the hub."""
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_kernels(each) for key, each in value.items() if "_implementation" not in key}
-
-
 def _take_layers(
-    state: dict[str, Tensor], importers: Importers, skeleton: Module, device: torch.device, target: str | None
+    state: dict[str, Tensor],
+    importers: Importers,
+    skeleton: Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    target: str | None,
 ) -> dict[str, PackedWeight]:
     """Moves the tensors of packed and quantised layers out of the state, all but their biases."""
     members: dict[str, list[str]] = defaultdict(list)
@@ -107,10 +91,16 @@ def _take_layers(
     _require_linear(marks, skeleton)
     weights = {}
     for layer in [key.removesuffix(_SAVED) for key in state if key.endswith(_SAVED)]:
-        marks[layer], members[layer] = _SAVED, ["weight.data", "weight.header"]
+        if f"{layer}.weight.data" in state:
+            marks[layer], members[layer] = _SAVED, ["weight.data", "weight.header"]
+        else:  # transformers saves tied data once. It ties the layer again, or else reports it missing.
+            del state[layer + _SAVED]
     for layer, mark in progress(marks.items(), "Importing layers"):
         keys = {member: f"{layer}.{member}" for member in members[layer] if member != "bias"}
-        tensors = {member: state.pop(key).to(device, copy=True) for member, key in keys.items() if key in state}
+        tensors = {member: state.pop(key).to(device, copy=True) for member, key in keys.items()}
+        for member, tensor in tensors.items():
+            if mark in ("qweight", "weight_packed") and tensor.dtype == torch.float32:  # int4's scales have 16 bits.
+                tensors[member] = tensor.to(dtype)
         try:
             weights[layer] = (
                 from_state(tensors, "weight.") if mark == _SAVED else _imported(importers, mark, tensors, target)
@@ -162,7 +152,10 @@ def _filled(skeleton: Any, state: dict[str, Tensor], weights: dict[str, PackedWe
             replace_layers(model, names, weight if weight.scheme == "w4a16" else weight.to(dtype))
     for name, parameter in model.named_parameters() if stand_ins else ():
         if parameter.isnan().any():
-            raise ValueError(f"cannot load {name}: it holds a NaN, or is quantised and no linear layer's own weight")
+            cause = "it holds a NaN, or is quantised and no linear layer's own weight"
+            if parameter.dtype == torch.float32:
+                cause += ", or is packed where the model wants float32; then try dtype=torch.bfloat16"
+            raise ValueError(f"cannot load {name}: {cause}")
     return model
 
 

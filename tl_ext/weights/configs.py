@@ -63,27 +63,30 @@ def importers_for(config: object) -> Importers:
 def _gptq(config: _Section) -> Importers:
     config.one_of("bits", 4)
     config.one_of("pack_dtype", "int32", default="int32")
-    config.without("is_marlin_format", "rotation", "adapter")
+    config.without("is_marlin_format", "rotation", "adapter", "activation")
     if config.values.get("dynamic") not in _OFF and any(config["dynamic"].values.values()):
         config.without("dynamic")  # It may leave layers out, but not give some other bits or groups.
     form = config.one_of("checkpoint_format", "gptq", "gptq_v2", default=config.values.get("format") or "gptq")
     config.one_of("format", form, default=form)
     version, size = 1 + (form == "gptq_v2"), config.group_size()
     is_act_order = config.one_of("desc_act", False, True, default=False)
+    other_versions_eights = 0x77777777 if version == 2 else 0x88888888 - 2**32
 
     def layer(
         qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None = None, *, target: str | None
     ) -> PackedWeight:
         if is_act_order and g_idx is None:
             raise ValueError("it has no g_idx, and the config's desc_act needs one")
-        return from_gptq(qweight, qzeros, scales, g_idx, version=version, group_size=size, target=target)
+        weight = from_gptq(qweight, qzeros, scales, g_idx, version=version, group_size=size, target=target)
+        if config.values.get("sym") is True and (qzeros == other_versions_eights).all():
+            raise ValueError(f"its qzeros are those of version {3 - version}, and the checkpoint_format is {form!r}")
+        return weight
 
     return {"qweight": layer}
 
 
 def _awq(config: _Section) -> Importers:
     config.one_of("bits", 4)
-    config.one_of("zero_point", True, default=True)
     for key in ("version", "format", "checkpoint_format"):
         config.one_of(key, "gemm", default="gemm")
     if config.values.get("backend") == "llm-awq":  # It has a packing of its own.
@@ -93,6 +96,7 @@ def _awq(config: _Section) -> Importers:
 
 def _fp8(config: _Section) -> Importers:
     config.one_of("weight_block_size", [BLOCK, BLOCK])
+    config.without("weight_scale_semantics")  # GPTQModel's scales divide, under the same name.
     config.one_of("activation_scheme", "dynamic", default="dynamic")
     config.one_of("fmt", "e4m3", default="e4m3")
     config.one_of("expert_dtype", "fp8", default="fp8")

@@ -116,7 +116,10 @@ class PackedWeight(torch.nn.Module):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         if function in (torch.autograd.grad, torch.autograd.backward):
             raise ValueError(FROZEN)
-        raise TypeError("torch's functions take no packed weight; call tl_ext.linear, or .unpack() it")
+        raise TypeError(
+            "torch's functions take no packed weight; call tl_ext.linear, .unpack() it, or keep the layer out of "
+            "tl_ext.nn.convert with its filter"
+        )
 
     def extra_repr(self) -> str:
         scheme = f", scheme={self.scheme!r}" if self.scheme else ""

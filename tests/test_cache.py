@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+import torch
 
 from tl_ext.compiler import _tilelang, library, toolchain
 from tl_ext.files import cached
@@ -13,7 +14,9 @@ from tl_ext.intrinsics.isa.dtypes import BF16, FP32
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.kernels.plan import Recipe
 from tl_ext.kernels.problem import Problem
+from tl_ext.ops.build import build_all
 from tl_ext.ops.launch import Program
+from tl_ext.ops.place import place_of
 
 
 @pytest.fixture(autouse=True)
@@ -93,3 +96,21 @@ def test_a_library_is_built_again_only_when_something_changes(monkeypatch, tmp_p
     assert function() == 4
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
     assert function() == 5
+
+
+def test_parallel_builds_trace_one_at_a_time(monkeypatch):
+    """Else Python 3.11's parser may raise a SystemError, when a collection lets another thread in."""
+    inside, counts = [], []
+
+    class Slow:
+        def trace(self):
+            inside.append(self)
+            time.sleep(0.1)
+            counts.append(len(inside))
+            inside.remove(self)
+            raise LookupError
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    with pytest.raises(LookupError):
+        build_all((Slow(), place_of(torch.device("cpu"), "sm_80")) for _ in range(4))
+    assert len(counts) > 1 and set(counts) == {1}

@@ -1,6 +1,7 @@
 """Builds a program that takes bare addresses, for a GPU or for the emulator."""
 
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -19,6 +20,7 @@ from .place import Place
 
 Run = Callable[..., object]
 """Takes the program's arguments after `Device`, with each tensor as `Place.address` gives it, or None."""
+_TRACING = threading.Lock()
 
 
 class Buildable(Hashable, Protocol):
@@ -44,8 +46,15 @@ def build_all(jobs: Iterable[tuple[Buildable, Place]]) -> None:
             pass
 
 
+def _traced(program: Buildable) -> _tilelang.PrimFunc:
+    """One at a time. TileLang parses Python as it traces, which in two threads at once can fail on Python 3.11."""
+    with _TRACING:
+        return program.trace()
+
+
 def _on_gpu(program: Buildable, place: Place) -> Run:
-    function = library.function("tl_matmul", repr((program, place.target.processors)), program.trace, place.target)
+    key = repr((program, place.target.processors))
+    function = library.function("tl_matmul", key, partial(_traced, program), place.target)
     launch = partial(function, torch.empty(0, dtype=torch.uint8, device=place.device))
 
     def run(*arguments: object) -> object:
@@ -59,7 +68,7 @@ def _on_gpu(program: Buildable, place: Place) -> Run:
 
 @cache
 def _emulated(program: Buildable, target: Target) -> Run:
-    traced = program.trace()
+    traced = _traced(program)
     emulation = Emulation(_tilelang.lower(traced, target), target)
     emulation.build()
     names = [parameter.name for parameter in traced.params[1:]]

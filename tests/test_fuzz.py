@@ -161,7 +161,7 @@ def test_quantisation_configs_and_their_layers(data):
     if importers is not None:
         state = {f"up.{name}": tensor for name, tensor in tensors.items()}
         with result_or_error("cannot load up"), warnings.catch_warnings(action="ignore"):
-            found = _take_layers(state, importers, torch.nn.Identity(), torch.device("cpu"), "sm_90a")
+            found = _take_layers(state, importers, torch.nn.Identity(), torch.device("cpu"), torch.float16, "sm_90a")
             assert found["up"].unpack(torch.float32).isfinite().all()
 
 

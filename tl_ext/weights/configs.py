@@ -1,5 +1,6 @@
 """From a Hugging Face `quantization_config` to the importers of its layers. What they would misread is refused."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from .packed import PackedWeight
 Tensor = torch.Tensor
 Importers = dict[str, Callable[..., PackedWeight]]
 """Under the tensor that marks a layer as theirs. Each takes the layer's tensors by name, and `target`."""
+Importer = Callable[[str, dict[str, Tensor], str | None], PackedWeight]
+"""Takes a layer's name in the checkpoint, its tensors by member name without the bias, and the target."""
 
 MARKS = "qweight", "weight_packed", "weight_scale_inv", "weight_scale"
 """A layer's first decides its importer."""
@@ -53,6 +56,28 @@ class _Section:
 
 def _short(value: object) -> str:
     return f"{value!r:.80}"
+
+
+def settings_of(config: object | None, read: Callable[[str], dict[str, Any] | None]) -> dict[str, Any] | None:
+    """One complete `quantization_config`, or None for a plain model. `read` gives a JSON file of the folder."""
+    return None if config is None else dict(_Section(config, "quantization_config").values)
+
+
+def importer_for(settings: object | None) -> Importer:
+    """Refuses an unsupported config by the name of its field."""
+    importers = {} if settings is None else importers_for(settings)
+
+    def imported(layer: str, tensors: dict[str, Tensor], target: str | None) -> PackedWeight:
+        mark = next((mark for mark in MARKS if mark in tensors), "weight")
+        if mark not in importers:
+            raise ValueError(f"it has a {mark}, which the config's quantization_config does not account for")
+        try:
+            arguments = inspect.signature(importers[mark]).bind(**tensors, target=target)
+        except TypeError as error:
+            raise ValueError(f"its tensors, {', '.join(tensors)}, do not fit the config: {error}") from None
+        return importers[mark](**arguments.arguments)
+
+    return imported
 
 
 def importers_for(config: object) -> Importers:

@@ -148,6 +148,8 @@ def customisation(layer: Module) -> str | None:
 def replace_layers(model: Module, names: list[str], weight: PackedWeight) -> None:
     """A layer that has several names stays one."""
     new: dict[Module, Module] = {}
+    plain: list[Tensor] = [model.get_submodule(name).weight for name in names]  # type: ignore[misc]
+    weight._stand_for(max(plain, key=lambda each: each.requires_grad))
     for name, old in [(name, model.get_submodule(name)) for name in names]:
         if old not in new:
             new[old] = Linear.from_packed(weight, old.bias).train(old.training)  # type: ignore[arg-type]

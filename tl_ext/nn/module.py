@@ -7,6 +7,7 @@ import torch
 from ..ops.linear import linear, require_activation
 from ..ops.tensors import require_tensor
 from ..weights.packed import PackedWeight, pack
+from .training import guarded
 
 
 class PackedModule(torch.nn.Module):
@@ -66,7 +67,8 @@ class Linear(PackedModule):
         )
         if bias and dtype == torch.int8:
             plain.bias = torch.nn.Parameter(plain.bias.detach().int(), requires_grad=False)
-        self._hold(pack(plain.weight.detach().to(dtype), target=target), plain.bias, activation)
+        weight = pack(plain.weight.detach().to(dtype), target=target)
+        self._hold(weight._stand_for(plain.weight if dtype.itemsize > 1 else None), plain.bias, activation)
 
     @classmethod
     def from_linear(
@@ -75,7 +77,8 @@ class Linear(PackedModule):
         """Packs a copy of its weight, and shares its bias."""
         if not isinstance(plain, torch.nn.Linear):
             raise TypeError(f"from_linear takes a torch.nn.Linear, not a {type(plain).__name__}")
-        return cls.from_packed(pack(plain.weight, target=target), plain.bias, activation=activation)
+        weight = pack(plain.weight, target=target)._stand_for(plain.weight)
+        return cls.from_packed(weight, plain.bias, activation=activation)
 
     @classmethod
     def from_packed(
@@ -96,4 +99,4 @@ class Linear(PackedModule):
         return module
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(self._cast(x), self.weight, self.bias, activation=self.activation)
+        return guarded(linear(self._cast(x), self.weight, self.bias, activation=self.activation), self.weight)

@@ -11,6 +11,7 @@ from ..ops.linear import linear
 from ..weights.shards import shard
 from .conversion import customisation
 from .module import Linear, PackedModule
+from .training import guarded
 
 Tensor = torch.Tensor
 Move = Callable[[Tensor], Tensor]
@@ -38,7 +39,7 @@ class _Sharded(PackedModule):
         weight, bias = shard(whole.weight, self._AXIS, self.rank, self.ranks), whole.bias
         if bias is not None and self._AXIS == 0:
             bias = torch.nn.Parameter(self._own(bias.detach()).clone(), bias.requires_grad)
-        self._hold(weight, bias, whole.activation)
+        self._hold(weight._stand_for(whole.weight._plain), bias, whole.activation)
 
     def _own(self, x: Tensor) -> Tensor:
         size = x.shape[-1] // self.ranks
@@ -93,7 +94,7 @@ class ColumnParallelLinear(_Sharded):
     def forward(self, x: Tensor) -> Tensor:
         self._require_width(x, self.in_features)
         y = linear(_moved(self._cast(x), _same, self._summed), self.weight, self.bias, activation=self.activation)
-        return _moved(y, self._gathered, self._own) if self.gather_output else y
+        return guarded(_moved(y, self._gathered, self._own) if self.gather_output else y, self.weight)
 
 
 class RowParallelLinear(_Sharded):
@@ -122,7 +123,8 @@ class RowParallelLinear(_Sharded):
         sums = _moved(linear(x, self.weight, out_dtype=torch.float32), self._summed, _same)
         if self.bias is not None:
             sums = sums + self.bias
-        return (getattr(functional, self.activation)(sums) if self.activation else sums).to(x.dtype)
+        y = getattr(functional, self.activation)(sums) if self.activation else sums
+        return guarded(y.to(x.dtype), self.weight)
 
 
 def _same(x: Tensor) -> Tensor:

@@ -53,6 +53,8 @@ class PackedWeight(torch.nn.Module):
     version: int
     """Of the format."""
     _data: torch.Tensor
+    _plain: torch.nn.Parameter | None
+    """Empty. It stands among a model's parameters for the one that was packed, to be frozen as they are."""
 
     def __init__(self, data: torch.Tensor, header: str) -> None:
         if not isinstance(header, str):
@@ -63,6 +65,7 @@ class PackedWeight(torch.nn.Module):
         require_intact(data, parse(header))
         super().__init__()
         self.register_buffer("_data", None, persistent=False)
+        self.register_parameter("_plain", None)
         self._hold(data, header)
 
     def _hold(self, data: torch.Tensor, header: str) -> None:
@@ -71,6 +74,15 @@ class PackedWeight(torch.nn.Module):
         self.shape, self.dtype = torch.Size((fields.n, fields.k)), getattr(torch, fields.dtype)
         self.layout, self.version = fields.layout, fields.version
         self.scheme = fields.format.scheme if fields.format else None
+        if self._plain is not None and (self._plain.device, self._plain.dtype) != (self.device, self.dtype):
+            self._stand_for(self._plain)
+
+    def _stand_for(self, plain: torch.Tensor | None) -> Self:
+        """From now on it requires grad if that parameter does, until it is frozen."""
+        if plain is not None:
+            with torch.inference_mode(False):
+                self._plain = torch.nn.Parameter(self._data.new_empty(0, dtype=self.dtype), plain.requires_grad)
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -104,9 +116,9 @@ class PackedWeight(torch.nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad:
             raise ValueError(FROZEN)
-        return self
+        return super().requires_grad_(False)
 
-    requires_grad = property(lambda self: False, requires_grad_)
+    requires_grad = property(lambda self: self._plain is not None and self._plain.requires_grad, requires_grad_)
 
     @property
     def grad(self) -> None:
@@ -126,7 +138,7 @@ class PackedWeight(torch.nn.Module):
         return f"{list(self.shape)}, {self.dtype}{scheme}, layout={self.layout!r}, device='{self.device}'"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedWeight, (self._data, self._header)
+        return PackedWeight, (self._data, self._header), {"_parameters": self._parameters}
 
     def _like(self, weight: torch.Tensor) -> "PackedWeight":
         """Another weight, packed in this one's layout. A 16-bit one takes other floats too."""
@@ -157,7 +169,7 @@ class PackedWeight(torch.nn.Module):
             self._hold(*self._converted(fn, probe.dtype))
         else:
             keeps_bytes = fn(self._data.new_empty(0)).dtype == torch.uint8  # All but `type` do.
-            self._data = fn(self._data) if keeps_bytes else self._data.to(probe.device)
+            self._hold(fn(self._data) if keeps_bytes else self._data.to(probe.device), self._header)
         return self
 
     def _casts_to(self, dtype: torch.dtype) -> bool:

@@ -51,6 +51,11 @@ def auto_gptq():
     module.pack(linear, scales, zeros.float(), g_idx)
     yield "gptq-1-autogptq", gptq_tensors(module), module(torch.eye(96, dtype=torch.float16)).T
 
+    linear, scales, zeros, g_idx = layer(32, 32, 32, (0, 8))
+    module = type(module)(4, 32, 32, 32, False)
+    module.pack(linear, scales, zeros.float(), g_idx)
+    yield "gptq-1-overwritten", gptq_tensors(module), linear.weight.data  # No reader recovers it.
+
 
 def gptqmodel():
     from gptqmodel import QuantizeConfig

@@ -20,6 +20,12 @@ def words(values, order=range(8)):
     return sum(fields[..., source] << 4 * field for field, source in enumerate(order)).int().contiguous()
 
 
+def overwritten(zeros):
+    """AutoGPTQ's qzeros for [N, G] zero points. It shifts a -1 into the word, sign and all."""
+    is_lost = (torch.nn.functional.pad(zeros.T, (0, -len(zeros) % 8), value=1) == 0).unflatten(-1, (-1, 8)).cumsum(-1)
+    return words(torch.where(is_lost.flatten(1)[:, : len(zeros)] > 0, 15, zeros.T - 1))
+
+
 def saved_as(form, codes, scales, zeros=None, g_idx=None):
     """The keyword arguments of `IMPORTERS[form]`, from [N, K] codes and [N, G] scales and zeros; None means 8.
 

@@ -17,10 +17,9 @@ from tl_ext.cli import shapes
 from tl_ext.kernels import tuning
 from tl_ext.kernels.problem import Shape
 from tl_ext.nn.hub import Source
-from tl_ext.nn.pretrained import _take_layers
 from tl_ext.ops.linear import forget_choices
 from tl_ext.trial.calls import PackedCase
-from tl_ext.weights.configs import importers_for
+from tl_ext.weights.configs import importer_for, settings_of
 
 RELEASED = Path(__file__).with_name("released")
 fuzz = settings(max_examples=150, suppress_health_check=list(HealthCheck))
@@ -71,11 +70,11 @@ def changed_bytes(draw, *contents):
 
 
 @contextmanager
-def result_or_error(naming):
+def result_or_error(naming, kinds=(ValueError,)):
     try:
         yield
-    except ValueError as error:
-        assert type(error) is ValueError and naming in str(error) and len(str(error)) < 1000
+    except kinds as error:
+        assert type(error) in kinds and naming in str(error) and len(str(error)) < 1000
 
 
 @fuzz
@@ -143,26 +142,29 @@ TENSORS = st.builds(
 )
 
 
+SIDE_FILE = {"w_bit": 4, "meta": {"quantizer": ["gptqmodel:7.7.0"]}, "dynamic": {"+:u": {"group_size": 32}, "-:d": {}}}
+
+
 @fuzz
 @given(st.data())
 def test_quantisation_configs_and_their_layers(data):
     form = data.draw(st.sampled_from(list(CONFIGS)))
     torch.manual_seed(0)
-    config, tensors = CONFIGS[form], quantised_layer(form, 16, 256, torch.float16)[0]
-    if data.draw(st.booleans()):
-        config = data.draw(
-            changed_json(config, *data.draw(st.lists(st.sampled_from(list(CONFIGS.values())), max_size=1)))
-        )
-    else:
-        tensors[data.draw(st.sampled_from([*tensors, "target", "weight.header"]))] = data.draw(TENSORS)
-    importers = None
+    config, files, tensors = CONFIGS[form], {}, quantised_layer(form, 16, 256, torch.float16)[0]
+    match data.draw(st.sampled_from(["config", "side file", "tensor"])):
+        case "config":
+            others = data.draw(st.lists(st.sampled_from(list(CONFIGS.values())), max_size=1))
+            config = data.draw(changed_json(config, *others))
+        case "side file":
+            files["quantize_config.json"] = data.draw(changed_json(SIDE_FILE).filter(lambda x: isinstance(x, dict)))
+        case "tensor":
+            tensors[data.draw(st.sampled_from([*tensors, "target"]))] = data.draw(TENSORS)
+    importer = None
     with result_or_error("quantization_config"):
-        importers = importers_for(config)
-    if importers is not None:
-        state = {f"up.{name}": tensor for name, tensor in tensors.items()}
-        with result_or_error("cannot load up"), warnings.catch_warnings(action="ignore"):
-            found = _take_layers(state, importers, torch.nn.Identity(), torch.device("cpu"), torch.float16, "sm_90a")
-            assert found["up"].unpack(torch.float32).isfinite().all()
+        importer = importer_for(settings_of(config, files.get))
+    if importer is not None:
+        with result_or_error(naming="", kinds=(ValueError, TypeError)):
+            assert importer("up", tensors, "sm_90a").unpack(torch.float32).isfinite().all()
 
 
 @fuzz

@@ -1,11 +1,11 @@
 """The importers: against files that each format's makers wrote, against each other, and on bad input."""
 
-import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import IMPORTERS, saved_as, words
+from checkpoints import IMPORTERS, overwritten, saved_as, words
 from safetensors.torch import load_file
 
 import tl_ext
@@ -15,7 +15,7 @@ FP16, BF16, FN, FNUZ = torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch
 HOPPER = "sm_90a"
 ORDERED = ["gptq-1", "gptq-2", "compressed"]
 
-pytestmark = pytest.mark.filterwarnings("ignore:qzeros holds zero points of 0")
+pytestmark = pytest.mark.filterwarnings("error")
 every_form = pytest.mark.parametrize("form", IMPORTERS)
 every_target = pytest.mark.parametrize("target", [HOPPER, "gfx942"])
 
@@ -107,6 +107,9 @@ def test_what_aiter_shuffled(name, rows, device):
         (192, 128, 128),
         (192, 96, 96),
         (480, 96, None),
+        (640, 128, None),
+        (352, 64, None),
+        (64, 16, None),
         (72, 72, None),
         (72, 72, -1),
         (8, 128, 128),
@@ -133,22 +136,84 @@ def test_version_1_carries_through_a_zero_point_of_0():
     codes, scales, _ = int4(8, 32, 1)
     zeros = torch.tensor([[0], [1], [0], [15], [8], [3], [9], [0]])
     tensors = saved_as("gptq-2", codes, scales, zeros) | {"qzeros": torch.tensor([[0xF827DEFF - 2**32]]).int()}
-    with pytest.warns(UserWarning, match="qzeros.*GPTQModel") as caught:
-        weight = tl_ext.from_gptq(**tensors, version=1, target=HOPPER)
-    assert caught[0].filename == __file__
-    assert_same(weight.unpack(), (codes - zeros) * scales)
+    assert_same(imported("gptq-1", tensors).unpack(), (codes - zeros) * scales)
 
 
-@pytest.mark.parametrize(("form", "lowest"), [("gptq-1", 1), ("gptq-2", 0)])
-def test_unambiguous_zero_points_give_no_warning(form, lowest):
-    codes, scales, zeros = int4(61)
-    with warnings.catch_warnings(action="error"):
-        imported(form, saved_as(form, codes, scales, zeros.clamp(min=lowest)))
+def with_a_zero_point_of_0(n, place, count=2):
+    codes, scales, _ = int4(n, 32 * count, count)
+    zeros = torch.randint(5, 11, (n, count))
+    zeros[place, 1] = 0
+    return codes, scales, zeros, torch.arange(32 * count) // 32
+
+
+@pytest.mark.parametrize(("n", "place"), [*((16, place) for place in range(8, 16)), (13, 8), (13, 11), (13, 12)])
+def test_version_1_is_refused_where_a_neighbour_was_overwritten(n, place, device):
+    parts = with_a_zero_point_of_0(n, place)
+    tensors = saved_as("gptq-1", *parts)
+    assert_same(imported("gptq-1", tensors).unpack(), dequantised(*parts))
+    tensors["qzeros"] = overwritten(parts[2])
+    if place == n - 1:
+        assert_same(imported("gptq-1", tensors).unpack(), dequantised(*parts))
+    else:
+        refused("gptq-1", ValueError, "^qzeros .* AutoGPTQ has overwritten", tensors)
+
+
+def test_what_autogptq_overwrote():
+    refused("gptq-1", ValueError, "^qzeros .* AutoGPTQ has overwritten", written("gptq-1-overwritten")[0])
+
+
+def test_a_borrow_that_looks_overwritten_needs_other_evidence():
+    parts = with_a_zero_point_of_0(16, 6)
+    parts[2][7, 1] = 1
+    refused("gptq-1", ValueError, 'pass quantizer="gptqmodel"', saved_as("gptq-1", *parts))
+    assert_same(imported("gptq-1", saved_as("gptq-1", *parts), quantizer="gptqmodel").unpack(), dequantised(*parts))
+    refused("gptq-1", TypeError, "^quantizer must be", quantizer=True)
+    padded = parts[0][:13], parts[1][:13], parts[2][:13], parts[3]
+    parts[2][9, 0] = 0
+    for each in parts, padded:
+        assert_same(imported("gptq-1", saved_as("gptq-1", *each)).unpack(), dequantised(*each))
+
+
+def test_zero_points_that_wrapped_without_borrowing(device):
+    codes, scales, zeros, groups = with_a_zero_point_of_0(256, slice(2, None, 8), 8)
+    zeros = zeros.masked_fill(zeros > 0, 7) + (zeros > 7)
+    tensors = saved_as("gptq-1", codes, scales, zeros, groups)
+    assert_same(imported("gptq-1", tensors).unpack(), dequantised(codes, scales, zeros, groups))
+    refused("gptq-1", ValueError, "^qzeros .* did not borrow", tensors, qzeros=words((zeros.T - 1) % 16))
+
+
+def rounded(weight, size=64):
+    """To 16 steps between each group's least and greatest value."""
+    groups = weight.unflatten(1, (-1, size))
+    scales = (groups.amax(-1, keepdim=True) - groups.amin(-1, keepdim=True)) / 15
+    zeros = (-groups.amin(-1, keepdim=True) / scales).round()
+    codes = ((groups / scales).round() + zeros).clamp(0, 15).flatten(1)
+    return codes.long(), scales[..., 0].half(), zeros[..., 0].long(), torch.arange(weight.shape[1]) // size
+
+
+@pytest.mark.parametrize(("version", "other"), [(1, 2), (2, 1)])
+def test_zero_points_of_the_other_version(version, other, device):
+    symmetric = [(*int4(n)[:2], None, torch.arange(256) // 128) for n in (8, 13, 64)]
+    for parts in *symmetric, rounded(torch.randn(64, 512)):
+        tensors = saved_as(f"gptq-{version}", *parts)
+        assert_same(imported(f"gptq-{version}", tensors).unpack(), dequantised(*parts))
+        refused(f"gptq-{other}", ValueError, f"^qzeros holds the zero points of version {version}", tensors)
+
+
+@pytest.mark.parametrize(("form", "zero"), [("gptq-1", 9), ("gptq-2", 7)])
+def test_zero_points_that_only_resemble_the_other_versions(form, zero):
+    tiny = *int4(8, 64, 1)[:2], torch.full((8, 1), zero), torch.zeros(64, dtype=torch.long)
+    codes, scales, zeros, groups = *int4(64)[:2], torch.full((64, 2), zero), torch.arange(256) // 128
+    centred = (torch.randn(64, 256) * 2 + zero).round().clamp(0, 15).long(), scales, zeros, groups
+    but_one = codes, scales, zeros.index_fill(0, torch.tensor(5), 8), groups
+    skewed = [rounded(torch.randn(64, 512) + mean) for mean in (-1, 1)]
+    for parts in tiny, centred, but_one, *skewed:
+        assert_same(imported(form, saved_as(form, *parts)).unpack(), dequantised(*parts))
 
 
 def test_weight_g_idx_of_minus_ones_means_none(device):
     parts = int4()
-    weight = imported("compressed", saved_as("compressed", *parts, torch.full((256,), -1)))
+    weight = imported("compressed", saved_as("compressed", *parts, torch.full((256,), -1)), group_size=128)
     assert_same(weight.unpack(), dequantised(*parts, torch.arange(256) // 128))
 
 
@@ -210,7 +275,56 @@ def test_aiter_with_a_scale_for_blocks(n, k, blocks, device):
     assert_same(weight.unpack(torch.float32), by_blocks(plain, scale))
 
 
-CALLS = {**IMPORTERS, "fp8": tl_ext.from_fp8_block, "aiter": tl_ext.from_aiter}
+def padded_by_aiter(plain, k):
+    padded = torch.nn.functional.pad(plain.view(torch.uint8), (0, (k - plain.shape[1]) * plain.itemsize))
+    weight = aiter(padded.view(plain.dtype))
+    weight.is_shuffled, weight.aiter_original_k, weight.aiter_padded_k = True, plain.shape[1], k
+    return weight
+
+
+@pytest.mark.parametrize(("k", "padded"), [(96, 128), (101, 512), (200, 256), (256, 256)])
+def test_aiter_drops_the_columns_that_it_added(k, padded, device):
+    for dtype in BF16, torch.int8, FN:
+        plain = eight_bit(144, k, dtype)
+        assert_same(tl_ext.from_aiter(padded_by_aiter(plain, padded), target=HOPPER).unpack(), plain)
+    for shape in (), (144,), (144, 1), (2, -(-k // 128)), (2, padded // 128):
+        scale = torch.randn(shape)
+        expected = by_blocks(plain, scale) if shape[:1] == (2,) else plain.float() * scale.reshape(-1, 1)
+        weight = tl_ext.from_aiter(padded_by_aiter(plain, padded), scale, target=HOPPER)
+        assert_same(weight.unpack(torch.float32), expected)
+
+
+@pytest.mark.parametrize(
+    ("note", "value"),
+    [
+        *(("aiter_original_k", value) for value in (0, 64, 129, 96.0)),
+        ("aiter_padded_k", 256),
+        ("is_shuffled", False),
+        ("aiter_shuffle_is_guinterleave", True),
+        ("gate_up_interleave", True),
+    ],
+)
+def test_notes_of_aiter_that_rule_out_our_reading(note, value):
+    setattr(weight := padded_by_aiter(eight_bit(32, 96, BF16), 128), note, value)
+    refused("aiter", ValueError, f"^weight.*{note}", {"weight": weight})
+
+
+@pytest.mark.parametrize(("form", "name"), [("fp8", "weight"), ("fp8", "weight_scale_inv"), ("aiter", "scale")])
+def test_a_shuffled_tensor_where_a_plain_one_belongs(form, name):
+    tensors = valid(form)
+    tensors[name].is_shuffled = True
+    refused(form, ValueError, f"^{name}.is_shuffled", tensors)
+
+
+def test_fp8_scales_that_divide():
+    plain = torch.randn(128, 128) / 50
+    scale = 448 / plain.abs().max().reshape(1, 1)
+    tensors = {"weight": (plain * scale).clamp(-448, 448).to(FN), "weight_scale_inv": scale}
+    refused("fp8", ValueError, "^weight_scale_inv .* divides; pass its reciprocal", tensors)
+
+
+CALLS = IMPORTERS | {"awq": partial(tl_ext.from_awq, group_size=128)}
+CALLS |= {"fp8": tl_ext.from_fp8_block, "aiter": tl_ext.from_aiter}
 every_call = pytest.mark.parametrize("form", CALLS)
 
 
@@ -342,7 +456,11 @@ def test_zero_points_in_bytes_must_fit():
 @pytest.mark.parametrize(
     ("k", "count", "size", "error", "match"),
     [
-        (200, 3, None, ValueError, "do not divide K = 200; pass the group_size"),
+        (128, 3, None, ValueError, "do not divide K = 128; pass the group_size"),
+        (128, 2, None, ValueError, "64 columns each, or 96 .* pass the group_size"),
+        (512, 4, None, ValueError, "128 columns each, or 160 .* pass the group_size"),
+        (240, 3, None, ValueError, "80 columns each, or 96 .* pass the group_size"),
+        (4096, 2, None, ValueError, "2048 columns each, or 2080 .* pass the group_size"),
         (192, 2, None, ValueError, "96 columns each, or 128 .* pass the group_size"),
         (960, 8, None, ValueError, "120 columns each, or 128 .* pass the group_size"),
         (256, 2, 64, ValueError, "has 2 groups, but group_size=64 makes 4"),

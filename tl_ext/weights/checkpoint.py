@@ -26,6 +26,12 @@ def tensors(required: dict[str, Tensor], **optional: Tensor | None) -> None:
             raise ValueError(f"{name} is on {tensor.device} and {first} on {device}; move them to one device")
 
 
+def unshuffled(**given: Tensor) -> None:
+    for name, tensor in given.items():
+        if getattr(tensor, "is_shuffled", False):
+            raise ValueError(f"{name}.is_shuffled is True; tl_ext.from_aiter takes a shuffled weight and plain scales")
+
+
 def matrix(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
     _dtype(name, tensor, dtypes, "pass it uncast, and check that this is the importer for its format")
     if tensor.dim() != 2:
@@ -83,6 +89,10 @@ def no_nan(name: str, weight: Tensor) -> None:
         raise ValueError(f"{name} holds a NaN; check that its bytes are {weight.dtype}, or quantise the layer again")
 
 
+def group_count(k: int, size: int) -> int:
+    return 1 if size == -1 else ceil_div(k, size)
+
+
 def groups(
     name: str, scales: Tensor, count: int, k: int, size: int | None, index_name: str = "", index: Tensor | None = None
 ) -> Tensor:
@@ -92,7 +102,7 @@ def groups(
             raise TypeError(f"group_size must be an int or None, not {size!r}")
         if size < 1 and size != -1:
             raise ValueError(f"group_size must be positive, or -1 for a whole row, not {size}")
-        if (needed := 1 if size == -1 else ceil_div(k, size)) != count:
+        if (needed := group_count(k, size)) != count:
             raise ValueError(
                 f"{name} has {count} groups, but group_size={size} makes {needed} of K = {k}; "
                 "pass the group_size of the checkpoint's config"
@@ -112,13 +122,14 @@ def groups(
 
 
 def _group_size(name: str, count: int, k: int) -> int:
-    """K / G, unless a power of two gives as many groups: 2 groups of 192 columns may be 96 + 96 or 128 + 64."""
-    size = k // count
-    power = 1 << (size - 1).bit_length()
-    if k % count:
-        doubt = f"do not divide K = {k}"
-    elif power != size and ceil_div(k, power) == count:
-        doubt = f"of K = {k} may have {size} columns each, or {power} with a partial last one"
+    """The one size that makes `count` groups, among K / G and the multiples of 32. The last group may be partial."""
+    multiples = range(32 * ceil_div(k, 32 * count), ceil_div(k, count - 1), 32)
+    sizes = sorted({*multiples[:4], *([] if k % count else [k // count])})
+    if len(sizes) == 1:
+        return sizes[0]
+    if sizes:
+        others = " or ".join(map(str, sizes[1:4]))
+        doubt = f"of K = {k} may have {sizes[0]} columns each, or {others} with a partial last one"
     else:
-        return size
+        doubt = f"do not divide K = {k}"
     raise ValueError(f"the {count} groups in {name} {doubt}; pass the group_size of the checkpoint's config")

@@ -1,6 +1,5 @@
 """Repacks the tensors of other packages' checkpoints, without requantising them."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +13,7 @@ from .header import operand_dtype
 from .packed import PackedWeight, pack
 from .quantised import from_8bit, from_int4
 from .shuffle import unshuffled
+from .zero_points import gptq_zeros, nibbles
 
 Tensor = torch.Tensor
 _WORD = (torch.int32,)
@@ -28,9 +28,15 @@ def from_gptq(
     *,
     version: int,
     group_size: int | None = None,
+    quantizer: str | None = None,
     target: str | None = None,
 ) -> PackedWeight:
-    """A 4-bit GPTQ layer. `version` is 1 for the `checkpoint_format` "gptq" or none, and 2 for "gptq_v2"."""
+    """A 4-bit GPTQ layer. `version` is 1 for the `checkpoint_format` "gptq" or none, and 2 for "gptq_v2".
+
+    `quantizer` names the package that wrote it, as the config's `meta.quantizer` does.
+    """
+    if not isinstance(quantizer, str | None):
+        raise TypeError(f'quantizer must be a name such as "gptqmodel", or None, not {quantizer!r:.80}')
     if type(version) is not int or version not in (1, 2):
         raise (ValueError if type(version) is int else TypeError)(
             f'version must be 1 for the checkpoint_format "gptq" or none, and 2 for "gptq_v2", not {version!r}'
@@ -47,20 +53,8 @@ def from_gptq(
     if g_idx is not None:
         check.shape("g_idx", g_idx, (k,), f"[K] for a qweight of [K/8, N] = {[words, n]}")
     groups = check.groups("scales", scales, count, k, group_size, "g_idx", g_idx)
-    zeros = _nibbles(qzeros if version == 2 else _as_version_2(qzeros, n))[:, :n]
-    return from_int4(_nibbles(qweight.T)[:, :k], scales.detach().T, zeros.T, groups, target)
-
-
-def _as_version_2(qzeros: Tensor, n: int) -> Tensor:
-    """GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next. The carry undoes that."""
-    if (_nibbles(qzeros)[:, :n] == 15).any():
-        warnings.warn(
-            "qzeros holds zero points of 0, on which writers of GPTQ version 1 disagree. They are read as GPTQModel "
-            "writes them. If AutoGPTQ wrote this layer, it overwrote their neighbours; quantise it again as version 2. "
-            "For any other writer, convert qzeros yourself and pass version=2",
-            stacklevel=3,
-        )
-    return qzeros + 0x11111111
+    codes = nibbles(qweight.T)[:, :k]
+    return from_int4(codes, scales.detach().T, gptq_zeros(qzeros, codes, groups, version, quantizer), groups, target)
 
 
 def from_awq(
@@ -81,7 +75,7 @@ def from_awq(
 
 def _awq_rows(words: Tensor) -> Tensor:
     """[N, X] from [X, N/8]. A word holds the even ones of its eight rows, and then the odd ones."""
-    return _nibbles(words).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
+    return nibbles(words).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2)
 
 
 def from_compressed_tensors(
@@ -112,7 +106,7 @@ def from_compressed_tensors(
             weight_g_idx = None
     groups = check.groups("weight_scale", scales, count, k, group_size, "weight_g_idx", weight_g_idx)
     zeros = None if weight_zero_point is None else _compressed_zeros(weight_zero_point, weight_scale.shape, n, count)
-    return from_int4(_nibbles(weight_packed)[:, :k], scales, zeros, groups, target)
+    return from_int4(nibbles(weight_packed)[:, :k], scales, zeros, groups, target)
 
 
 def compressed_shape(weight_shape: Tensor | Sequence[int]) -> tuple[int, ...]:
@@ -128,27 +122,32 @@ def _compressed_zeros(points: Tensor, scale_shape: torch.Size, n: int, count: in
     if points.dtype != torch.int8:
         check.matrix(name, points, _WORD)
         check.nibbles(name, points, (n, count), axis=0, source="weight_scale")
-        return _nibbles(points.T)[:, :n].T
+        return nibbles(points.T)[:, :n].T
     check.shape(name, points, scale_shape, "weight_scale's shape, since it is int8 and so not packed")
     if points.min() < -8 or points.max() > 7:
         raise ValueError(f"{name} has values outside -8 to 7; {check.ONLY_4_BITS}")
     return (points + 8).to(torch.uint8).expand(n, count)
 
 
-def _nibbles(words: Tensor) -> Tensor:
-    """uint8 [X, 8 * W] from int32 [X, W], the lowest first."""
-    pairs = words.contiguous().unsqueeze(-1).view(torch.uint8)
-    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(1)
-
-
 def from_fp8_block(weight: Tensor, weight_scale_inv: Tensor, *, target: str | None = None) -> PackedWeight:
     """An e4m3 [N, K] weight with a scale for each block of 128 by 128. The scale multiplies, despite its name."""
+    scales, top = block_scales(weight, weight_scale_inv), torch.finfo(weight.dtype).max
+    if scales.min() > top and weight.float().abs().max() == top:
+        raise ValueError(
+            f"weight_scale_inv is above {top:g} in every block, as GPTQModel's is, which divides; pass its reciprocal"
+        )
+    return from_8bit(weight.detach(), scales, torch.bfloat16, target)
+
+
+def block_scales(weight: Tensor, weight_scale_inv: Tensor) -> Tensor:
+    """In fp32, once both tensors are checked."""
     check.tensors({"weight": weight, "weight_scale_inv": weight_scale_inv})
+    check.unshuffled(weight=weight, weight_scale_inv=weight_scale_inv)
     check.matrix("weight", weight, _E4M3)
     check.no_nan("weight", weight)
     meaning = f"one scale for each block of {BLOCK} by {BLOCK} in a weight of {list(weight.shape)}"
     check.shape("weight_scale_inv", weight_scale_inv, _blocks(weight), meaning)
-    return from_8bit(weight.detach(), check.fp32_scales("weight_scale_inv", weight_scale_inv), torch.bfloat16, target)
+    return check.fp32_scales("weight_scale_inv", weight_scale_inv)
 
 
 def _blocks(weight: Tensor) -> tuple[int, ...]:
@@ -161,14 +160,19 @@ def from_aiter(
     """What AITER's `shuffle_weight(weight, layout)` returned for an [N, K] weight.
 
     Without a `scale` the result is `pack`'s. An 8-bit weight takes one scale, or one for each row as [N] or [N, 1];
-    an fp8 one also takes one for each block of 128 by 128.
+    an fp8 one also takes one for each block of 128 by 128. Columns that `pad_k_to` added are dropped.
     """
     check.tensors({"weight": weight}, scale=scale)
     operand_dtype(weight.dtype, "weight")
     check.matrix("weight", weight, (weight.dtype,) if scale is None else (torch.int8, *_E4M3))
     check.no_nan("weight", weight)
-    plain = _unshuffled_aiter(weight, layout)
-    return pack(plain, target=target) if scale is None else _scaled(plain, "scale", scale, target)
+    plain = _unpadded_aiter(_unshuffled_aiter(weight, layout), weight)
+    if scale is None:
+        return pack(plain, target=target)
+    check.unshuffled(scale=scale)
+    if weight.dtype in _E4M3 and scale.shape == _blocks(weight):  # The padding may have blocks of its own.
+        scale = scale[:, : _blocks(plain)[1]]
+    return _scaled(plain, "scale", scale, target)
 
 
 def from_scaled(weight: Tensor, weight_scale: Tensor, *, target: str | None = None) -> PackedWeight:
@@ -198,6 +202,11 @@ def _unshuffled_aiter(weight: Tensor, layout: tuple[int, int]) -> Tensor:
     (rows, depth), (n, k) = positive_ints(layout, 2, "layout"), weight.shape
     if (recorded := tuple(getattr(weight, "aiter_shuffle_layout", layout)))[0] != rows:
         raise ValueError(f"weight was shuffled with the layout {recorded}, not {layout}; pass layout={recorded}")
+    if not getattr(weight, "is_shuffled", True):
+        raise ValueError("weight.is_shuffled is False; give a plain weight to tl_ext.pack or tl_ext.from_fp8_block")
+    for note in ("aiter_shuffle_is_guinterleave", "gate_up_interleave"):
+        if getattr(weight, note, False):
+            raise ValueError(f"weight.{note} is set, and that shuffle is not read; import the weight from before it")
     order = Preshuffle(rows, 16 // weight.itemsize, is_transpose=True)
     if n % rows or k % (2 * depth) or k % order.cols:
         raise ValueError(
@@ -205,3 +214,14 @@ def _unshuffled_aiter(weight: Tensor, layout: tuple[int, int]) -> Tensor:
             "pass the layout that it used, or give a plain weight to tl_ext.pack"
         )
     return unshuffled(weight.reshape(order.shape(n, k)), n, k, order)
+
+
+def _unpadded_aiter(plain: Tensor, noted: Tensor) -> Tensor:
+    padded = plain.shape[1]
+    k, recorded = getattr(noted, "aiter_original_k", padded), getattr(noted, "aiter_padded_k", padded)
+    if type(k) is not int or not 0 < k <= padded or recorded != padded or plain[:, k:].float().any():
+        raise ValueError(
+            f"weight is {list(plain.shape)}, and not the aiter_original_k = {k!r:.20} columns and then zeros, up to "
+            f"aiter_padded_k = {recorded!r:.20}, that it says; pass it as shuffle_weight returned it, with its layout"
+        )
+    return plain[:, :k]

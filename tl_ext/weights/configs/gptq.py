@@ -41,7 +41,7 @@ def _version(config: Section, *only: str) -> int:
     forms = only or FORMATS.values()
     form = config.one_of("checkpoint_format", *forms, default=config.values.get("format") or "gptq")
     config.one_of("format", form, default=form)
-    return 1 + (form == FORMATS[2])
+    return 2 if form == FORMATS[2] else 1
 
 
 def _quantizer(config: Section) -> str | None:

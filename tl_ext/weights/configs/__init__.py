@@ -10,7 +10,7 @@ from . import awq, compressed, fp8, gptq
 from .files import settings_of
 from .section import Importers, Section
 
-__all__ = ["MARKS", "Importer", "Importers", "importer_for", "settings_of"]
+__all__ = ["MARKS", "Importer", "importer_for", "settings_of"]
 
 Tensor = torch.Tensor
 Importer = Callable[[str, dict[str, Tensor], str | None], PackedWeight]
@@ -44,8 +44,3 @@ def importer_for(settings: object | None) -> Importer:
         return importers[mark](layer, target, **tensors)
 
     return imported
-
-
-def importers_for(settings: object) -> Importers:
-    importer = importer_for(settings)
-    return {mark: lambda target, **tensors: importer("", tensors["tensors"], target) for mark in MARKS}

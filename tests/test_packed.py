@@ -168,7 +168,8 @@ def test_a_truncated_file(tmp_path, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3, "new": 1}, "version 3.*upgrade"),
+        ({"version": 4, "new": 1}, "version 4.*upgrade"),
+        ({"version": 3}, "damaged"),
         ({"n": 400}, "needs .* bytes"),
         ({"layout": "4x4"}, "layout '4x4'"),
         ({"k": "8"}, "damaged"),

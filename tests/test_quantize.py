@@ -182,11 +182,18 @@ def test_a_cast_of_8_bits_changes_only_the_output(dtype):
     assert torch.equal(cast.unpack(torch.float32), w.unpack(torch.float32))
 
 
-def test_a_weight_that_reaches_fnuzs_largest_value_is_converted_by_value():
-    values = torch.arange(256).byte().masked_fill(torch.arange(256) == 0x80, 0).view(torch.float8_e4m3fnuz)[None]
-    with pytest.warns(UserWarning, match="lose their last bit"):
-        got = from_8bit(values, torch.ones(1), BF16, "sm_90a").unpack(torch.float32)
-    assert ((got - values.float()).abs() <= 2**-10 * (values.float().abs() < 2**-6)).all()
+@pytest.mark.parametrize("shape", [(130,), (2, 2)], ids=["rows", "blocks"])
+def test_a_weight_that_reaches_fnuzs_largest_value_is_exact_or_refused(shape):
+    values, scales = (torch.randn(130, 140) * 8).to(torch.float8_e4m3fnuz).float(), torch.rand(shape)
+    values[128:, 128:], values[128:, :128], values[0, 0], values[129, 139] = 2**-9, 1.5, 2**-10, -240
+
+    def moved(target):
+        return from_8bit(values.to(torch.float8_e4m3fnuz), scales, BF16, target).unpack(torch.float32)
+
+    assert torch.equal(moved("sm_90a"), moved("gfx942"))
+    values[129, 130] = 3 * 2**-10
+    with pytest.raises(ValueError, match="±240"):
+        moved("sm_90a")
 
 
 def patterned(target, name):

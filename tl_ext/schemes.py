@@ -27,6 +27,8 @@ MAGIC = {FP16: (0x6400, 1024), BF16: (0x4300, 128)}
 """The bits and the value of the number whose last place is 1. With an int4 code in its low bits, it is their sum."""
 LARGE_SCALE = 2**18
 """An int4 weight with a scale this large stores its zero points even if all are 8. See `FusedInt4Product`."""
+SMALL_SCALE = 2.0**-103
+"""So does one with a smaller scale than this, in a group that is not all zeros."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from ..weights.packed import PackedWeight
 from .build import build_all
 from .launch import Launch, Program, Strides
 from .place import Place, place_of
-from .scaling import operand_of, preparation_of, require_dtypes
+from .scaling import operand_of, preparation_of, require_dtypes, require_fit
 from .tensors import output_dtype, problem_for
 
 
@@ -94,6 +94,7 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         weight._repack(place.target)
         header = parse(weight._header)
         require_dtypes(header, dtype, out)
+        require_fit(header, dtype)
         if weight.shape.numel():
             programs = *layer_of(header, place, dtype, out).programs, preparation_of(header, place, dtype)
             jobs += [(program, place) for program in programs if program]

@@ -21,7 +21,7 @@ from .launch import Launch
 from .layer import layer_for, layer_of
 from .matmul import matmul
 from .place import Place, emulation, place_of
-from .scaling import Scaling, check_scale, operand_of, require_dtypes
+from .scaling import Scaling, check_scale, operand_of, require_dtypes, require_fit
 from .tensors import is_eager
 
 Tensor = torch.Tensor
@@ -115,6 +115,7 @@ def _prepare(
     header = parse(text)
     out = tensors.output_dtype(dtype, out, getattr(torch, header.dtype) if header.format else None)
     _check(header, shape, dtype, activation, out)
+    require_fit(header, dtype)  # Not in `_check`, whose errors torch.compile would wrap in its own.
     place, sizes = place_of(device, emulated), Shape(prod(shape[:-1]), header.n, header.k)
     tensors.problem_for(place, operand_of(header, place, dtype), out)
     launch = padded_launch = row = scaling = None
@@ -234,14 +235,14 @@ def _(
 
 
 @torch.library.custom_op("tl_ext::unpack", mutates_args=())
-def _unpack(weight: Tensor, header: str) -> Tensor:
-    return unpacked(weight, parse(header))
+def _unpack(weight: Tensor, header: str, dtype: torch.dtype | None = None) -> Tensor:
+    return unpacked(weight, parse(header), dtype)
 
 
 @_unpack.register_fake
-def _(weight: Tensor, header: str) -> Tensor:
+def _(weight: Tensor, header: str, dtype: torch.dtype | None = None) -> Tensor:
     fields = parse(header)
-    return weight.new_empty((fields.n, fields.k), dtype=getattr(torch, fields.dtype))
+    return weight.new_empty((fields.n, fields.k), dtype=dtype or getattr(torch, fields.dtype))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -259,11 +260,30 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
             before = _operator(x, weight, ctx.header, bias, None, torch.float32, x_scale)
             gradient = _DERIVATIVES[ctx.activation](before) * gradient
         if ctx.needs_input_grad[0]:
-            dtype = tensors.gradient_dtype(ctx.x_dtype)
-            x_gradient = matmul(gradient.to(dtype), _unpack(weight, ctx.header).to(dtype)).to(ctx.x_dtype)
+            x_gradient = _times_weight(gradient, weight, ctx.header, tensors.gradient_dtype(ctx.x_dtype)).to(
+                ctx.x_dtype
+            )
     if bias is not None and ctx.needs_input_grad[3]:
         bias_gradient = gradient.float().sum_to_size(bias.shape).to(bias.dtype)
     return x_gradient, None, None, bias_gradient, None, None, None
+
+
+def _times_weight(gradient: Tensor, weight: Tensor, header: str, dtype: torch.dtype) -> Tensor:
+    """A w8a8 weight, or a gradient of another dtype, may not fit float16. Then rows are scaled into it, and back."""
+    format = parse(header).format
+    is_w8a8 = format is not None and format.bits == 8
+    if dtype != torch.float16 or not (is_w8a8 or gradient.dtype != dtype) or not gradient.numel() * weight.numel():
+        return matmul(gradient.to(dtype), _unpack(weight, header, dtype if is_w8a8 else None).to(dtype))
+    plain, units = _in_float16(_unpack(weight, header, torch.float32 if is_w8a8 else None))
+    gradient, units = _in_float16(gradient * units[:, 0])
+    return matmul(gradient, plain, out_dtype=torch.float32) * units
+
+
+def _in_float16(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row over a power of two, which is exact, and those powers."""
+    largest = x.detach().abs().amax(-1, keepdim=True).float()
+    units = (largest.log2().floor() - 14).clamp(-126, 127).exp2()
+    return (x / units).half(), units
 
 
 _DERIVATIVES = {

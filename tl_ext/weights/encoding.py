@@ -1,6 +1,5 @@
 """Between a weight's tensors and its packed bytes."""
 
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from ..intrinsics.isa.dtypes import as_dtype
 from ..intrinsics.layout.preshuffle import Preshuffle
 from ..schemes import BLOCK, MAGIC
 from .header import INT4, Header, QuantisedHeader
+from .ranges import ROUNDING, has_values
 from .shuffle import shuffled, unshuffled
 
 Tensor = torch.Tensor
@@ -51,7 +51,7 @@ def repacked(data: Tensor, old: Header, new: Header) -> Tensor:
 
 def require_intact(data: Tensor, header: Header) -> None:
     """A kernel takes the columns as addresses."""
-    if isinstance(header, QuantisedHeader) and header.columns and not data.is_meta:
+    if isinstance(header, QuantisedHeader) and header.columns and has_values(data):
         columns = data[header.sections[2]].view(torch.int32).sort().values
         if not torch.equal(
             columns, torch.arange(header.k - header.columns, header.k, device=data.device).clamp(min=-1)
@@ -89,6 +89,19 @@ def decoded(data: Tensor, header: QuantisedHeader) -> Parts:
     return Parts(codes, rows[..., 0], zeros, columns.view(torch.int32) if header.columns else None)
 
 
+def steps_of(parts: Parts, header: QuantisedHeader) -> Tensor:
+    """Each int4 code less its zero point, as [N, groups, group]. Kernels pad the last group with the code 0."""
+    codes = functional.pad(parts.values, (0, -header.depth % header.group)).view(torch.int8)
+    zeros = 8 if parts.zeros is None else parts.zeros.to(torch.int8)[..., None]
+    return codes.reshape(*parts.scales.shape, header.group) - zeros
+
+
+def held_columns(parts: Parts, header: QuantisedHeader) -> Tensor:
+    """Whether each of [groups, group] is a column of K, and not padding."""
+    places = torch.arange(header.depth + -header.depth % header.group, device=parts.values.device)
+    return (places < header.k if parts.columns is None else parts.columns >= 0).view(-1, header.group)
+
+
 def _values(data: Tensor, header: Header, dtype: str) -> Tensor:
     blocks = data.view(getattr(torch, dtype)).view(header.order.shape(header.n, header.k))
     return unshuffled(blocks, header.n, header.k, header.order)
@@ -100,14 +113,29 @@ def _in_nibbles(header: Header) -> Preshuffle:
 
 def _int4_scales(parts: Parts, header: QuantisedHeader) -> Tensor:
     """Rows 8 apart lie together, since one lane holds both. A zero point is the number that a kernel subtracts."""
-    fields = [parts.scales.to(getattr(torch, header.dtype))]
+    fields = [_cast_scales(parts, header)]
     # Any code may be decoded, as padding is. An infinity there would turn the zero beside it into a NaN.
     reach = 8 if parts.zeros is None else torch.maximum(parts.zeros, 15 - parts.zeros)
     _require_finite(fields[0] * reach, "a group's farthest code, once scaled,", header.dtype)
-    if parts.zeros is not None:
-        fields.append(parts.zeros.to(fields[0].dtype) + MAGIC[as_dtype(header.dtype)][1])
+    if header.zeros:
+        zeros = torch.full_like(fields[0], 8) if parts.zeros is None else parts.zeros.to(fields[0].dtype)
+        fields.append(zeros + MAGIC[as_dtype(header.dtype)][1])
     rows: Tensor = functional.pad(torch.stack(fields, -1), (0, 0, 0, 0, 0, -header.n % 16))
     return rows.view(len(rows) // 16, 2, 8, *rows.shape[1:]).permute(0, 3, 2, 1, 4)
+
+
+def _cast_scales(parts: Parts, header: QuantisedHeader) -> Tensor:
+    """None loses more than bfloat16's rounding would, but for a group of zeros, where any scale will do."""
+    exact, scales = parts.scales, parts.scales.to(getattr(torch, header.dtype))
+    if exact.dtype == scales.dtype or not has_values(exact):
+        return scales
+    is_lost = (scales.float() - exact.float()).abs() > exact.float().abs() * ROUNDING
+    if (is_lost | (scales * 15).isinf()).any():
+        is_used = (steps_of(parts, header) * held_columns(parts, header)).any(-1)
+        if (is_lost & is_used & scales.isfinite()).any():
+            raise ValueError(f"the weight's scales are too small: one underflows {header.dtype}; keep it in bfloat16")
+        return scales.where(is_used, 0)
+    return scales
 
 
 def _require_finite(numbers: Tensor, what: str, dtype: str) -> None:
@@ -124,12 +152,18 @@ def _converted(values: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tens
         return bits.masked_fill(bits == _SIGN, 0).view(dtype), scales * 2
     if bits.is_meta or not (bits | _SIGN == 0xFF).any():
         return bits.view(dtype), scales / 2
-    exact = values.half()
+    # The rows or blocks that reach 240 keep their scales, and are converted by value.
+    (n, k), full = values.shape, (bits | _SIGN == 0xFF)
+    rows, cols = (1, k) if scales.dim() == 1 else (BLOCK, BLOCK)
+    blocks = functional.pad(full, (0, -k % cols, 0, -n % rows)).unflatten(1, (-1, cols)).unflatten(0, (-1, rows))
+    by_value = blocks.any(3).any(1)
+    exact = values.half() * (2 - by_value.half()).repeat_interleave(rows, 0).repeat_interleave(cols, 1)[:n, :k]
     if not torch.equal((rounded := exact.to(dtype)).half(), exact):
-        warnings.warn(
-            "this e4m3fnuz weight reaches 240, so its values under 2^-6 lose their last bit in e4m3fn", stacklevel=1
+        raise ValueError(
+            "this e4m3fnuz weight has both ±240 and odd multiples of 2^-10 under one scale, which e4m3fn cannot hold; "
+            "import it with target='gfx942', and call tl_ext.quantize on its unpack(torch.float32) for this target"
         )
-    return rounded, scales
+    return rounded, scales.where(by_value.view(scales.shape), scales / 2)
 
 
 def _dequantised(parts: Parts, header: QuantisedHeader, dtype: torch.dtype) -> Tensor:

@@ -1,10 +1,10 @@
-"""What a packed weight's bytes mean. Files, state dicts and pickles all hold it as this JSON."""
+"""What a packed weight's bytes mean. Files, state dicts and pickles all hold it as JSON, sealed."""
 
 import json
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property, lru_cache
 from math import prod
-from typing import Self
+from typing import Any, Self
 
 from ..intrinsics.isa import find_mma, mmas_on, weight_order
 from ..intrinsics.isa.dtypes import BF16, FP8, FP16, FP32, INT8, DType, as_dtype
@@ -14,6 +14,8 @@ from ..intrinsics.layout.preshuffle import Preshuffle
 from ..schemes import BLOCK, GROUPS, SCHEMES, Format, int4_order, operand_on
 
 VERSION = 2
+"""Of a quantised weight in memory. A plain one has 1."""
+STORED_VERSION = 3
 DTYPES = FP16, BF16, INT8, *FP8
 INT4 = "int4"
 
@@ -57,9 +59,14 @@ class Header:
     """The rows and columns of a block, and its kind."""
     version: int
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those that are stored."""
+        return asdict(self)
+
     @cached_property
     def text(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps({name: value for name, value in asdict(self).items() if (name, value) != ("excess", "")})
 
     @property
     def format(self) -> Format | None:
@@ -95,6 +102,12 @@ class QuantisedHeader(Header):
     zeros: bool
     columns: int
     """How many are stored, if they are not in the order of K, and else 0."""
+    excess: str = ""
+    """What a bfloat16 int4 weight does in float16, such as "overflows". It follows from the bytes."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "excess"}
 
     @cached_property
     def format(self) -> Format:
@@ -134,18 +147,31 @@ class QuantisedHeader(Header):
         return fits and self.layout in _orders(self.stored)
 
 
-@lru_cache(maxsize=1024)
-def parse(text: str) -> Header:
+def fields_of(text: str) -> dict[str, Any]:
     try:
-        found = json.loads(text)
+        found: dict[str, Any] = json.loads(text)
         version = found["version"]
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise ValueError(f"this is not the header of a packed weight: {text[:100]!r}") from None
-    if type(version) is int and version > VERSION:
-        raise ValueError(f"the weight has format version {version}, and this tl-ext reads up to {VERSION}; upgrade it")
-    kind = Header if version == 1 else QuantisedHeader
+        raise ValueError(f"this is damaged, or not the header of a packed weight: {text[:100]!r}") from None
+    if type(version) is int and version > STORED_VERSION:
+        raise ValueError(
+            f"the weight has format version {version}, and this tl-ext reads up to {STORED_VERSION}; upgrade it"
+        )
+    return found
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str) -> Header:
+    """Of a weight in memory, or of one that was stored before version 3."""
+    found = fields_of(text)
+    version = found["version"]
+    kind, found = (Header, found) if version == 1 else (QuantisedHeader, {"excess": ""} | found)
     types = {name: type(value) for name, value in found.items()}
-    if types != {field.name: field.type for field in fields(kind)} or version < 1 or min(found["n"], found["k"]) < 0:
+    if (
+        types != {field.name: field.type for field in fields(kind)}
+        or version not in (1, 2)
+        or min(found["n"], found["k"]) < 0
+    ):
         raise ValueError(f"the header of a packed weight is damaged: {text[:200]}")
     header = kind(**found)
     if not header._exists():

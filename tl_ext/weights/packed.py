@@ -1,23 +1,30 @@
 """A weight in the order that the kernels read."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
 from ..intrinsics.device import resolve_target
 from ..intrinsics.isa.dtypes import as_dtype
 from ..intrinsics.isa.targets import Target
-from .encoding import repacked, require_intact, to_bytes, unpacked
-from .header import Header, layout_on, operand_dtype, parse
+from .dense import require_dense
+from .encoding import repacked, to_bytes, unpacked
+from .groups import examined
+from .header import Header, QuantisedHeader, layout_on, operand_dtype, parse
+from .ranges import has_values, narrowed, require_range
+from .seals import opened, sealed
 
 FROZEN = "a packed weight is frozen and has no gradient; train the plain weight, and pack it again"
 _HALVES = torch.float16, torch.bfloat16
-_QUANTISATION = "scheme", "group", "zeros", "columns"
 _REPACKING = threading.Lock()
+_WEIGHTS: "WeakSet[PackedWeight]" = WeakSet()
+"""All that live, since `to` and `assign=True` may leave several on the same bytes."""
 
 
 def pack(weight: torch.Tensor, *, target: str | None = None) -> "PackedWeight":
@@ -28,11 +35,10 @@ def pack(weight: torch.Tensor, *, target: str | None = None) -> "PackedWeight":
     return PackedWeight(to_bytes(weight, header), header.text)
 
 
-def require_plain(weight: object) -> None:
+def require_plain(weight: torch.Tensor) -> None:
     if isinstance(weight, PackedWeight):
         raise TypeError("this weight is packed already, and is repacked by itself for another target")
-    if not isinstance(weight, torch.Tensor) or weight.layout != torch.strided:
-        raise TypeError(f"a weight is a dense torch tensor, not {getattr(weight, 'layout', type(weight).__name__)}")
+    require_dense(weight, "a weight")
     if weight.dim() != 2:
         raise ValueError(f"a weight is [N, K], not {list(weight.shape)}; give it before any shuffling")
 
@@ -51,26 +57,37 @@ class PackedWeight(torch.nn.Module):
     scheme: str | None
     layout: str
     version: int
-    """Of the format."""
+    """Of the bytes' format: 1, or 2 if it is quantised."""
     _data: torch.Tensor
     _plain: torch.nn.Parameter | None
     """Empty. It stands among a model's parameters for the one that was packed, to be frozen as they are."""
+    _seals: WeakValueDictionary[int, torch.Tensor]
+    """The headers in state dicts that share its data."""
 
     def __init__(self, data: torch.Tensor, header: str) -> None:
-        if not isinstance(header, str):
+        if not isinstance(header, str) or not isinstance(data, torch.Tensor):
             raise TypeError("a PackedWeight comes from tl_ext.pack or tl_ext.load")
-        if (needed := parse(header).nbytes) != data.numel() or data.dtype != torch.uint8 or data.dim() != 1:
-            raise ValueError(f"the packed weight needs {needed} bytes, not {data.dtype} {list(data.shape)}")
-        data = _aligned(data)
-        require_intact(data, parse(header))
+        self._begin(*opened(data, header))
+
+    @classmethod
+    def _of(cls, data: torch.Tensor, header: Header) -> Self:
+        """From what `opened` gave, or another weight holds."""
+        weight = cls.__new__(cls)
+        weight._begin(data, header)
+        return weight
+
+    def _begin(self, data: torch.Tensor, header: Header) -> None:
         super().__init__()
         self.register_buffer("_data", None, persistent=False)
         self.register_parameter("_plain", None)
         self._hold(data, header)
+        _WEIGHTS.add(self)
 
-    def _hold(self, data: torch.Tensor, header: str) -> None:
+    def _hold(self, data: torch.Tensor, fields: Header) -> None:
         """The data comes first, so that a thread which sees the new header finds its bytes."""
-        self._data, self._header, fields = data, header, parse(header)
+        if self._data is None or data.untyped_storage() is not self._data.untyped_storage():
+            self._seals = WeakValueDictionary()
+        self._data, self._header = data, fields.text
         self.shape, self.dtype = torch.Size((fields.n, fields.k)), getattr(torch, fields.dtype)
         self.layout, self.version = fields.layout, fields.version
         self.scheme = fields.format.scheme if fields.format else None
@@ -98,14 +115,18 @@ class PackedWeight(torch.nn.Module):
             dtype = getattr(torch, as_dtype(dtype).storage)
         if self.scheme and dtype and not dtype.is_floating_point:
             raise TypeError(f"a {self.scheme} weight unpacks to floats, not to {dtype}")
-        return unpacked(self._data, parse(self._header), dtype)
+        header = parse(self._header)
+        if dtype is None and header.format and header.format.bits == 8 and self.dtype == torch.float16:
+            name = "the weight, which unpack(torch.float32) gives whole,"  # `to` left its scales in fp32.
+            return narrowed(unpacked(self._data, header, torch.float32), self.dtype, name)
+        return unpacked(self._data, header, dtype)
 
     def to(self, *arguments: Any, **options: Any) -> "PackedWeight":
         """As a tensor's, it leaves this one as it is. It casts only to float16 and bfloat16."""
         wanted = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options)
         if wanted.dtype != self.dtype and not self._casts_to(wanted.dtype):
             raise TypeError(f"a packed {self.dtype} cannot become {wanted.dtype}; unpack it, convert it, and pack that")
-        return PackedWeight(*self._converted(lambda data: data.to(*arguments, **options), wanted.dtype))
+        return self._of(*self._converted(lambda data: data.to(*arguments, **options), wanted.dtype))
 
     def cuda(self, device: int | str | torch.device | None = None) -> "PackedWeight":
         return self.to("cuda" if device is None else device)
@@ -138,16 +159,23 @@ class PackedWeight(torch.nn.Module):
         return f"{list(self.shape)}, {self.dtype}{scheme}, layout={self.layout!r}, device='{self.device}'"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedWeight, (self._data, self._header), {"_parameters": self._parameters}
+        return PackedWeight, (self._data, sealed(self._data, parse(self._header))), {"_parameters": self._parameters}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        """With no checksum, which would take a GPU's bytes through the host twice."""
+        other = PackedWeight(copy.deepcopy(self._data, memo), self._header)
+        other._parameters = copy.deepcopy(self._parameters, memo)
+        return other
 
     def _like(self, weight: torch.Tensor) -> "PackedWeight":
         """Another weight, packed in this one's layout. A 16-bit one takes other floats too."""
+        require_dense(weight, "a weight")
         if self.scheme:
             raise TypeError(f"cannot load a plain weight into a {self.scheme} one; quantize it first")
         if weight.dtype != self.dtype and not (self.dtype in _HALVES and weight.is_floating_point()):
             raise TypeError(f"cannot load {weight.dtype} into a packed weight of {self.dtype}")
         header = replace(parse(self._header), n=weight.shape[0], k=weight.shape[1])
-        return PackedWeight(to_bytes(weight.to(self.dtype), header), header.text)
+        return PackedWeight(to_bytes(narrowed(weight, self.dtype, "the weight"), header), header.text)
 
     def _repack(self, target: Target) -> None:
         """In place, unless it has that target's layout. When it returns, any stream may read it."""
@@ -160,7 +188,7 @@ class PackedWeight(torch.nn.Module):
             data = repacked(self._data, old, new)
             if data.is_cuda:
                 torch.cuda.synchronize(data.device)
-            self._hold(data, new.text)
+            self._hold(data, new)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """What the `to` of an enclosing module calls. It ignores the casts that `to` refuses."""
@@ -169,19 +197,21 @@ class PackedWeight(torch.nn.Module):
             self._hold(*self._converted(fn, probe.dtype))
         else:
             keeps_bytes = fn(self._data.new_empty(0)).dtype == torch.uint8  # All but `type` do.
-            self._hold(fn(self._data) if keeps_bytes else self._data.to(probe.device), self._header)
+            self._hold(fn(self._data) if keeps_bytes else self._data.to(probe.device), parse(self._header))
         return self
 
     def _casts_to(self, dtype: torch.dtype) -> bool:
         return dtype in _HALVES and (self.dtype in _HALVES or self.scheme is not None)
 
-    def _converted(self, fn: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, str]:
+    def _converted(self, fn: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, Header]:
         """The data and the header after a function that moves a tensor, and casts one of this dtype to `dtype`."""
         old = parse(self._header)
         new, data, seen_as = replace(old, dtype=str(dtype).removeprefix("torch.")), self._data, self.dtype
-        if self.scheme and new != old:
-            data, seen_as = repacked(data, old, new), dtype
-        return fn(data.view(seen_as)).view(torch.uint8), new.text
+        if not self.scheme:
+            require_range(data.view(seen_as), dtype, "the packed weight")
+        elif new != old:
+            (data, new), seen_as = examined(repacked(data, old, new), new), dtype
+        return fn(data.view(seen_as)).view(torch.uint8), new
 
     def _refuse_swapping(self, value: object) -> NoReturn:
         raise TypeError("a packed weight's state changes only through load_state_dict")
@@ -190,8 +220,12 @@ class PackedWeight(torch.nn.Module):
     """The keys of its state, which `torch.func.functional_call` would set to no effect."""
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "data"] = self._data
-        destination[prefix + "header"] = torch.tensor(list(self._header.encode()), dtype=torch.uint8, device="cpu")
+        seal = self._seal()
+        destination[prefix + "data"], destination[prefix + "header"], self._seals[id(seal)] = self._data, seal, seal
+
+    def _seal(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.tensor(list(sealed(self._data, parse(self._header)).encode()), dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(
         self,
@@ -214,38 +248,54 @@ class PackedWeight(torch.nn.Module):
             if new.shape != self.shape:
                 raise ValueError(f"the weight is {list(new.shape)}, and this module's is {list(self.shape)}")
             if metadata.get("assign_to_params_buffers"):
-                self._hold(new._data, new._header)
+                self._hold(new._data, parse(new._header))
             elif self._data.is_meta and not new._data.is_meta:
                 raise ValueError("this module is on the meta device and cannot hold it; pass assign=True")
             else:
-                self._data.copy_(new._data if new._header == self._header else self._adapted(new))
+                self._overwrite(new if new._header == self._header else self._adapted(new))
         except (ValueError, TypeError) as error:
             errors.append(f"{keys[0]}: {error}")
 
-    def _adapted(self, other: "PackedWeight") -> torch.Tensor:
-        """The bytes of another weight, under this one's header."""
-        if not other.scheme:
-            return self._like(other.unpack())._data
+    def _overwrite(self, other: "PackedWeight") -> None:
+        """With what follows from the bytes: the range in each header over them, and the checksums."""
+        self._data.copy_(other._data)
+        if (old := self._header) != other._header and not self._data.is_meta:
+            for weight in list(_WEIGHTS):
+                if (
+                    weight._header == old
+                    and has_values(weight._data)
+                    and weight._data.data_ptr() == self._data.data_ptr()
+                ):
+                    weight._header = other._header
+        if seals := list(self._seals.values()):
+            fresh = other._seal()
+            for seal in seals:
+                seal.copy_(fresh)
+
+    def _adapted(self, other: "PackedWeight") -> "PackedWeight":
+        """Another weight, in bytes that lie as this one's."""
         ours, theirs = parse(self._header), parse(other._header)
-        for name in _QUANTISATION:
-            if (given := getattr(theirs, name)) != (held := getattr(ours, name, None)):
-                raise TypeError(f"the weight has {name}={given}, and this module's {name}={held}; pass assign=True")
-        return repacked(other._data, theirs, ours)
+        if not isinstance(theirs, QuantisedHeader):
+            return self._like(other.unpack())
+        _require_alike(theirs, ours, "scheme", "group", "columns")
+        assert isinstance(ours, QuantisedHeader)
+        wanted = replace(ours, zeros=ours.zeros or theirs.zeros)
+        data, header = examined(repacked(other._data, theirs, wanted), wanted)
+        _require_alike(header, ours, "zeros")
+        return self._of(data, header)
+
+
+def _require_alike(theirs: Header, ours: Header, *names: str) -> None:
+    for name in names:
+        if (given := getattr(theirs, name)) != (held := getattr(ours, name, None)):
+            raise TypeError(f"the weight has {name}={given}, and this module's {name}={held}; pass assign=True")
 
 
 def from_state(state: Mapping[str, Any], prefix: str) -> PackedWeight:
     data, header = state.get(prefix + "data"), state.get(prefix + "header")
     if not isinstance(data, torch.Tensor) or not isinstance(header, torch.Tensor) or header.dim() != 1:
         raise TypeError("a packed weight's state is two flat tensors, data and header")
-    return PackedWeight(data, bytes(header.tolist()).decode())
-
-
-def _aligned(data: torch.Tensor) -> torch.Tensor:
-    return (
-        data
-        if data.is_contiguous() and data.data_ptr() % 16 == 0
-        else data.clone(memory_format=torch.contiguous_format)
-    )
+    return PackedWeight(data, bytes(header.tolist()).decode(errors="replace"))
 
 
 # Pickles name the class by its public path, which outlasts this module's.

@@ -1,6 +1,7 @@
 """Makes quantised weights: from a plain one, or from the parts that a checkpoint holds."""
 
 from dataclasses import replace
+from math import isfinite
 
 import torch
 from torch.nn import functional
@@ -11,6 +12,7 @@ from ..schemes import BLOCK, GROUPS, LARGE_SCALE, LARGEST, SMALLEST_MAGNITUDE, o
 from .encoding import Parts, encoded
 from .header import INT4, VERSION, QuantisedHeader
 from .packed import PackedWeight, require_plain, target_of
+from .ranges import largest_of
 
 Tensor = torch.Tensor
 MOST_INT8_COLUMNS = 2**17 - 1
@@ -32,8 +34,11 @@ def quantize(
     if type(symmetric) is not bool:
         raise TypeError(f"symmetric must be True or False, not {symmetric!r}")
     operand, (n, k) = operand_on(target_of(weight, target), scheme), weight.shape
-    if not weight.is_meta and not weight.isfinite().all():
+    largest = 0.0 if weight.is_meta or not n * k else float(largest_of(weight.detach()))
+    if not isfinite(largest):
         raise ValueError("the weight holds an infinity or a NaN, which no scale can cover")
+    if scheme != "w4a16" and 0 < largest < SMALLEST_MAGNITUDE:
+        raise ValueError(f"the weight underflows {scheme}: all of it is under 2^-100; rescale it")
     chunks = weight.detach().split(BLOCK * max(1, _CHUNK_ELEMENTS // BLOCK // max(1, k)))
     if scheme == "w4a16":
         size = _group_size(group_size, k)

@@ -8,6 +8,7 @@ from ..intrinsics.device import resolve_target
 from ..intrinsics.emit.emitter import positive_ints
 from ..intrinsics.isa import weight_order
 from ..intrinsics.layout.preshuffle import Preshuffle
+from .dense import require_dense
 
 Layout = tuple[int, int] | None
 
@@ -82,8 +83,7 @@ def _blocks(blocks: torch.Tensor, order: Preshuffle) -> tuple[torch.Tensor, tupl
 
 
 def _order(x: torch.Tensor, layout: Layout, k_pack: int, is_transpose: bool, target: str | None) -> Preshuffle:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"a weight is a torch tensor, not {type(x).__name__}")
+    require_dense(x, "a weight")
     if x.is_complex():
         raise TypeError(f"a weight is real, not {x.dtype}")
     if type(k_pack) is not int or k_pack not in (1, 2):

@@ -1,0 +1,63 @@
+"""The stored form of a header, which holds a checksum. A weight in memory has none, so none goes stale there."""
+
+import json
+import traceback
+from dataclasses import replace
+from typing import Any
+
+import torch
+import xxhash
+
+from .encoding import require_intact
+from .groups import examined, faults_of, may_have_faults
+from .header import STORED_VERSION, Header, QuantisedHeader, fields_of, parse
+from .ranges import has_values
+
+Tensor = torch.Tensor
+_CHUNK_BYTES = 2**26
+
+
+def digest_of(x: Tensor) -> str:
+    """Of a contiguous tensor's bytes. Those on a GPU come to the host a piece at a time."""
+    digest = xxhash.xxh3_64()
+    if x.numel() and has_values(x):
+        for piece in x.detach().as_strided((x.numel(),), (1,)).view(torch.uint8).split(_CHUNK_BYTES):
+            digest.update(piece.cpu().numpy())
+    return digest.hexdigest()
+
+
+def checksum_of(*things: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(things, sort_keys=True).encode())
+
+
+def sealed(data: Tensor, header: Header, digest: str | None = None) -> str:
+    """Its length does not depend on the data. `ordinary` spares a reader the look at every scale."""
+    if _is_within("_legacy_save"):
+        raise ValueError("torch.save's legacy format hides a weight's bytes from its checksum; use the default one")
+    fields = header.fields | {"version": STORED_VERSION, "ordinary": int(not faults_of(data, header))}
+    return json.dumps(fields | {"checksum": checksum_of(fields, digest or digest_of(data))})
+
+
+def opened(data: Tensor, text: str, digest: str | None = None) -> tuple[Tensor, Header]:
+    """The weight in memory, from one of any version."""
+    fields, checksum, is_ordinary = dict(fields_of(text)), None, False
+    if is_sealed := fields["version"] == STORED_VERSION:
+        checksum = fields.pop("checksum", None)
+        rest = fields | {"version": 2 if "scheme" in fields else 1}
+        is_ordinary, text = rest.pop("ordinary", 0), json.dumps(rest)
+    header = parse(text)
+    if header.nbytes != data.numel() or data.dtype != torch.uint8 or data.dim() != 1:
+        raise ValueError(f"the packed weight needs {header.nbytes} bytes, not {data.dtype} {list(data.shape)}")
+    if not data.is_contiguous() or (has_values(data) and data.data_ptr() % 16):
+        data = data.clone(memory_format=torch.contiguous_format)
+    if is_sealed and (digest or has_values(data)) and checksum != checksum_of(fields, digest or digest_of(data)):
+        raise ValueError("the packed weight is damaged: its checksum does not match; copy or save it again")
+    require_intact(data, header)
+    if isinstance(header, QuantisedHeader) and may_have_faults(header) and _is_within("_legacy_load"):
+        return data, replace(header, excess="was unpickled before its bytes (copy.deepcopy it), and may overflow")
+    return (data, header) if is_ordinary else examined(data, header)
+
+
+def _is_within(function: str) -> bool:
+    """torch's legacy format fills tensors only after it has built every object, and says so to none."""
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))

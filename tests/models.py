@@ -6,13 +6,15 @@ import torch
 from checkpoints import saved_as
 from safetensors.torch import save_file
 from schemes import by_the_rule, int4_parts, spread, varied
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from tl_ext.weights.quantised import to_8bit
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 SIZES = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 6, "num_key_value_heads": 2}
 TOKENS = [[3, 17, 90, 41, 8]]
+HEADS = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+UP = "model.layers.1.mlp.up_proj"
 
 
 def llama(dtype=BF16, **changes):
@@ -28,6 +30,15 @@ def llama(dtype=BF16, **changes):
     for name, buffer in model.named_buffers():
         buffer.data = buffers[name].float()
     return model
+
+
+def tiny(family, **sizes):
+    config = AutoConfig.for_model(family, **{"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 96} | sizes)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def assert_same_state(got, wanted):
+    torch.testing.assert_close(got.state_dict(), wanted.state_dict(), rtol=0, atol=0)
 
 
 def compressed(form, weights, inputs=None):
@@ -90,7 +101,7 @@ def write(folder, config, state, shards=1):
     for name in names:
         save_file({key: state[key].contiguous() for key in state if files[key] == name}, folder / name)
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
 
 

@@ -2,6 +2,7 @@ import copy
 import gc
 import io
 import itertools
+import re
 import warnings
 import weakref
 
@@ -10,6 +11,7 @@ import torch
 from calls import BF16, assert_product, on_one_target, random
 from schemes import assert_linear
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 import tl_ext
 from tl_ext.nn import Linear, conversion, convert
@@ -60,13 +62,9 @@ def test_tied_weights_stay_tied():
 
 
 def test_it_says_what_it_left_and_why():
-    class Scaled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
     names = "fine", "filtered", "twin", "wide", "hooked", "broken", "encoder", "decoder"
     model = nn.ModuleDict({name: nn.Linear(32, 32, dtype=BF16) for name in names})
-    model.update({"own": Scaled(8, 8, dtype=BF16), "attention": nn.MultiheadAttention(8, 2, dtype=BF16)})
+    model.update({"own": Doubled(8, 8, dtype=BF16), "attention": nn.MultiheadAttention(8, 2, dtype=BF16)})
     model["twin"].weight = model["filtered"].weight
     model["wide"].float()
     model["hooked"].register_forward_hook(lambda *_: None)
@@ -80,9 +78,43 @@ def test_it_says_what_it_left_and_why():
         "hooked: it has hooks",
         "broken: the weight holds an infinity or a NaN",
         "encoder, decoder: they see one weight in different ways",
-        "own: it is a Scaled",
+        "own: it is a Doubled",
     ):
         assert line in message
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda layer: setattr(layer, "__class__", Doubled), "it is a Doubled"),
+        (lambda layer: setattr(layer, "forward", torch.relu), "hooks"),
+        (lambda layer: layer.register_forward_hook(lambda *_, **__: None, with_kwargs=True), "hooks"),
+        (lambda layer: layer.register_forward_pre_hook(lambda *_: None), "hooks"),
+        (lambda layer: layer.register_full_backward_hook(lambda *_: None), "hooks"),
+        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), "hooks"),
+        (lambda layer: parametrize.register_parametrization(layer, "bias", nn.Tanh()), "(?i)parametriz"),
+        (nn.utils.parametrizations.weight_norm, "(?i)parametriz"),
+        (lambda layer: layer.register_buffer("scale", torch.ones(1)), "it has scale, which would be lost"),
+    ],
+)
+def test_what_a_layer_does_beyond_its_product_is_never_lost(change, message):
+    model = mlp(32, 32)
+    change(model[0])
+    with pytest.raises(TypeError, match=message):
+        Linear.from_linear(model[0], target="sm_80")
+    warning, left = left_by(model)
+    assert left == ["0"] and re.search(message, warning)
+
+
+def test_from_linear_takes_a_subclass_that_computes_the_same():
+    plain = nn.MultiheadAttention(8, 2, dtype=BF16).eval().out_proj
+    layer = Linear.from_linear(plain, target="sm_80")
+    assert torch.equal(layer.weight.unpack(), plain.weight) and layer.bias is plain.bias and not layer.training
 
 
 def test_a_layer_that_is_packed_in_another_scheme_is_listed():

@@ -16,7 +16,7 @@ import tl_ext
 from tl_ext.cli import shapes
 from tl_ext.kernels import tuning
 from tl_ext.kernels.problem import Shape
-from tl_ext.nn.hub import Source
+from tl_ext.nn.hf.hub import Source
 from tl_ext.ops.linear import forget_choices
 from tl_ext.trial.calls import PackedCase
 from tl_ext.weights.configs import importer_for, settings_of
@@ -174,7 +174,7 @@ def test_indexes_of_shards(tmp_path, index):
         save_file({name: torch.ones(1)}, tmp_path / f"{name}.safetensors")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with result_or_error(str(tmp_path)):
-        assert set(Source(str(tmp_path)).tensors()) <= {"one", "two"}
+        assert {file.stem for file in Source(str(tmp_path)).weight_files()} <= {"one", "two"}
 
 
 DUMPS = (

@@ -9,9 +9,11 @@ import torch
 from calls import assert_product, on_one_target
 from models import (
     CONFIGS,
+    HEADS,
     INT4,
     SCHEMES,
     TOKENS,
+    UP,
     activation_for,
     as_twin,
     assert_as_close,
@@ -19,17 +21,17 @@ from models import (
     compressed,
     eight_bits,
     llama,
+    tiny,
     write,
 )
 from schemes import sampled
-from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, MixtralConfig
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, MixtralConfig
 
 import tl_ext
 from tl_ext.nn import from_pretrained
 from tl_ext.weights import encoding
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UP = "model.layers.1.mlp.up_proj"
 pytestmark = pytest.mark.filterwarnings("ignore:these linear layers are left")
 
 
@@ -76,7 +78,7 @@ def test_each_format_is_imported_exactly_and_saved_again_without_repacking(form,
         assert w.scheme == SCHEMES.get(form, "w4a16")
         assert torch.equal(w.unpack(torch.float32), weight.float()) if form in SCHEMES else (w.unpack() == weight).all()
     model.save_pretrained(tmp_path / "ours", max_shard_size="200KB")
-    assert "quantization_config" not in (tmp_path / "ours/config.json").read_text()
+    assert json.loads((tmp_path / "ours/config.json").read_text())["quantization_config"] == {"quant_method": "tl_ext"}
     real = encoding.shuffled  # One row is packed to try the arguments.
     monkeypatch.setattr(
         encoding, "shuffled", lambda x, order: real(x, order) if len(x) == 1 else pytest.fail("repacked")
@@ -168,14 +170,6 @@ def test_a_model_whose_layers_are_transposed_and_renamed(tmp_path):
         for name in "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj":
             ours, theirs = (one.transformer.h[0].get_submodule(name) for one in (each, plain))
             assert torch.equal(ours.weight.unpack().cpu(), theirs.weight.T)
-
-
-def tiny(family, **sizes):
-    config = AutoConfig.for_model(family, **{"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 96} | sizes)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-
-
-HEADS = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
 
 def test_the_family_and_the_settings_are_those_that_transformers_reads(tmp_path):
@@ -304,6 +298,9 @@ def quantise_the_embedding(config, state):
         ("awq", configure(quantization_config=None), "has a qweight, which the config"),
         ("awq", configure(intermediate_size=256), "another shape"),
         ("awq", configure(quantization_config=CONFIGS["gptq-2"]), "cannot load model.layers.*scales is"),
+        ("awq", put("model.layers.0.mlp.act_fn.scales", lambda _: torch.ones(1)), "another shape: .*act_fn.scales"),
+        ("gptq-2", put("model.layers.0.mlp.act_fn.scales", lambda _: torch.ones(320)), "no place for: .*act_fn.scales"),
+        ("awq", put(f"{UP}.weight", lambda _: torch.ones(320, 192)), f"{UP}: its tensors.*weight"),
         ("awq", put("model.layers.0.mlp.act.scales", lambda _: torch.ones(4)), "no place for: .*act.scales"),
         ("awq", put(f"{UP}.bias", lambda _: torch.ones(320)), f"no place for: {UP}.bias"),
         ("awq", drop(f"{UP}.qzeros"), f"{UP}: its tensors.*qzeros"),
@@ -312,7 +309,7 @@ def quantise_the_embedding(config, state):
         ("compressed zeros", drop(f"{UP}.weight_zero_point"), f"{UP}: 0 of the config's groups fit"),
         ("compressed int8", put(f"{UP}.input_scale", lambda _: torch.ones(1)), f"{UP}: its tensors.*input_scale"),
         ("fp8", drop(f"{UP}.weight_scale_inv"), f"{UP}.weight: it is torch.float8_e4m3fn, and has no scale"),
-        ("fp8", quantise_the_embedding, "model.embed_tokens.weight: .*no linear layer's"),
+        ("fp8", quantise_the_embedding, "model.embed_tokens: .*no linear layer's"),
     ],
 )
 def test_tensors_that_do_not_fit_the_config_are_refused(form, damage, message, tmp_path):

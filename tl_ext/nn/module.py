@@ -9,6 +9,11 @@ from ..ops.tensors import require_tensor
 from ..weights.packed import PackedWeight, pack
 from .training import guarded
 
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_NOTICE = b"packed by tl-ext"
+"""What a state dict has in the plain weight's place. A loader that does not know us fails on its shape, where it might
+only warn of a missing key, and go on with a random weight."""
+
 
 class PackedModule(torch.nn.Module):
     """A packed weight, with its bias and activation."""
@@ -33,6 +38,10 @@ class PackedModule(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, activation={self.activation}"
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = torch.tensor(list(_NOTICE), dtype=torch.uint8, device="cpu")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         """It also takes a whole weight: a packed one, or the plain one of a `torch.nn.Linear`."""
         weight, like = state.get(prefix + "weight"), self.weight
@@ -40,8 +49,9 @@ class PackedModule(torch.nn.Module):
             if metadata.get("assign_to_params_buffers") and weight.itemsize == like.dtype.itemsize == 2:
                 like = like.to(weight.dtype)
             weight = like._like(weight)
-        if isinstance(weight, PackedWeight):
+        if isinstance(weight, PackedWeight) or _is_notice(weight):
             del state[prefix + "weight"]
+        if isinstance(weight, PackedWeight):
             state.update(weight.state_dict(prefix=prefix + "weight."))
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
@@ -74,11 +84,13 @@ class Linear(PackedModule):
     def from_linear(
         cls, plain: torch.nn.Linear, *, activation: str | None = None, target: str | None = None
     ) -> "Linear":
-        """Packs a copy of its weight, and shares its bias."""
+        """Packs a copy of its weight, and shares its bias. It refuses a layer that does more than its product."""
         if not isinstance(plain, torch.nn.Linear):
             raise TypeError(f"from_linear takes a torch.nn.Linear, not a {type(plain).__name__}")
+        if reason := overrides(plain) or additions(plain):
+            raise TypeError(f"cannot pack this layer: {reason}. Linear.from_packed takes a weight and a bias alone")
         weight = pack(plain.weight, target=target)._stand_for(plain.weight)
-        return cls.from_packed(weight, plain.bias, activation=activation)
+        return cls.from_packed(weight, plain.bias, activation=activation).train(plain.training)
 
     @classmethod
     def from_packed(
@@ -100,3 +112,25 @@ class Linear(PackedModule):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return guarded(linear(self._cast(x), self.weight, self.bias, activation=self.activation), self.weight)
+
+
+def _is_notice(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (value.dtype, value.shape) == (torch.uint8, (len(_NOTICE),))
+
+
+def overrides(layer: torch.nn.Linear) -> str | None:
+    """What its class does, and torch's does not."""
+    for method in "forward", "__call__", "_call_impl":
+        if getattr(type(layer), method) is not getattr(torch.nn.Linear, method):
+            return f"it is a {type(layer).__name__}, whose own {method} would be lost"
+    return None
+
+
+def additions(layer: torch.nn.Module) -> str | None:
+    """What was added to a layer, and its replacement would lack."""
+    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
+        return "it has hooks, which would be lost"
+    members = layer._parameters | layer._buffers | layer._modules
+    if more := [name for name, member in members.items() if name not in ("weight", "bias") and member is not None]:
+        return f"it has {', '.join(more)}, which would be lost"
+    return None

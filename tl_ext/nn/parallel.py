@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..ops.linear import linear
 from ..weights.shards import shard
-from .conversion import customisation
+from .layers import customisation
 from .module import Linear, PackedModule
 from .training import guarded
 

@@ -1,0 +1,1 @@
+"""Our hooks in other packages. Nothing here is imported with `tl_ext`."""

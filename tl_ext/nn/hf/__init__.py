@@ -1,0 +1,1 @@
+"""Hugging Face models. These modules need transformers, so the others import them late."""

@@ -1,0 +1,80 @@
+"""The tensors in a model's folder."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ...weights.configs import MARKS
+
+Tensor = torch.Tensor
+ADAPTER = "adapter_config.json"
+HEADER = "weight.header"
+"""Of a layer that we packed."""
+_VARIANT = re.compile(r"(consolidated)|model\.(?!safetensors)(\w+)|")
+"""Files that hold the model once more: in Mistral's own names, or as one of transformers' variants, such as fp16."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor in a file. To transformers it is a slice of safetensors, which `[...]` reads."""
+
+    file: Path
+    key: str
+    meta: Tensor
+
+    def __getitem__(self, _: object) -> Tensor:
+        """It is mapped anew, so the file's pages leave this process with it. It would change with the file."""
+        with safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.key)  # type: ignore[no-any-return]
+
+
+class Checkpoint:
+    def __init__(self, files: Iterable[str | Path]) -> None:
+        paths = [Path(file) for file in files]
+        if not paths or any(path.suffix != ".safetensors" for path in paths):
+            raise ValueError("tl-ext reads weights only from safetensors files")
+        folder = paths[0].parent
+        if adapter := next(filter(Path.exists, [folder / ADAPTER, *folder.glob("adapter_model.*")]), None):
+            raise ValueError(f"{adapter} is an adapter's, which tl-ext does not apply; merge it first, or move it away")
+        beside = [path for path in sorted(folder.glob("[!.]*.safetensors")) if path not in paths]
+        found = _opened([*paths, *(path for path in beside if _variant(path) == _variant(paths[0]))])
+        self.tensors = {key: stored for key, stored in found.items() if stored.file in paths}
+        self.strays = {key: stored for key, stored in found.items() if stored.file not in paths}
+        """Those in files that transformers does not read."""
+
+    @property
+    def is_quantised(self) -> bool:
+        """By another package."""
+        return any(key.rpartition(".")[2] in MARKS for key in self.tensors)
+
+    def packed_layers(self) -> dict[str, dict[str, Stored]]:
+        """The tensors of each layer that is packed or quantised already, all but its bias."""
+        layers: dict[str, dict[str, Stored]] = defaultdict(dict)
+        for key, stored in self.tensors.items():
+            layer, member = re.findall(r"(?s)(.*?)\.?(weight\.data|weight\.header|[^.]*)\Z", key)[0]
+            if member != "bias":
+                layers[layer][member] = stored
+        return {layer: members for layer, members in layers.items() if members.keys() & {*MARKS, HEADER}}
+
+
+def _variant(path: Path) -> str:
+    return _VARIANT.match(path.name)[0]  # type: ignore[index]
+
+
+def _opened(paths: list[Path]) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 - It is no dict.
+                    if key in found:
+                        raise ValueError(f"both {found[key].file} and {path.name} hold {key}; delete the stale files")
+                    found[key] = Stored(path, key, file.get_tensor(key).to("meta"))
+        except SafetensorError as error:
+            raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
+    return found

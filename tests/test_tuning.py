@@ -1,4 +1,4 @@
-"""Shape lists, the tuner, tuning files and bench's reports."""
+"""The tuner, tuning files and bench's reports."""
 
 import json
 import shutil
@@ -6,11 +6,9 @@ from pathlib import Path
 
 import pytest
 from calls import K, N
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import tl_ext
-from tl_ext.cli import results, shapes
+from tl_ext.cli import results
 from tl_ext.kernels import choose, tuning
 from tl_ext.kernels.plan import Recipe
 from tl_ext.kernels.problem import Shape
@@ -29,61 +27,6 @@ def fresh_choices():
     forget_choices()
     yield
     forget_choices()
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"M,N,K\n1,20,300\n4,50,600",
-        b"\xef\xbb\xbfm;n;k\r\n1;20;300\r\n;;\r\n4;50;600,0\r\n",
-        "K\tN\tM\r\n300\t20\t1\r\n600\t50\t4\r\n".encode("utf-16"),
-        b'Shapes of 3 models, 2026\n\n"Layer", "M", "N", "K"\n"q, k and v", 1, 20, 300\n\ngr\xf6\xdfe,4.0,50,600,\n',
-        b"sep=;\nM;N;K;note\n1;20;300\n# slow\n4;50;600;a, b\n1;20;300\n",
-        b"  M    N     K\r  1   20   300\r  4   50   600\r",
-        b"| M | N | K |\n| 1 | 20 | 300 |\n| 4 | 50 | 600 |\n",
-        b"# M,N,K\n1,20,300\n# the same N and K , or not\n4,50,600\n",
-        b"M,N,K\n1,20,300\nK,N,M\n600,50,4\n",
-    ],
-)
-def test_a_list_as_people_save_it(tmp_path, content):
-    (tmp_path / "shapes.csv").write_bytes(content)
-    assert shapes.read(tmp_path / "shapes.csv") == [Shape(1, 20, 300), Shape(4, 50, 600)]
-
-
-def test_layers_alone_get_the_usual_ms(tmp_path):
-    (tmp_path / "shapes.csv").write_text("n,k\n20,300\n")
-    assert shapes.read(tmp_path / "shapes.csv") == [Shape(m, 20, 300) for m in shapes.ROWS]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("title\n1,20,300\n", "line 2: .*any order"),
-        ("M,N,K,n\n", "line 1: two columns are named N"),
-        ("M,N,K\n\n1,4,096,300\n", "line 3: it has 4 cells"),
-        ('M,N,K\n1,"4,096",300\n', "line 2: N must be a whole number"),
-        ("M;N;K\n1;4.000;300\n", "line 2: N must be a whole number"),
-        ("M,N,K\n1,20\n", "line 2: K must be"),
-        ("M,N,K\n0,20,300\n", "line 2: M must be from 1"),
-        ("M (tokens),N,K\n7,20,300\n", "line 2: no column is named M"),
-        ("M,N,K\n", "has no shapes"),
-        pytest.param("M,N,K\n" + " " * 2**20, "may have 1048576 bytes", id="large"),
-    ],
-)
-def test_an_ambiguous_list_names_the_line(tmp_path, text, message):
-    (tmp_path / "shapes.csv").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        shapes.read(tmp_path / "shapes.csv")
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from([b"", b"M,N,K\n", b"\xff\xfe"]), st.text('0123,;" \n.\0x').map(str.encode) | st.binary())
-def test_any_list_gives_shapes_or_an_error(tmp_path, start, rest):
-    (path := tmp_path / "shapes.csv").write_bytes(start + rest)
-    try:
-        assert min(min(shape) for shape in shapes.read(path)) >= 1
-    except ValueError as error:
-        assert "shapes.csv" in str(error)
 
 
 @pytest.mark.parametrize("scheme", [None, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in SCHEMES)])

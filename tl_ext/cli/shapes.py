@@ -1,12 +1,15 @@
 """The shapes that `bench` and `tune` take: from their options, or from a CSV file as a spreadsheet saves it."""
 
-import codecs
 import csv
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 
 from ..kernels.problem import Shape
+from .spelling import SPACES, readings, whole_number
+from .totals import Sizes, ends_in_sums, is_summary
 
 LARGE = [Shape(*[size] * 3) for size in (2048, 4096, 8192)] + [Shape(4096, 28672, 4096), Shape(8192, 8192, 1024)]
 ROWS = 1, 16, 64, 256, 4096
@@ -14,9 +17,15 @@ _LAYERS = (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (7168, 16384
 LAYERS = [Shape(m, n, k) for n, k in _LAYERS for m in ROWS]
 
 MOST_BYTES = 2**20
+_SIZES = "m", "n", "k"
 _SEPARATORS = ",;\t| "
-_SIZE = re.compile(r"([0-9]{1,18})(?:[.,]00?)?")
-"""A spreadsheet may add decimals. Three would be thousands."""
+_RECORD = re.compile(r'(?: *#.*|(?:(?<![^,;|\s])"(?:[^"]|"")*+"(?![^,;|\s])|.)*+)\n')
+"""A line, with those that its quoted cells run on to. csv cannot find them before the header gives the separator."""
+_COMMENT = re.compile(r"\s*#(?!([A-Z/0]+[!?]|N/A)[,;\t|])")
+"""A row may also start with a formula's error, such as #REF!."""
+_INDEX = re.compile(r"(|#|index|idx|id|no|nr|row|line|layer|unnamed: \d+)\.?")
+_SIZE = re.compile(r"\W*\d(?!\d* [a-z])")
+"""Starts a cell that is meant as one, as a footer's "2 rows" is not."""
 
 
 def chosen(m: int | None, n: int | None, k: int | None, file: Path | None, default: Sequence[Shape]) -> Sequence[Shape]:
@@ -30,65 +39,82 @@ def chosen(m: int | None, n: int | None, k: int | None, file: Path | None, defau
 
 def read(path: Path) -> list[Shape]:
     """Below a line that names the columns M, N and K. Without M, each layer gets the usual ones."""
-    shapes: list[Shape] = []
-    separator, names = "", list[str]()
-    for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), 1):
+    rows: list[Sizes] = []
+    separator, names, line, last = ",", list[str](), 1, 0
+    for record in _RECORD.findall(_text(path)):
+        is_comment = _COMMENT.match(record)
         try:
-            is_comment = line.lstrip().startswith("#")
-            if not (is_comment and names) and (header := _header(line.lstrip("# "))):  # numpy writes one so.
-                separator, names = header
-            elif is_comment or not line.strip(_SEPARATORS + '"\xa0'):
-                continue
-            elif names:
-                shapes += _row(_cells(line, separator), names)
-            elif any(sum(bool(_SIZE.fullmatch(cell)) for cell in _cells(line, each)) > 2 for each in _SEPARATORS):
-                raise ValueError("these sizes could be in any order; put a line such as M,N,K above them")
+            if re.search(r"\w", record) and not (is_comment and names):
+                cells = _cells(record, separator) if names else []
+                sizes = {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name in _SIZES}
+                if any(map(_SIZE.match, sizes.values())):
+                    if not is_summary(cells, sizes, rows):
+                        rows.append(_row(sizes, cells, names))
+                        last = line
+                elif header := _header(record.lstrip("# ")):  # numpy writes it as a comment.
+                    separator, names = header
+                elif not is_comment:
+                    _require_note(record, separator, sizes)
         except (ValueError, csv.Error) as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-    if not shapes:
+            raise ValueError(f"{path}, line {line}: {error}") from None
+        line += record.count("\n")
+    if not rows:
         raise ValueError(f"{path} has no shapes; it needs a line that names the columns, such as M,N,K, and then rows")
-    return list(dict.fromkeys(shapes))
+    if ends_in_sums(rows):
+        sums = ", ".join(map(str, rows[-1].values()))
+        raise ValueError(f"{path}, line {last}: {sums} are the columns' sums; remove a total, or move a shape up")
+    return list(dict.fromkeys(shape for row in rows for shape in _shapes(row)))
 
 
 def _text(path: Path) -> str:
+    import webencodings  # type: ignore[import-untyped]
+
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"a file of shapes may have {MOST_BYTES} bytes, and {path} has more")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")  # Only labels can be otherwise.
+        if len(content) > MOST_BYTES:
+            raise ValueError(f"a file of shapes may have {MOST_BYTES} bytes, and {path} has more")
+        text, _ = webencodings.decode(content, "utf-8", errors="surrogateescape")  # Labels may be in any code page.
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    return re.sub(r"\r\n?", "\n", text + "\n")
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    cells = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True), [])
-    return [cell.strip() for cell in cells]
+def _cells(record: str, separator: str) -> list[str]:
+    cells = next(csv.reader([record.strip(" \n")], delimiter=separator, skipinitialspace=True))
+    return [cell.strip(SPACES) for cell in cells]
 
 
-def _header(line: str) -> tuple[str, list[str]] | None:
+def _header(record: str) -> tuple[str, list[str]] | None:
     for separator in _SEPARATORS:
-        names = [cell.lower() for cell in _cells(line, separator)]
-        if "n" in names and "k" in names:
-            if twice := [name for name in "mnk" if names.count(name) > 1]:
-                raise ValueError(f"two columns are named {twice[0].upper()}")
-            return separator, names
+        with suppress(csv.Error):  # A quoted cell with several lines is one only under the right separator.
+            names = [cell.lower() for cell in _cells(record, separator)]
+            if "n" in names and "k" in names:
+                if twice := [name for name in _SIZES if names.count(name) > 1]:
+                    raise ValueError(f"two columns are named {twice[0].upper()}")
+                return separator, names
     return None
 
 
-def _row(cells: list[str], names: list[str]) -> list[Shape]:
+def _row(sizes: dict[str, str], cells: list[str], names: list[str]) -> Sizes:
     if any(cells[len(names) :]):
-        raise ValueError(f"it has {len(cells)} cells under {len(names)} names; write sizes without separators")
-    sizes = {}
-    for name, cell in zip(names, cells + [""] * len(names), strict=False):
-        if name in ("m", "n", "k"):
-            if not (size := _SIZE.fullmatch(cell)):
-                raise ValueError(f"{name.upper()} must be a whole number in plain digits, not {cell[:40]!r}")
-            sizes[name] = int(size[1])
-        elif name and "m" not in names and _SIZE.fullmatch(cell):
-            raise ValueError(f"no column is named M, and {name!r} holds a number; name it M, or remove it")
-    shapes = [Shape(m, sizes["n"], sizes["k"]) for m in ([sizes["m"]] if "m" in sizes else ROWS)]
-    for shape in shapes:
-        shape.require_within_limits()
-    return shapes
+        raise ValueError(f"it has {len(cells)} cells under {len(names)} names; name each, and write 4,096 as 4096")
+    for name, cell in zip(names, cells, strict=False):
+        if "m" not in sizes and name not in sizes and cell.isdecimal() and not _INDEX.fullmatch(name):
+            raise ValueError(f"no column is named M, and {name[:40]!r} holds a number; name it M, or remove it")
+    row = {name: whole_number(cell, name.upper()) for name, cell in sizes.items()}
+    _shapes(row)[-1].require_within_limits()
+    return row
+
+
+def _shapes(row: Sizes) -> list[Shape]:
+    return [Shape(m, row["n"], row["k"]) for m in ([row["m"]] if "m" in row else ROWS)]
+
+
+def _require_note(record: str, separator: str, sizes: dict[str, str]) -> None:
+    """A title or a footer, and no row that went wrong."""
+    if sizes and all(sizes.values()) and separator != " ":
+        raise ValueError(f"N must be a whole number, not {sizes['n'][:40]!r}; correct the row, or start it with #")
+    for other in _SEPARATORS.replace(separator, "") if sizes else _SEPARATORS:
+        if sum(map(bool, map(readings, record.strip().replace('"', "").split(other)))) >= (len(sizes) or 3):
+            raise ValueError(f"these sizes could be in any order; put a line such as {other.join('MNK')} above them")

@@ -89,3 +89,20 @@ def test_a_layout_that_splits_vectors(layout):
     a, c = torch.randint(-2, 3, (128, 64)).half(), torch.full((128, 128), torch.nan).half()
     tl_ext.compile(program(make(WarpEmitter, "sm_80"), body)).emulate(a, c)
     assert torch.equal(c, a @ a.T)
+
+
+def test_a_layout_that_comes_after_ldmatrix_and_splits_its_rows():
+    emitter = WarpEmitter("float16", "float32", tile=(16, 8, 16), warps=(1, 1), target="sm_80")
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float16")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((16, 16), "float16")
+            T.copy(A, tile)
+            a = emitter.alloc_a()
+            emitter.ldmatrix_a(a, tile, 0)
+            emitter.mma(a, emitter.alloc_b(), emitter.alloc_acc())
+            T.annotate_layout({tile: T.Layout((16, 16), lambda i, j: (i, j // 8 * 8 + j % 2 * 4 + j % 8 // 2))})
+
+    with pytest.raises(ValueError, match="tile's layout splits"):
+        tl_ext.compile(main)

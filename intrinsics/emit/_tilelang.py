@@ -174,23 +174,21 @@ def in_a_loop() -> bool:
     return "ForFrame" in kinds[kinds.index("SBlockFrame") :] or "WhileFrame" in kinds
 
 
-def _annotated_layout(buffer: Buffer) -> Any:
+def annotated_layout(buffer: Buffer) -> Any:
+    """The one that the buffer has been given so far, if any."""
     notes = (getattr(frame, "annotations", None) or {} for frame in IRBuilder.current().frames)
     return next(filter(None, (note.get("layout_map", {}).get(buffer.data) for note in notes)), None)
 
 
-def annotated_offset(buffer: Buffer) -> Callable[[Sequence[int]], int] | None:
-    """From an element's indices to its place, under the layout that the buffer has been given so far."""
-    layout = _annotated_layout(buffer)
-    if layout is None:
-        return None
+def offset_under(layout: Any) -> Callable[[Sequence[int]], int]:
+    """From an element's indices to its place."""
     sizes = [int(size) for size in layout.get_output_shape()]
     return lambda at: sum(int(i) * prod(sizes[axis + 1 :]) for axis, i in enumerate(layout.map_forward_index(at)))
 
 
 def annotated_registers(fragment: Buffer) -> tuple[int, int, Callable[[Expr, Expr], Expr]] | None:
     """If a fragment has been given a layout: its threads, the registers of each, and what a register holds."""
-    layout = _annotated_layout(fragment)
+    layout = annotated_layout(fragment)
     if not isinstance(layout, T.Fragment):
         return None
     sizes, inverse = [int(size) for size in layout.get_output_shape()], layout.inverse()

@@ -9,7 +9,20 @@ import tilelang.language as T
 
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import powers
-from ._tilelang import Buffer, Expr, Region, annotated_offset, constant, is_multiple, itemsize, unpack
+from ._tilelang import Buffer, Expr, Region, annotated_layout, constant, is_multiple, itemsize, offset_under, unpack
+
+
+def keeps_vectors(layout: T.Layout | None, buffer: Buffer, width: int) -> bool:
+    """Whether a layout leaves vectors whole and aligned. Each bit of a row or a column is tried."""
+    if layout is None or width == 1:
+        return True
+    offset, (*outer, height, length) = offset_under(layout), (1, *map(int, buffer.shape))
+    starts = [(0, 0), *((row, 0) for row in powers(height)), *((0, col) for col in powers(length, width))]
+    for row, col in starts:
+        first, *others = (offset([*[0] * len(outer), row, col + v][1:]) for v in (0, *powers(width)))
+        if first % width or others != [first + v for v in powers(width)]:
+            return False
+    return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,19 +85,10 @@ class View:
             return 1
         steps = [*outer, self.origin[-1], self.shape[-1], self.buffer.shape[-1], self.buffer.elem_offset]
         widths = reversed(powers(2 * VECTOR_BYTES // self.itemsize))
-        return next(v for v in widths if all(is_multiple(s, v) for s in steps) and self._layout_keeps(v))
-
-    def _layout_keeps(self, width: int) -> bool:
-        """Whether an annotated layout leaves vectors whole and aligned. Each bit of a row or a column is tried."""
-        if not self.is_shared or width == 1 or (offset := annotated_offset(self.buffer)) is None:
-            return True
-        *outer, height, length = (1, *map(int, self.buffer.shape))
-        starts = [(0, 0), *((row, 0) for row in powers(height)), *((0, col) for col in powers(length, width))]
-        for row, col in starts:
-            first, *others = (offset([*[0] * len(outer), row, col + v][1:]) for v in (0, *powers(width)))
-            if first % width or others != [first + v for v in powers(width)]:
-                return False
-        return True
+        layout = annotated_layout(self.buffer) if self.is_shared else None
+        return next(
+            v for v in widths if all(is_multiple(s, v) for s in steps) and keeps_vectors(layout, self.buffer, v)
+        )
 
     def index(self, at: Sequence[Expr], step: Expr = 0) -> tuple[Expr, ...]:
         """The buffer's indices of the tile's element `at`, or of one `step` further along its row."""

@@ -4,23 +4,25 @@ import inspect
 import json as json_text
 import runpy
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ..compiler._tilelang import PrimFunc, is_prim_func
+from ..compiler._tilelang import PrimFunc, is_jit, is_prim_func
+from ..compiler.frontend import Factory, KernelLike, resolve, targeting
 from ..diagnostics.check import check as run_check
 from ..diagnostics.probe import probe as run_probe
 from ..intrinsics.isa.targets import target_named
-from ..ops.place import emulation
 from . import options
 
 
 def check(
-    kernel: Annotated[str, Argument(help="file.py:name, of a PrimFunc or of a function that returns one.")],
+    kernel: Annotated[str, Argument(help="file.py:name, of a kernel or of a function that returns one.")],
     target: options.Target = None,
     arg: Annotated[
         list[str] | None, Option(help="name=value, for that function, or for a scalar or an extent of the kernel.")
@@ -32,7 +34,7 @@ def check(
     """Run any kernel in the emulator, and report races, stray accesses, unset memory, bank conflicts and deadlocks."""
     values = dict(map(_named_value, arg or ()))
     with redirect_stdout(sys.stderr):
-        program = _program(kernel, target and target_named(target).name, values)
+        program, target = _program(kernel, target and target_named(target).name, values)
     result: Any
     if probe:
         if values:
@@ -57,7 +59,7 @@ def _named_value(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _program(place: str, target: str | None, values: dict[str, Any]) -> PrimFunc:
+def _program(place: str, target: str | None, values: dict[str, Any]) -> tuple[PrimFunc, str]:
     """Takes from `values` those that the function has parameters for."""
     file, colon, name = place.rpartition(":")
     if not colon or not name:
@@ -66,23 +68,21 @@ def _program(place: str, target: str | None, values: dict[str, Any]) -> PrimFunc
         raise ValueError(f"there is no file {file}")
     sys.path.insert(0, str(Path(file).resolve().parent))
     try:
-        names = _as_user(lambda: runpy.run_path(file), target, file)
+        with targeting(target_named(target) if target else None):
+            names = _as_user(partial(runpy.run_path, file), file)
         if name not in names:
-            known = [key for key, value in names.items() if is_prim_func(value) or inspect.isfunction(value)]
+            known = [
+                key for key, each in names.items() if is_prim_func(each) or is_jit(each) or inspect.isfunction(each)
+            ]
             raise ValueError(f"{file} has no {name}; it has {', '.join(known) or 'no functions'}")
-        found = names[name]
-        if not is_prim_func(found) and callable(found):
-            found = _called(found, place, target, values)
+        program, chosen = resolve(names[name], target, partial(_called, place, target, values))
     finally:
         sys.path.pop(0)
-    if not is_prim_func(found):
-        raise TypeError(f"{place} must be a PrimFunc or return one, not {type(found).__name__}")
-    return found
+    return program, chosen.name
 
 
-def _called(function: Any, place: str, target: str | None, values: dict[str, Any]) -> Any:
-    """One under tilelang.jit gives its PrimFunc, and is not compiled."""
-    signature = getattr(function, "signature", None) or inspect.signature(function)
+def _called(place: str, target: str | None, values: dict[str, Any], function: Factory) -> KernelLike:
+    signature = inspect.signature(function)
     given = {name: values.pop(name) for name in signature.parameters if name in values}
     if target and "target" in signature.parameters:
         given["target"] = target
@@ -90,19 +90,11 @@ def _called(function: Any, place: str, target: str | None, values: dict[str, Any
         signature.bind(**given)
     except TypeError as error:
         raise ValueError(f"{place} is {error}; give it with --arg name=value") from None
-    program = _as_user(lambda: getattr(function, "get_tir", function)(**given), target, place)
-    results = getattr(function, "out_idx", None)
-    if results is None or not is_prim_func(program):
-        return program
-    return program.with_attr("tilelang_out_idx", [results] if isinstance(results, int) else results)
+    return _as_user(partial(function, **given), place)
 
 
-def _as_user(action: Any, target: str | None, what: str) -> Any:
-    """There, `target=None` means the command's."""
+def _as_user(action: Callable[[], Any], what: str) -> Any:
     try:
-        if target is None:
-            return action()
-        with emulation(target):
-            return action()
+        return action()
     except (Exception, SystemExit) as error:
         raise ValueError(f"{what} raised {type(error).__name__}: {error}") from None

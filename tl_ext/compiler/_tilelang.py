@@ -1,8 +1,8 @@
 """Every TileLang and TVM internal that the compiler uses. These move between releases."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, update_wrapper
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,13 +10,15 @@ import tilelang
 import tilelang.language as T
 import torch
 from tilelang import tvm
+from tilelang.autotuner.tuner import AutoTuneImpl
 from tilelang.contrib import nvcc, rocm
 from tilelang.env import TILELANG_TEMPLATE_PATH
-from tilelang.jit import _merge_func_compile_args
+from tilelang.jit import JITImpl, JITKernel, _merge_func_compile_args
+from tilelang.jit.abi import prepare_tvm_ffi_callee_allocated_outputs
 from tilelang.rocm.backend import hip_compile_flags
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from ..intrinsics.isa.targets import Target
+from ..intrinsics.isa.targets import Target, target_named
 
 PrimFunc: TypeAlias = Any
 Node: TypeAlias = Any
@@ -26,6 +28,7 @@ tir = tvm.tirx
 Analyzer = tvm.arith.Analyzer
 Range = tvm.ir.Range
 IRModule = tvm.IRModule
+_FLAGS = "tl.device_compile_flags"
 
 
 class ModulePass(tvm.transform.ModulePass):  # type: ignore[misc]
@@ -105,8 +108,7 @@ def without_last_parameters(program: PrimFunc, count: int) -> PrimFunc:
 
 def guards_global_reads(program: PrimFunc) -> bool:
     """Whether TileLang will make a read past a tensor's edge give 0, as far as the program's own options say."""
-    _, configs, _ = _merge_func_compile_args(program, None, None, None)
-    return not normalize_pass_configs(configs).get("tl.disable_safe_memory_legalize")
+    return not _configs(program).get("tl.disable_safe_memory_legalize")
 
 
 def indexes_from_the_end(program: PrimFunc, buffer: Any) -> bool:
@@ -177,8 +179,11 @@ class Lowered:
     host: PrimFunc
     kernels: dict[str, PrimFunc]
     configs: dict[str, Any]
-    flags: list[str]
-    """The program's own, for the device compiler."""
+
+    @property
+    def flags(self) -> list[str]:
+        """The program's own, for the device compiler."""
+        return list(self.configs.get(_FLAGS, ()))
 
     @property
     def dynamic_shared_bytes(self) -> int:
@@ -187,12 +192,10 @@ class Lowered:
 
 def lower(program: PrimFunc, target: Target, before_guards: Callable[[PrimFunc], PrimFunc] | None = None) -> Lowered:
     """Needs no GPU and no compiler. `before_guards` rewrites the function once its tile operations are loops."""
-    artifact, configs, flags = _artifact(program, target, [_before_guards(before_guards)] if before_guards else [])
-    more = configs.get("tl.device_compile_flags") or ()
-    flags = [*(flags or ()), *([more] if isinstance(more, str) else more)]
+    artifact = _artifact(program, target, [_before_guards(before_guards)] if before_guards else [])
     (host,) = artifact.host_mod.functions.values()
     kernels = {name.name_hint: kernel for name, kernel in artifact.device_mod.functions.items()}
-    return Lowered(artifact.kernel_source, host, kernels, dict(configs), list(map(str, flags)))
+    return Lowered(artifact.kernel_source, host, kernels, _configs(program))
 
 
 def _before_guards(rewrite: Callable[[PrimFunc], PrimFunc]) -> Any:
@@ -211,7 +214,7 @@ def _before_guards(rewrite: Callable[[PrimFunc], PrimFunc]) -> Any:
 
 def export(program: PrimFunc, target: Target, path: Path) -> None:
     """Builds the program, with the host code that launches it, into a shared library. It needs no GPU."""
-    artifact, _, _ = _artifact(program, target, enable_host_codegen=True, enable_device_compile=True)
+    artifact = _artifact(program, target, enable_host_codegen=True, enable_device_compile=True)
     artifact.rt_mod.export_library(str(path))
 
 
@@ -225,13 +228,109 @@ def default_configs() -> list[tuple[str, Any]]:
     return sorted(normalize_pass_configs(None).items())
 
 
-def _artifact(
-    program: PrimFunc, target: Target, instruments: Sequence[Any] = (), **options: bool
-) -> tuple[Any, dict[str, Any], list[str] | None]:
+def _artifact(program: PrimFunc, target: Target, instruments: Sequence[Any] = (), **options: bool) -> Any:
+    tvm_target = _target(target)
+    try:
+        context = tvm.transform.PassContext(opt_level=3, config=_configs(program), instruments=list(instruments))
+    except AttributeError as error:
+        raise ValueError(f"TileLang refuses the kernel's pass_configs: {str(error).split(' candidates')[0]}") from None
+    with context, tvm_target:
+        return tilelang.lower(program, target=tvm_target, **options)
+
+
+def _configs(program: PrimFunc) -> dict[str, Any]:
+    """As a JITKernel lowers with them: its compile flags follow those among its configs."""
     _, configs, flags = _merge_func_compile_args(program, None, None, None)
-    configs, tvm_target = normalize_pass_configs(configs), _target(target)
-    with tvm.transform.PassContext(opt_level=3, config=configs, instruments=list(instruments)), tvm_target:
-        return tilelang.lower(program, target=tvm_target, **options), configs, flags
+    configs = normalize_pass_configs(configs)
+    flags = _listed(configs.get(_FLAGS)) + _listed(flags)
+    return {**configs, _FLAGS: flags} if flags else dict(configs)
+
+
+def _listed(flags: Any) -> list[str]:
+    return [flags] if isinstance(flags, str) else list(map(str, flags or ()))
+
+
+def is_jit(kernel: object) -> bool:
+    """Whether it is a function under `tilelang.jit`, which gives a program for its arguments."""
+    return isinstance(kernel, JITImpl)
+
+
+def is_autotuned(kernel: object) -> bool:
+    return isinstance(kernel, AutoTuneImpl)
+
+
+def is_compiled(kernel: object) -> bool:
+    return isinstance(kernel, JITKernel)
+
+
+def as_default(target: Target) -> Any:
+    """A context in which TileLang's target "auto" is this one."""
+    return _target(target)
+
+
+def default_target() -> Target | None:
+    """The one that TileLang's environment names."""
+    return _named(tilelang.env.get_default_target())[1]
+
+
+def own_target(kernel: Any, asked: Target | None) -> Target | None:
+    """That of a jit function or a compiled kernel, or else the one asked for. They must agree."""
+    kind, own = _named(kernel.target or "auto")
+    if (kernel.execution_backend or tilelang.env.get_default_execution_backend()) == "cutedsl":
+        raise ValueError("execution_backend='cutedsl' makes no CUDA source; leave it out")
+    if asked and (own not in (None, asked) or kind not in ("auto", _target(asked).kind.name)):
+        raise ValueError(
+            f"the kernel's own target is {own or kind}, not {asked}; ask for its own, or make it again for {asked}"
+        )
+    return own or asked
+
+
+def _named(target: Any) -> tuple[str, Target | None]:
+    """The kind of one of TileLang's targets, and our target if it names an architecture."""
+    if isinstance(target, tvm.target.Target):
+        target = target.export()
+    options = {"kind": target.strip()} if isinstance(target, str) else dict(target)
+    kind, name = str(options.get("kind")), options.get("arch") or options.get("mcpu")
+    if kind not in ("auto", "cuda", "hip"):
+        example = {"kind": "cuda", "arch": "sm_80"}
+        raise ValueError(f"the kernel's target is {kind!r}; use 'cuda', 'hip', or one such as {example}")
+    if not name:
+        return kind, None
+    found = target_named(str(name).partition(":")[0] if kind == "hip" else str(name).removesuffix("a"))
+    usual = _target(found).export()
+    for option in options.keys() - {"arch", "mcpu", "code", "host", "mtriple", "tag"}:
+        if str(options[option]) != str(usual.get(option)):
+            raise ValueError(f"the kernel's target has {option}={options[option]}, which tl-ext cannot set; remove it")
+    return kind, found
+
+
+def tracer(jit: Any) -> Callable[..., PrimFunc]:
+    """A function of the jit's arguments, which gives its program with its settings."""
+    if jit.func.tensor_args:
+        raise TypeError(
+            f"{jit.func.__name__} takes tensors, in TileLang's eager style; "
+            f"pass the kernel that {jit.func.__name__}.compile(*tensors) returns, or a function that returns it"
+        )
+
+    def trace(*arguments: Any, **keywords: Any) -> PrimFunc:
+        # It caches by the arguments alone, so what we trace for one target must not stay in it.
+        program = replace(jit, func=replace(jit.func), target=None).get_tir(*arguments, **keywords)
+        settings = _merge_func_compile_args(program, jit.out_idx, jit.pass_configs, jit.compile_flags)
+        return _with_settings(program, *settings)
+
+    return update_wrapper(trace, jit.func.orig_func)
+
+
+def program_in(compiled: Any) -> PrimFunc:
+    """With the settings that it was built with, which include the program's own."""
+    return _with_settings(compiled.prim_func, compiled.out_idx or None, compiled.pass_configs, compiled.compile_flags)
+
+
+def _with_settings(program: PrimFunc, out_idx: Any, configs: Any, flags: Any) -> PrimFunc:
+    """As if it had annotated them itself."""
+    program, _ = prepare_tvm_ffi_callee_allocated_outputs(program, out_idx)
+    settings = {"tilelang_pass_configs": normalize_pass_configs(configs), "tilelang_compile_flags": _listed(flags)}
+    return program.with_attr(settings)
 
 
 def nvcc_options(lowered: Lowered) -> list[str]:

@@ -12,7 +12,7 @@ from ..emulator import build, job
 from ..emulator.checks import Trace, with_positions
 from ..emulator.translate import translate
 from ..intrinsics.isa.targets import Target
-from . import arguments
+from . import arguments, flags
 from ._tilelang import Lowered, Parameter
 from .launches import HostProgram
 from .program import Stamp
@@ -40,6 +40,7 @@ class Call(NamedTuple):
 class Emulation:
     def __init__(self, lowered: Lowered, target: Target, *, checks: bool = False) -> None:
         self._lowered, self._target = lowered, target
+        self._flags = flags.for_emulator(lowered.flags, target)
         translation = translate(lowered.source, shared_parts(lowered))
         self._translation = replace(translation, text=with_positions(translation.text)) if checks else translation
         self._program: Path | None = None
@@ -67,7 +68,7 @@ class Emulation:
 
     def build(self) -> Path:
         if self._program is None or not self._program.exists():
-            self._program = build.executable(self._translation.text, self._target.name, host_compiler())
+            self._program = build.executable(self._translation.text, self._target.name, host_compiler(), self._flags)
         return self._program
 
 

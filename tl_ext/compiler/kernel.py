@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from ..intrinsics.device import card, resolve_target
+from ..intrinsics.device import card
 from ..intrinsics.isa.targets import Target
 from . import _tilelang, amdgcn, arguments, nvcc
 from ._tilelang import Lowered, PrimFunc
 from .assembly import Assembly, Resources
 from .emulation import Call, Emulation
-from .hazards import refuse_hazards
-from .program import stamp_of, targets_of
+from .frontend import KernelLike, resolve
+from .program import stamp_of
 from .toolchain import require_for_launch
 
 
@@ -81,28 +81,13 @@ class Kernel:
         return self._launchers[gpu]
 
 
-def target_of(program: PrimFunc, target: str | None) -> Target:
-    """Refuses a program that would be wrong there."""
-    if not _tilelang.is_prim_func(program):
-        raise TypeError(
-            f"the program must be a PrimFunc, such as tl_matmul's or one from @T.prim_func, not {program!r}"
-        )
-    made_for = targets_of(program)
-    chosen = resolve_target(made_for[-1] if made_for and target is None else target)
-    for each in made_for:
-        if not each.runs_on(chosen.card):
-            raise ValueError(f"the program was made for {each}, not for {chosen}; make it again with target='{chosen}'")
-    refuse_hazards(program, chosen)
-    return chosen
-
-
-def compile(program: PrimFunc, target: str | None = None) -> Kernel:
-    """Takes any PrimFunc. `target=None` is the one that its factory or emitters were given, or else the current GPU.
+def compile(program: KernelLike, target: str | None = None) -> Kernel:
+    """Takes any TileLang kernel, with its settings. `target=None` is the kernel's own, or else the current GPU.
 
     It builds the binary now if the current GPU can run it. Otherwise it makes the source now, and
     calls a compiler when asked for the assembly, the resources or an emulation.
     """
-    chosen = target_of(program, target)
+    program, chosen = resolve(program, target)
     kernel = Kernel(program, chosen)
     if (gpu := card()) and chosen.runs_on(gpu):
         kernel._launcher(gpu)

@@ -8,6 +8,8 @@ from ..intrinsics.isa.targets import TARGETS, Target
 from ._tilelang import PrimFunc
 
 _ATTRIBUTE = "tl_ext"
+NEEDS_GUARDS = "tl_ext.needs_guards"
+"""Marks a program whose copies have no masks but TileLang's guards."""
 
 
 @dataclass(frozen=True)

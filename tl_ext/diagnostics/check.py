@@ -6,7 +6,7 @@ from functools import partial
 from ..compiler import _tilelang
 from ..compiler._tilelang import PrimFunc, intrinsic, nodes, tir
 from ..compiler.emulation import Call, Emulation
-from ..compiler.kernel import target_of
+from ..compiler.frontend import KernelLike, resolve
 from ..compiler.program import stamp_of
 from ..compiler.toolchain import host_compiler
 from ..emulator import build
@@ -21,7 +21,7 @@ _WRITES = 2
 """In the mask of a region or a pointer."""
 
 
-def check(program: PrimFunc, target: str | None = None, *, inputs: Inputs = None) -> Report:
+def check(program: KernelLike, target: str | None = None, *, inputs: Inputs = None) -> Report:
     """Looks for races, stray accesses, unset memory, outputs not written exactly once, bank conflicts and deadlocks.
 
     `inputs` is a list of the kernel's arguments or a dict of some, on the CPU. The others are made. None is changed.
@@ -30,7 +30,7 @@ def check(program: PrimFunc, target: str | None = None, *, inputs: Inputs = None
 
 
 def assert_no_faults(
-    program: PrimFunc, target: str | None = None, *, inputs: Inputs = None, strict: bool = False
+    program: KernelLike, target: str | None = None, *, inputs: Inputs = None, strict: bool = False
 ) -> None:
     """For pytest: fails with `check`'s report if that has a fault or, if `strict`, a warning."""
     __tracebackhide__ = True
@@ -42,9 +42,9 @@ def assert_no_faults(
 class Checker:
     """One build, for any inputs."""
 
-    def __init__(self, program: PrimFunc, target: str | None) -> None:
-        self._program, self._target = program, target_of(program, target)
-        self._parameters, self._results = _tilelang.parameters(program)
+    def __init__(self, program: KernelLike, target: str | None) -> None:
+        self._program, self._target = resolve(program, target)
+        self._parameters, self._results = _tilelang.parameters(self._program)
         self._emulation: Emulation | None = None
         self._lines: list[str] = []
 

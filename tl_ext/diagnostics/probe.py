@@ -9,7 +9,8 @@ import torch
 
 from ..compiler import _tilelang
 from ..compiler._tilelang import Parameter, PrimFunc
-from ..compiler.kernel import compile, target_of
+from ..compiler.frontend import KernelLike, resolve
+from ..compiler.kernel import compile
 from ..intrinsics.device import can_run
 from ..intrinsics.isa.targets import Target
 from ..intrinsics.layout.bits import powers
@@ -36,12 +37,12 @@ class Probe:
         return "\n".join(self.patterns) or "every element is written, and holds its own value"
 
 
-def probe(program: PrimFunc, target: str | None = None) -> Probe:
+def probe(program: KernelLike, target: str | None = None) -> Probe:
     """Takes a matmul of (A, B, C) with fixed shapes. It runs on the current GPU if that can, and is else emulated.
 
     Either operand may be transposed, and B may be in `shuffle_weight`'s order for the target.
     """
-    chosen_target = target_of(program, target)
+    program, chosen_target = resolve(program, target)
     program = program.without_attr("tilelang_out_idx")
     a, b, c = _tensors_of(program)
     m, n = c.shape

@@ -28,26 +28,38 @@ _HOT = "matrix", "memory", "numbers", "threads"
 _INCLUDES = f"-I{HEADERS}", f"-I{_RUNTIME}"
 # The sanitizer's calls go to our runtime. -Og keeps each vector access whole.
 _KERNEL_FLAGS = "-Og", "-fsanitize=thread", "-fno-exceptions"
+_INCLUDE = re.compile(r"^\s*#\s*include", re.MULTILINE)
 _UNKNOWN_NAME = re.compile(
     r"error: (?:(?:use of undeclared identifier|no (?:member|template|type) named|unknown type name) '([\w:]+)'"
     r"|'([\w:]+)' (?:was not declared|is not a member|has not been declared|(?:in namespace \S+ )?does not name))"
 )
 
 
-def executable(text: str, target: str, compiler: str) -> Path:
-    """A program that runs the kernels in `text`, which also defines `emu::enter`."""
+def executable(text: str, target: str, compiler: str, options: Sequence[str] = ()) -> Path:
+    """A program that runs the kernels in `text`, which also defines `emu::enter`. `options` are the preprocessor's."""
     if target.startswith("gfx"):
-        flags = "-include", "amd.h", f"-D__{target}__"
+        header, flags = "amd.h", (f"-D__{target}__", *options)
     else:
-        flags = "-include", "nvidia.h", f"-D__CUDA_ARCH__={target[3:].removesuffix('a')}0"
+        header, flags = "nvidia.h", (f"-D__CUDA_ARCH__={target[3:].removesuffix('a')}0", *options)
+    whole = _including(header, options) + text
 
     def make(out: Path) -> None:
         folder = out.parent
-        (folder / "kernel.cpp").write_text(text)
+        (folder / "kernel.cpp").write_text(whole)
         _run(compiler, [*_KERNEL_FLAGS, *flags, "-c", "kernel.cpp"], folder, target)
         _run(compiler, ["kernel.o", str(runtime(compiler)), "-lstdc++", "-lm", "-o", out.name], folder, target)
 
-    return cached("emulator", (_toolchain(compiler), text, flags), make)
+    # A header of the user's may have changed.
+    expanded = _INCLUDE.search(text) and _run(compiler, [*flags, "-E", "-x", "c++", "-"], _RUNTIME, target, whole)
+    return cached("emulator", (_toolchain(compiler), expanded or whole, flags), make)
+
+
+def _including(header: str, options: Sequence[str]) -> str:
+    """The user's macros are hidden from our header, which may use their names."""
+    names = [found[1] for option in options if (found := re.match(r"-D(\w+)", option))]
+    hide = "".join(f'#pragma push_macro("{name}")\n#undef {name}\n' for name in names)
+    restore = "".join(f'#pragma pop_macro("{name}")\n' for name in names)
+    return f"{hide}#include <{header}>\n{restore}#line 1\n"
 
 
 def runtime(compiler: str) -> Path:
@@ -75,11 +87,11 @@ def _toolchain(compiler: str) -> str:
     return digest.hexdigest()
 
 
-def _run(compiler: str, arguments: Sequence[str], folder: Path, target: str = "") -> None:
+def _run(compiler: str, arguments: Sequence[str], folder: Path, target: str = "", text: str = "") -> str:
     command, environment = [compiler, *_FLAGS, *_INCLUDES, *arguments], {**os.environ, "LC_ALL": "C"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, input=text, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     if not done.returncode:
-        return
+        return done.stdout
     if target and (names := dict.fromkeys(first or second for first, second in _UNKNOWN_NAME.findall(done.stderr))):
         raise RuntimeError(f"the emulator does not support {', '.join(names)} for {target}")
     cause = "the emulator does not support some of this source" if target else "the emulator needs a compiler of C++20"

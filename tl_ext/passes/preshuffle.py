@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..compiler._tilelang import PrimFunc, indexes_from_the_end, is_prim_func, tir, torch_dtype
-from ..compiler.program import with_hint
+from ..compiler._tilelang import PrimFunc, guards_global_reads, indexes_from_the_end, is_prim_func, tir, torch_dtype
+from ..compiler.program import NEEDS_GUARDS, with_hint
 from ..intrinsics.device import resolve_target
 from ..intrinsics.isa import weight_order
 from ..intrinsics.isa.targets import Target
@@ -75,6 +75,8 @@ def _rewrite(name: str, target: Target, program: PrimFunc) -> Outcome:
     shuffle = _Shuffle([int(extent) for extent in weight.shape], not tiles, target.name)
     order = weight_order(target, str(weight.dtype), 1, shuffle.is_transpose)
     to_turn = tiles if order.k_major else []
+    if guards_global_reads(program) and any(use.by == "copy" for use in uses_of(program, weight)):
+        program = program.with_attr(NEEDS_GUARDS, True)
     program = reduce(turned, to_turn, reading_preshuffled(program, weight, order))
     records = {key: asdict(record) for key, record in (_shuffles(program) | {name: shuffle}).items()}
     program = program.with_attr(_ATTRIBUTE, json.dumps(records))

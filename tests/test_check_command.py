@@ -75,7 +75,7 @@ def test_the_manuals_bug(command, tmp_path, monkeypatch):
         ("{}", "as file.py:function"),
         ("{}c:pairs", "there is no file"),
         ("{}:pears", "has no pears; it has epilogue, pairs, counting"),
-        ("{}:number", "or a function that returns one of these, not int"),
+        ("{}:number", "must be a PrimFunc or return one, not int"),
         ("{}:broken", "raised ZeroDivisionError"),
         ("{}:counting", "'size'; give it with --arg"),
         ("{}:pairs --arg size", "--arg takes name=value"),

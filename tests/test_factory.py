@@ -86,7 +86,7 @@ def test_without_a_gpu_a_target_must_be_named():
 
 def test_compile_refuses_what_is_no_program_or_is_for_another_target():
     with pytest.raises(TypeError, match="PrimFunc"):
-        tl_ext.compile("main")
+        tl_ext.compile(make)
     with pytest.raises(ValueError, match="made for sm_90a"):
         tl_ext.compile(make(), "sm_80")
 

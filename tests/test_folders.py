@@ -109,7 +109,7 @@ def test_files_beside_the_weights(load, name, key, message, tmp_path):
 def test_a_folder_that_was_saved_twice(load, tmp_path):
     llama().save_pretrained(tmp_path)
     llama().save_pretrained(tmp_path, max_shard_size="300KB")
-    with pytest.raises(ValueError, match="both .*model.safetensors and model-00001.*delete the stale"):
+    with pytest.raises(ValueError, match=r"both .*model\.safetensors and model-00001.*delete the stale"):
         load(tmp_path)
     (last := llama()).save_pretrained(tmp_path)  # This deletes the shards, and leaves their index.
     assert_same_state(load(tmp_path), convert(last))

@@ -70,15 +70,20 @@ def test_the_source_is_tilelangs(configs, own, has_barrier):
 
 @pytest.mark.parametrize(
     "form",
-    [racy, lambda: partial(racy(), size=64), lambda: racy, lambda: racy(target=SM_80)(), lambda: lambda: racy()()],
-    ids=["jit", "partial", "function of a jit", "compiled", "function of a compiled one"],
+    [racy, lambda: partial(racy(), size=64), lambda: racy(target=SM_80)()],
+    ids=["jit", "partial", "compiled"],
 )
 def test_every_form_is_checked_with_its_settings(form):
     assert "race" in {fault.kind for fault in tl_ext.check(form(), "sm_80").faults}
 
 
-def test_the_command(command):
-    status, out, _ = command(f"check {__file__}:racy --target sm_80 --arg size=64")
+def compiled(size):
+    return racy()(size)
+
+
+@pytest.mark.parametrize("name", ["racy", "compiled"])
+def test_the_command_calls_a_function_that_gives_a_kernel(command, name):
+    status, out, _ = command(f"check {__file__}:{name} --target sm_80 --arg size=64")
     assert status == 1 and "fault: race" in out
 
 

@@ -125,7 +125,7 @@ def test_a_loader_that_does_not_know_us_fails(plain, tmp_path):
     models = by_hand, convert(plain), load(tmp_path / "plain", quantization_config=TlExtConfig("w4a16"))
     for number, model in enumerate(models):
         model.save_pretrained(tmp_path / str(number))
-        with pytest.raises(RuntimeError, match="size mismatch for lm_head.weight"):
+        with pytest.raises(RuntimeError, match=r"size mismatch for lm_head\.weight"):
             llama().load_state_dict(model.state_dict(), strict=False)
     script = """if True:
         import pytest, transformers

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ..compiler._tilelang import PrimFunc, is_jit, is_prim_func
-from ..compiler.frontend import Factory, KernelLike, resolve, targeting
+from ..compiler._tilelang import PrimFunc
+from ..compiler.frontend import Factory, KernelLike, is_kernel, resolve, targeting
 from ..diagnostics.check import check as run_check
 from ..diagnostics.probe import probe as run_probe
 from ..intrinsics.isa.targets import target_named
@@ -67,15 +67,20 @@ def _program(place: str, target: str | None, values: dict[str, Any]) -> tuple[Pr
     if not Path(file).is_file():
         raise ValueError(f"there is no file {file}")
     sys.path.insert(0, str(Path(file).resolve().parent))
+    asked, call = target_named(target) if target else None, partial(_called, place, target, values)
     try:
-        with targeting(target_named(target) if target else None):
+        with targeting(asked):
             names = _as_user(partial(runpy.run_path, file), file)
         if name not in names:
-            known = [
-                key for key, each in names.items() if is_prim_func(each) or is_jit(each) or inspect.isfunction(each)
-            ]
+            known = [key for key, each in names.items() if is_kernel(each) or inspect.isfunction(each)]
             raise ValueError(f"{file} has no {name}; it has {', '.join(known) or 'no functions'}")
-        program, chosen = resolve(names[name], target, partial(_called, place, target, values))
+        found = names[name]
+        if callable(found) and not is_kernel(found):
+            with targeting(asked):
+                found = call(found)
+        if not is_kernel(found):
+            raise TypeError(f"{place} must be a PrimFunc or return one, not {type(found).__name__}")
+        program, chosen = resolve(found, target, call)
     finally:
         sys.path.pop(0)
     return program, chosen.name

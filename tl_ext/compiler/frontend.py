@@ -14,10 +14,8 @@ from .hazards import refuse_hazards
 from .program import targets_of
 
 KernelLike: TypeAlias = Any
-"""A PrimFunc, a `tilelang.jit` function, a kernel that TileLang compiled, or a function that returns one of these."""
+"""A PrimFunc, a `tilelang.jit` function or a `partial` of one, or a kernel that TileLang compiled."""
 Factory = Callable[..., KernelLike]
-
-_MOST_FACTORIES = 16
 
 
 def _call(factory: Factory) -> KernelLike:
@@ -31,12 +29,8 @@ def _call(factory: Factory) -> KernelLike:
 def resolve(
     kernel: KernelLike, target: str | None, call: Callable[[Factory], KernelLike] = _call
 ) -> tuple[PrimFunc, Target]:
-    """Refuses a program that would be wrong on its target. `call` gives each function its arguments."""
+    """Refuses a program that would be wrong on its target. `call` gives a jit function its arguments."""
     asked = None if target is None else resolve_target(target)
-    for _ in range(_MOST_FACTORIES):
-        if inspect.isroutine(_bare(kernel)):
-            with targeting(asked):
-                kernel = call(kernel)
     if _tilelang.is_jit(_bare(kernel)):
         return _from_jit(kernel, asked, call)
     if _tilelang.is_compiled(kernel):
@@ -48,10 +42,15 @@ def resolve(
         )
     if not _tilelang.is_prim_func(kernel):
         raise TypeError(
-            "the program must be a PrimFunc, a tilelang.jit function, a kernel that TileLang compiled, "
-            f"or a function that returns one of these, not {type(kernel).__name__}"
+            "the program must be a PrimFunc, a tilelang.jit function or a kernel that TileLang compiled, "
+            f"not {type(kernel).__name__}"
         )
     return kernel, _target_of(kernel, asked)
+
+
+def is_kernel(value: object) -> bool:
+    forms = _tilelang.is_prim_func, _tilelang.is_jit, _tilelang.is_compiled, _tilelang.is_autotuned
+    return any(is_form(_bare(value)) for is_form in forms)
 
 
 @contextmanager

@@ -21,7 +21,8 @@ def digest_of(x: Tensor) -> str:
     """Of a contiguous tensor's bytes. Those on a GPU come to the host a piece at a time."""
     digest = xxhash.xxh3_64()
     if x.numel() and has_values(x):
-        for piece in x.detach().as_strided((x.numel(),), (1,)).view(torch.uint8).split(_CHUNK_BYTES):
+        data = x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+        for piece in data.split(_CHUNK_BYTES):
             digest.update(piece.cpu().numpy())
     return digest.hexdigest()
 
@@ -40,11 +41,11 @@ def sealed(data: Tensor, header: Header, digest: str | None = None) -> str:
 
 def opened(data: Tensor, text: str, digest: str | None = None) -> tuple[Tensor, Header]:
     """The weight in memory, from one of any version."""
-    fields, checksum, is_ordinary = dict(fields_of(text)), None, False
+    fields, checksum, is_ordinary = fields_of(text), None, False
     if is_sealed := fields["version"] == STORED_VERSION:
         checksum = fields.pop("checksum", None)
         rest = fields | {"version": 2 if "scheme" in fields else 1}
-        is_ordinary, text = rest.pop("ordinary", 0), json.dumps(rest)
+        is_ordinary, text = bool(rest.pop("ordinary", 0)), json.dumps(rest)
     header = parse(text)
     if header.nbytes != data.numel() or data.dtype != torch.uint8 or data.dim() != 1:
         raise ValueError(f"the packed weight needs {header.nbytes} bytes, not {data.dtype} {list(data.shape)}")

@@ -71,6 +71,13 @@ def _storable(name: object, weight: object) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
+def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Of tensors on the host, with as many threads as torch copies them. Small ones are not worth a thread."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        jobs = {name: pool.submit(digest_of, x) for name, x in tensors.items() if x.nbytes > 2**20}
+        return {name: jobs[name].result() if name in jobs else digest_of(x) for name, x in tensors.items()}
+
+
 def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], digests: Mapping[str, str]) -> str:
     return checksum_of(metadata, {name: (str(x.dtype), x.shape, digests[name]) for name, x in tensors.items()})
 
@@ -80,16 +87,14 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no file {path}")
     try:
-        with safe_open(path, "pt") as file, ThreadPoolExecutor(1) as hasher:
-            metadata, names, tensors, hashing = file.metadata() or {}, file.keys(), {}, {}
-            has_checksum = _VERSION in metadata or _CHECKSUM in metadata
-            for name in names:
-                copy = tensors[name] = _copied(mapped := file.get_tensor(name), device)
-                if has_checksum:
-                    hashing[name] = hasher.submit(digest_of, copy if copy.is_cpu else mapped)
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            mapped = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
-    digests, checksum = {name: job.result() for name, job in hashing.items()}, metadata.pop(_CHECKSUM, None)
+    tensors = {name: _copied(x, device) for name, x in mapped.items()}
+    has_checksum, checksum = _VERSION in metadata or _CHECKSUM in metadata, metadata.pop(_CHECKSUM, None)
+    digests = _digests({name: x if x.is_cpu else mapped[name] for name, x in tensors.items()}) if has_checksum else {}
     found: dict[str, PackedWeight | Tensor] = dict(tensors)
     for key, header in metadata.items():
         if (name := key.removeprefix(_HEADER)) != key:

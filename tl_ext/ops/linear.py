@@ -274,16 +274,9 @@ def _times_weight(gradient: Tensor, weight: Tensor, header: str, dtype: torch.dt
     is_w8a8 = format is not None and format.bits == 8
     if dtype != torch.float16 or not (is_w8a8 or gradient.dtype != dtype) or not gradient.numel() * weight.numel():
         return matmul(gradient.to(dtype), _unpack(weight, header, dtype if is_w8a8 else None).to(dtype))
-    plain, units = _in_float16(_unpack(weight, header, torch.float32 if is_w8a8 else None))
-    gradient, units = _in_float16(gradient * units[:, 0])
+    plain, units = tensors.in_float16(_unpack(weight, header, torch.float32 if is_w8a8 else None))
+    gradient, units = tensors.in_float16(gradient * units[:, 0])
     return matmul(gradient, plain, out_dtype=torch.float32) * units
-
-
-def _in_float16(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row over a power of two, which is exact, and those powers."""
-    largest = x.detach().abs().amax(-1, keepdim=True).float()
-    units = (largest.log2().floor() - 14).clamp(-126, 127).exp2()
-    return (x / units).half(), units
 
 
 _DERIVATIVES = {

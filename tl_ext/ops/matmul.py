@@ -116,7 +116,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     first, second = ctx.saved_tensors
-    a, b, gradient = (x.to(tensors.gradient_dtype(first.dtype)) for x in (first, second, gradient))
+    a, b = (x.to(tensors.gradient_dtype(first.dtype)) for x in (first, second))
+    if a.dtype != torch.float16 or not a.numel() * b.numel():
+        gradient = gradient.to(a.dtype)
     if b.dim() == 1:
         b, gradient = b[:, None], gradient[..., None]
     if a.dim() == 1:
@@ -133,8 +135,12 @@ def _summed(left: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
     """The product, summed over the batches that an operand of this shape was broadcast to."""
     if len(shape) == 2:  # Then the batches are more of K.
         left, right = left.movedim(-2, 0).flatten(1), right.flatten(0, -2)
-    is_broadcast = _result_shape(left, right) != shape
-    product: Tensor = _operator(left, right, torch.float32 if is_broadcast else left.dtype)
+    product: Tensor
+    if left.dtype != right.dtype:  # The gradient may not fit float16.
+        (left, rows), (right, columns) = tensors.in_float16(left), tensors.in_float16(right.mT)
+        product = _operator(left, right.mT, torch.float32) * rows * columns.mT
+    else:
+        product = _operator(left, right, torch.float32 if _result_shape(left, right) != shape else left.dtype)
     return product.sum_to_size(shape)
 
 

@@ -59,6 +59,13 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.itemsize == 2 else torch.bfloat16
 
 
+def in_float16(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row over a power of two, which is exact, and those powers."""
+    largest = x.detach().abs().amax(-1, keepdim=True).float()
+    units = (largest.log2().floor() - 14).clamp(-126, 127).exp2()
+    return (x / units).half(), units
+
+
 def row_stride(shape: Sequence[int], strides: Sequence[int], unit: int) -> int | None:
     """If all the rows lie evenly and apart, and are contiguous runs of whole `unit`s."""
     if shape[-1] % unit or (shape[-1] > 1 and strides[-1] != 1):

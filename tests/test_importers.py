@@ -316,6 +316,13 @@ def test_a_shuffled_tensor_where_a_plain_one_belongs(form, name):
     refused(form, ValueError, f"^{name}.is_shuffled", tensors)
 
 
+def test_a_shuffled_weight_is_not_packed_as_a_plain_one():
+    weight = padded_by_aiter(eight_bit(32, 128, BF16), 128)
+    for packer in tl_ext.pack, partial(tl_ext.quantize, scheme="w4a16"):
+        with pytest.raises(ValueError, match="from_aiter"):
+            packer(weight, target=HOPPER)
+
+
 def test_fp8_scales_that_divide():
     plain = torch.randn(128, 128) / 50
     scale = 448 / plain.abs().max().reshape(1, 1)

@@ -135,7 +135,9 @@ def test_sums_past_fp16s_range_are_scaled_first(place):
 @on_one_target
 def test_every_checkpoint_form_gives_the_same_output(place):
     parts, x = int4_parts(N, 512, 128), random(4, 512, dtype=FP16)
-    first, *others = (tl_ext.linear(x, load(**saved_as(form, *parts))) for form, load in IMPORTERS.items())
+    first, *others = (
+        tl_ext.linear(x, load(**saved_as(form, *parts), group_size=128)) for form, load in IMPORTERS.items()
+    )
     codes, scales, zeros = (part.repeat_interleave(512 // part.shape[1], 1).half() for part in parts)
     assert_product(first, x, ((codes - zeros) * scales).T)
     assert all(torch.equal(other, first) for other in others)

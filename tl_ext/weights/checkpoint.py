@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..intrinsics.layout.bits import ceil_div
+from .dense import require_dense
 
 Tensor = torch.Tensor
 ONLY_4_BITS = "only 4-bit checkpoints are imported, so dequantise this one and call tl_ext.quantize"
@@ -17,9 +18,7 @@ def tensors(required: dict[str, Tensor], **optional: Tensor | None) -> None:
     given = required | {name: tensor for name, tensor in optional.items() if tensor is not None}
     first = next(iter(given))
     for name, tensor in given.items():
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            kind = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise TypeError(f"{name} must be a dense torch tensor, not {kind}")
+        require_dense(tensor, name)
         if tensor.is_meta or not tensor.numel():
             raise ValueError(f"{name} holds no data, being {list(tensor.shape)} on {tensor.device}; load it first")
         if tensor.device != (device := given[first].device):

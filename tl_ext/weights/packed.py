@@ -39,6 +39,8 @@ def require_plain(weight: torch.Tensor) -> None:
     if isinstance(weight, PackedWeight):
         raise TypeError("this weight is packed already, and is repacked by itself for another target")
     require_dense(weight, "a weight")
+    if getattr(weight, "is_shuffled", False):
+        raise ValueError("weight.is_shuffled is True; tl_ext.from_aiter takes a weight that AITER has shuffled")
     if weight.dim() != 2:
         raise ValueError(f"a weight is [N, K], not {list(weight.shape)}; give it before any shuffling")
 

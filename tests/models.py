@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from schemes import by_the_rule, int4_parts, spread, varied
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+from tl_ext.nn import convert
 from tl_ext.weights.quantised import to_8bit
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
@@ -148,3 +149,13 @@ def assert_as_close(got, rounded, exact):
     """Roundings compound through a model, so the measure is how far the same roundings take its twin."""
     assert got.shape == exact.shape
     assert (got.double() - exact).norm() <= 1.5 * (rounded.double() - exact).norm() < exact.norm() / 16
+
+
+def released_llama():
+    """The same in every release of torch. Its MLP is int4, its attention packed, and its output layer tied."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = llama(**sizes, num_hidden_layers=1, vocab_size=16, tie_word_embeddings=True)
+    for number, x in enumerate(model.parameters()):
+        x.copy_(((torch.arange(x.numel()) * 37 + number) % 251 - 125).view_as(x) / 256)
+    convert(model, "w4a16", filter=lambda name, _: "mlp" in name, target="sm_90a")
+    return convert(model, target="sm_90a")

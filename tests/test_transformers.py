@@ -5,10 +5,11 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from models import HEADS, TOKENS, UP, assert_same_state, checkpoint, llama, tiny, write
+from models import HEADS, TOKENS, UP, assert_same_state, checkpoint, llama, released_llama, tiny, write
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import tl_ext
@@ -159,3 +160,9 @@ def test_what_only_our_loader_opens_and_what_neither_does(plain, tmp_path):
     torch.save(plain.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match="only from safetensors"):
         load(tmp_path, quantization_config=TlExtConfig())
+
+
+@pytest.mark.parametrize(("version", "opened"), [(2, from_pretrained), (3, from_pretrained), (3, load)])
+def test_released_folders_still_open(version, opened):
+    """These folders are what a released tl-ext wrote. They are never made again."""
+    assert_same_state(opened(Path(__file__).with_name("released") / f"model-{version}"), released_llama())

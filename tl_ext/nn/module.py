@@ -47,7 +47,7 @@ class PackedModule(torch.nn.Module):
         weight, like = state.get(prefix + "weight"), self.weight
         if isinstance(weight, torch.Tensor) and weight.dim() == 2:
             if metadata.get("assign_to_params_buffers") and weight.itemsize == like.dtype.itemsize == 2:
-                like = like.to(weight.dtype)
+                like = like.to("meta").to(weight.dtype)
             weight = like._like(weight)
         if isinstance(weight, PackedWeight) or _is_notice(weight):
             del state[prefix + "weight"]

@@ -32,12 +32,11 @@ def require_dtypes(header: Header, x: torch.dtype, out: torch.dtype) -> None:
         raise ValueError(f"a {scheme} weight gives floats, so out_dtype cannot be {out}")
 
 
-def require_fit(header: Header, x: torch.dtype) -> None:
+def require_fit(header: Header, x: torch.dtype, remedy: str = "pass x.bfloat16()") -> None:
     """An int4 weight is multiplied in x's dtype."""
     if isinstance(header, QuantisedHeader) and header.excess and x == torch.float16:
         raise ValueError(
-            f"a group of this bfloat16 int4 weight {header.excess} float16, in which a float16 x is multiplied; "
-            "pass x.bfloat16()"
+            f"a group of this bfloat16 int4 weight {header.excess} float16, in which a float16 x is multiplied; {remedy}"
         )
 
 

@@ -4,6 +4,7 @@ transformers goes on to tie, initialise and place parameters. So until it is don
 for its weight, which takes no memory.
 """
 
+import ctypes
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 
+from ...ops.scaling import require_fit
 from ...progress import progress
 from ...weights.configs import Importer
+from ...weights.header import parse
 from ...weights.packed import PackedWeight, from_state
 from ...weights.ranges import narrowed, require_range
 from ..conversion import convert_with, packer
@@ -73,6 +76,7 @@ class Loading(ConversionOps):
             if self._packer and not reason_to_leave(self._model, [name], [], self._config.filter):
                 with suppress(ValueError):  # `convert_with` will name it.
                     self._weights[name] = self._packer(weight_of(self._model.get_submodule(name)))
+                _release_free_pages()
         if name in self._weights or name in self._matching.packed:
             # A NaN equals nothing, so transformers does not take two layers' stand-ins for one tied weight.
             return x.new_full((), torch.nan).expand(self._model.get_parameter(key).shape)
@@ -102,6 +106,7 @@ class Loading(ConversionOps):
                 if others:
                     raise ValueError(f"cannot load {name}: it is packed, and tied to {others[0]}, which needs it plain")
                 self._replace(names, self._weights.pop(name) if name in self._weights else self._imported(name))
+                _release_free_pages()
         if self._packer:
             convert_with(model, self._packer, self._config.scheme, self._config.filter)
         _own_memory(model)
@@ -118,6 +123,7 @@ class Loading(ConversionOps):
                 weight = self._importer(layer, _with_narrow_scales(tensors, stand_in.dtype), self._config.target)
             if weight.scheme != "w4a16":  # Casting int4's scales would round them, and it takes either x.
                 weight = weight.to(stand_in.dtype)
+            require_fit(parse(weight._header), stand_in.dtype, "pass dtype=torch.bfloat16")
         except (ValueError, TypeError) as error:
             raise ValueError(f"cannot load {layer}: {error}") from None
         require_shapes([f"{name}.weight"] * (weight.shape != stand_in.shape))
@@ -148,6 +154,11 @@ def _with_narrow_scales(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[
     return {
         name: narrowed(x, dtype, name) if is_int4 and x.dtype == torch.float32 else x for name, x in tensors.items()
     }
+
+
+def _release_free_pages() -> None:
+    """glibc keeps the holes that temporaries leave between packed weights, and they add up to as much again."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _own_memory(model: torch.nn.Module) -> None:

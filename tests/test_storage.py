@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import xxhash
 from calls import BF16, bits, random
 from schemes import quantised
 from test_packed import pattern
 from test_quantize import patterned
 
 import tl_ext
-from tl_ext.weights import seals, storage
+from tl_ext.weights import digests, seals, storage
 from tl_ext.weights.packed import from_state
 
 RELEASED = Path(__file__).with_name("released")
@@ -96,13 +97,35 @@ def test_damage_in_torchs_files_and_pickles_is_refused(dump, load, error):
     assert torch.equal(w.unpack(), weight)
 
 
-def test_a_file_is_checked_for_any_device_and_a_piece_at_a_time(tmp_path, monkeypatch):
+def test_a_file_is_checked_for_any_device(tmp_path):
     tl_ext.save({"w": tl_ext.pack(random(8, 32))}, path := tmp_path / "w")
-    monkeypatch.setattr(seals, "_CHUNK_BYTES", 100)
     assert tl_ext.load(path, device="meta")["w"].device.type == "meta"
     path.write_bytes(next(flipped(path.read_bytes()[::-1]))[::-1])
     with pytest.raises(ValueError, match=r"'w'.*checksum"):
         tl_ext.load(path, device="meta")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_large_tensors_are_hashed_in_pieces(tmp_path, monkeypatch, device, threads):
+    def as_documented(data):
+        pieces = [xxhash.xxh3_64_hexdigest(data[at : at + 2**20]) for at in range(0, len(data), 2**20)]
+        return xxhash.xxh3_64_hexdigest(data if len(pieces) < 2 else "".join(pieces).encode())
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    sizes = 2**20, 0, 2**26 + 2**20 + 3, 5, 2**20 + 1
+    tensors = {str(size): torch.randint(256, (size,), dtype=torch.uint8, device=device) for size in sizes}
+    for x in tensors.values():
+        assert digests.digest_of(x) == as_documented(x.cpu().numpy().tobytes())
+    tl_ext.save(tensors, path := tmp_path / "w")
+    assert_same(tl_ext.load(path, device=device), tensors)
+    with path.open("r+b", buffering=0) as file:
+        for at in (2**19, 2**25, path.stat().st_size - 1):
+            (byte,) = os.pread(file.fileno(), 1, at)
+            os.pwrite(file.fileno(), bytes([byte ^ 16]), at)
+            with pytest.raises(ValueError, match="checksum"):
+                tl_ext.load(path, device=device)
+            os.pwrite(file.fileno(), bytes([byte]), at)
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])

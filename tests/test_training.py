@@ -53,7 +53,8 @@ def test_it_infers_and_refuses_to_train(name):
     model, x = UNFROZEN[name](), random(3, 64)
     with torch.no_grad():
         expected = model(x)
-    assert torch.equal(bits((y := model(x)).detach()), bits(expected))
+    y = model(x)
+    assert torch.equal(bits(y.detach()), bits(expected))
     with pytest.raises(RuntimeError, match=NEVER_FROZEN):
         y.sum().backward()
 
@@ -89,7 +90,8 @@ def test_a_gradient_for_x_alone_needs_no_freezing():
 def test_compiled_code_infers_and_refuses_to_train():
     model, x = convert(plain()), random(3, 64).requires_grad_()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert torch.equal(y := compiled(x), model(x))
+    y = compiled(x)
+    assert torch.equal(y, model(x))
     with pytest.raises(RuntimeError, match=NEVER_FROZEN):
         y.sum().backward()
     model.requires_grad_(False)

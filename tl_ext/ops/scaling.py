@@ -36,7 +36,8 @@ def require_fit(header: Header, x: torch.dtype, remedy: str = "pass x.bfloat16()
     """An int4 weight is multiplied in x's dtype."""
     if isinstance(header, QuantisedHeader) and header.excess and x == torch.float16:
         raise ValueError(
-            f"a group of this bfloat16 int4 weight {header.excess} float16, in which a float16 x is multiplied; {remedy}"
+            f"a group of this bfloat16 int4 weight {header.excess} float16, in which a float16 x is multiplied; "
+            f"{remedy}"
         )
 
 

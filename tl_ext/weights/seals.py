@@ -8,23 +8,13 @@ from typing import Any
 import torch
 import xxhash
 
+from .digests import digest_of
 from .encoding import require_intact
 from .groups import examined, faults_of, may_have_faults
 from .header import STORED_VERSION, Header, QuantisedHeader, fields_of, parse
 from .ranges import has_values
 
 Tensor = torch.Tensor
-_CHUNK_BYTES = 2**26
-
-
-def digest_of(x: Tensor) -> str:
-    """Of a contiguous tensor's bytes. Those on a GPU come to the host a piece at a time."""
-    digest = xxhash.xxh3_64()
-    if x.numel() and has_values(x):
-        data = x.as_strided((x.numel(),), (1,)).view(torch.uint8)
-        for piece in data.split(_CHUNK_BYTES):
-            digest.update(piece.cpu().numpy())
-    return digest.hexdigest()
 
 
 def checksum_of(*things: Any) -> str:

@@ -14,10 +14,11 @@ from safetensors.torch import save_file
 
 from ..files import replacing
 from .dense import require_dense
+from .digests import digest_of, digests_of
 from .header import STORED_VERSION, fields_of, parse
 from .packed import PackedWeight
 from .ranges import has_values
-from .seals import checksum_of, digest_of, opened, sealed
+from .seals import checksum_of, opened, sealed
 
 Tensor = torch.Tensor
 _HEADER = "tl_ext:"
@@ -71,13 +72,6 @@ def _storable(name: object, weight: object) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Of tensors on the host, with as many threads as torch copies them. Small ones are not worth a thread."""
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        jobs = {name: pool.submit(digest_of, x) for name, x in tensors.items() if x.nbytes > 2**20}
-        return {name: jobs[name].result() if name in jobs else digest_of(x) for name, x in tensors.items()}
-
-
 def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor], digests: Mapping[str, str]) -> str:
     return checksum_of(metadata, {name: (str(x.dtype), x.shape, digests[name]) for name, x in tensors.items()})
 
@@ -92,9 +86,8 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
             mapped = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
-    tensors = {name: _copied(x, device) for name, x in mapped.items()}
     has_checksum, checksum = _VERSION in metadata or _CHECKSUM in metadata, metadata.pop(_CHECKSUM, None)
-    digests = _digests({name: x if x.is_cpu else mapped[name] for name, x in tensors.items()}) if has_checksum else {}
+    tensors, digests = _copied(mapped, torch.device(device))
     found: dict[str, PackedWeight | Tensor] = dict(tensors)
     for key, header in metadata.items():
         if (name := key.removeprefix(_HEADER)) != key:
@@ -112,8 +105,21 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
     return found
 
 
-def _copied(x: Tensor, device: str | torch.device) -> Tensor:
-    """The file's own pages would change or vanish with it. NumPy asks for huge ones, which halves a copy's time."""
-    if torch.device(device).type != "cpu" or not x.numel():
-        return x.to(device, copy=True)
-    return torch.from_numpy(np.empty(x.nbytes, np.uint8)).view(x.dtype).view(x.shape).copy_(x)
+def _copied(mapped: Mapping[str, Tensor], device: torch.device) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """And their digests. The file's own pages would change or vanish with it."""
+    sources = list(mapped.values())
+    if device.type == "cpu":
+        copies = [_empty_like(x) for x in sources]
+        digests = digests_of(sources, copies)
+    else:
+        with ThreadPoolExecutor(1) as beside:
+            job = beside.submit(digests_of, sources)
+            copies, digests = [x.to(device) for x in sources], job.result()
+    return dict(zip(mapped, copies, strict=True)), dict(zip(mapped, digests, strict=True))
+
+
+def _empty_like(x: Tensor) -> Tensor:
+    """NumPy asks for huge pages, which halves a copy's time."""
+    if not x.numel():
+        return torch.empty_like(x)
+    return torch.from_numpy(np.empty(x.nbytes, np.uint8)).view(x.dtype).view(x.shape)

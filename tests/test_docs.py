@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from torch import distributed, nn
 import tl_ext
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
 def blocks(page):
@@ -35,7 +36,7 @@ def run(tmp_path, monkeypatch):
 
 def test_no_block_is_new_to_these_tests():
     once = "checkpoints", "debugging", "emitters", "emulator", "passes", "porting", "quantised", "torch"
-    counts = dict.fromkeys(once, 1) | {"README": 2, "layouts": 2, "models": 2}
+    counts = dict.fromkeys(once, 1) | {"README": 2, "layouts": 2, "models": 3}
     assert {page: len(blocks(page)) for page in PAGES if blocks(page)} == counts
 
 
@@ -77,6 +78,9 @@ def test_a_whole_model(place, run):
     names = run("models", 0)
     again = tl_ext.nn.from_pretrained("my-llama-packed", filter=lambda name, _: name != "lm_head")
     assert torch.equal(again.generate(names["tokens"][:, :3], max_new_tokens=2), names["tokens"])
+    shutil.rmtree("my-llama-packed")
+    theirs = run("models", 1)["model"].to(again.device)
+    assert torch.equal(theirs.generate(names["tokens"][:, :3], max_new_tokens=2), names["tokens"])
 
 
 @pytest.mark.exhaustive
@@ -86,7 +90,7 @@ def test_sharded_layers(run, monkeypatch):
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         with tl_ext.emulation("sm_90a"):
-            y = run("models", 1, torch=torch, up=whole[0], down=whole[2], x=x)["y"]
+            y = run("models", 2, torch=torch, up=whole[0], down=whole[2], x=x)["y"]
     finally:
         distributed.destroy_process_group()
     assert_as_close(y, whole(x), whole.double()(x.double()))

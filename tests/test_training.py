@@ -97,3 +97,12 @@ def test_compiled_code_infers_and_refuses_to_train():
     model.requires_grad_(False)
     compiled(x).sum().backward()
     assert x.grad.any()
+
+
+def test_compiled_code_sees_a_thaw():
+    model, x = convert(plain()).requires_grad_(False), random(3, 64).requires_grad_()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled(x).sum().backward()
+    model.requires_grad_()
+    with pytest.raises(RuntimeError, match=NEVER_FROZEN):
+        compiled(x).sum().backward()

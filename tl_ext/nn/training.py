@@ -11,9 +11,10 @@ Tensor = torch.Tensor
 
 def guarded(y: Tensor, weight: PackedWeight) -> Tensor:
     """A layer's output, which depends on its weight as the plain layer's would."""
-    if weight.requires_grad and torch.is_grad_enabled():
-        return y + _Zero.apply(weight._plain)  # type: ignore[no-untyped-call,no-any-return]
-    return y
+    if (plain := weight._plain) is None or not torch.is_grad_enabled():
+        return y
+    _ = plain.grad is None  # Only then does torch 2.11 compile again when it is frozen or thawed.
+    return y + _Zero.apply(plain) if plain.requires_grad else y  # type: ignore[no-untyped-call]
 
 
 class _Zero(torch.autograd.Function):

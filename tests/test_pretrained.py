@@ -74,7 +74,7 @@ def test_each_format_is_imported_exactly_and_saved_again_without_repacking(form,
     config, state, _, weights = checkpoint(form)
     model = from_pretrained(write(tmp_path / "theirs", config, state), target="sm_90a")
     for name, weight in weights.items():
-        w = model.get_submodule(name).weight
+        w = model.get_submodule(name).weight.cpu()
         assert w.scheme == SCHEMES.get(form, "w4a16")
         assert torch.equal(w.unpack(torch.float32), weight.float()) if form in SCHEMES else (w.unpack() == weight).all()
     model.save_pretrained(tmp_path / "ours", max_shard_size="200KB")
@@ -136,6 +136,16 @@ def test_a_plain_model_generates_and_outlives_its_files(place, tmp_path):
     assert_as_close(torch.stack(result.logits, 1), rounded, exact)
 
 
+@pytest.mark.parametrize("scheme", [None, "w4a16"])
+def test_a_converted_model_outlives_its_files(tmp_path, scheme):
+    model = tl_ext.nn.convert(llama(), scheme, target="sm_80")
+    model.save_pretrained(tmp_path)
+    again = from_pretrained(tmp_path, device="cpu", target="sm_80")
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes((tmp_path / "model.safetensors").stat().st_size))
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.exhaustive
 @on_one_target
 def test_the_benchmarks_step_eager_and_compiled(place):
@@ -187,7 +197,7 @@ def test_tied_layers_and_infinite_settings_are_saved_and_loaded(tmp_path):
     for number, plain in enumerate([tiny("zamba2", **blocks, n_mamba_heads=4, mamba_d_state=16), mamba2]):
         model = tl_ext.nn.convert(plain, target="sm_80")
         model.save_pretrained(tmp_path / str(number))
-        again = from_pretrained(tmp_path / str(number), target="sm_80")
+        again = from_pretrained(tmp_path / str(number), device="cpu", target="sm_80")
         torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
         assert len(list(again.modules())) == len(list(model.modules()))
 
@@ -206,7 +216,7 @@ def test_symmetric_awq_and_scales_in_float32(tmp_path):
     config["quantization_config"] = CONFIGS["awq"] | {"zero_point": False}
     state = {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in state.items()}
     model = from_pretrained(write(tmp_path, config, state), target="sm_80")
-    assert (model.get_submodule(UP).weight.unpack() == weights[UP]).all()
+    assert (model.get_submodule(UP).weight.unpack().cpu() == weights[UP]).all()
 
 
 STATIC = {"strategy": "tensor", "dynamic": False}

@@ -1,6 +1,6 @@
 """Hashes tensors' bytes in pieces, so that every core can take a share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 
@@ -21,12 +21,32 @@ _TRANSFER_BYTES = 64 * _PIECE_BYTES
 def digest_of(x: Tensor) -> str:
     """Of a contiguous tensor's bytes. Those on a GPU come to the host a part at a time."""
     if x.is_cpu or not has_values(x):
-        return digests_of([x])[0]
+        return _digests([x])[0]
     parts = _bytes(x).split(_TRANSFER_BYTES)
     return _joined([digest for part in parts for digest in _hashed(_pieces(part.cpu()))])
 
 
-def digests_of(tensors: Sequence[Tensor], copies: Sequence[Tensor] = ()) -> list[str]:
+def copied(mapped: Mapping[str, Tensor], device: torch.device) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Copies of a file's tensors, whose own pages would change or vanish with it, and their digests."""
+    sources = list(mapped.values())
+    if device.type == "cpu":
+        copies = [_empty_like(x) for x in sources]
+        digests = _digests(sources, copies)
+    else:
+        with ThreadPoolExecutor(1) as beside:
+            job = beside.submit(_digests, sources)
+            copies, digests = [x.to(device) for x in sources], job.result()
+    return dict(zip(mapped, copies, strict=True)), dict(zip(mapped, digests, strict=True))
+
+
+def _empty_like(x: Tensor) -> Tensor:
+    """NumPy asks for huge pages, which halves a copy's time."""
+    if not x.numel():
+        return torch.empty_like(x)
+    return torch.from_numpy(np.empty(x.nbytes, np.uint8)).view(x.dtype).view(x.shape)
+
+
+def _digests(tensors: Sequence[Tensor], copies: Sequence[Tensor] = ()) -> list[str]:
     """Of contiguous tensors on the host. It fills their `copies` on the way, so memory is read once."""
     pieces = [_pieces(x) for x in tensors]
     digests = iter(_hashed(list(chain(*pieces)), list(chain(*map(_pieces, copies)))))

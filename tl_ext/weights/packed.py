@@ -293,11 +293,11 @@ def _require_alike(theirs: Header, ours: Header, *names: str) -> None:
             raise TypeError(f"the weight has {name}={given}, and this module's {name}={held}; pass assign=True")
 
 
-def from_state(state: Mapping[str, Any], prefix: str) -> PackedWeight:
+def from_state(state: Mapping[str, Any], prefix: str, digest: str | None = None) -> PackedWeight:
     data, header = state.get(prefix + "data"), state.get(prefix + "header")
     if not isinstance(data, torch.Tensor) or not isinstance(header, torch.Tensor) or header.dim() != 1:
         raise TypeError("a packed weight's state is two flat tensors, data and header")
-    return PackedWeight(data, bytes(header.tolist()).decode(errors="replace"))
+    return PackedWeight._of(*opened(data, bytes(header.tolist()).decode(errors="replace"), digest))
 
 
 # Pickles name the class by its public path, which outlasts this module's.

@@ -3,10 +3,8 @@
 import json
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialised
@@ -14,7 +12,7 @@ from safetensors.torch import save_file
 
 from ..files import replacing
 from .dense import require_dense
-from .digests import digest_of, digests_of
+from .digests import copied, digest_of
 from .header import STORED_VERSION, fields_of, parse
 from .packed import PackedWeight
 from .ranges import has_values
@@ -87,7 +85,7 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
     has_checksum, checksum = _VERSION in metadata or _CHECKSUM in metadata, metadata.pop(_CHECKSUM, None)
-    tensors, digests = _copied(mapped, torch.device(device))
+    tensors, digests = copied(mapped, torch.device(device))
     found: dict[str, PackedWeight | Tensor] = dict(tensors)
     for key, header in metadata.items():
         if (name := key.removeprefix(_HEADER)) != key:
@@ -103,23 +101,3 @@ def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") ->
     if has_checksum and checksum != _checksum(metadata, tensors, digests):
         raise ValueError(f"{path} is damaged: its checksum does not match; copy or save it again")
     return found
-
-
-def _copied(mapped: Mapping[str, Tensor], device: torch.device) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """And their digests. The file's own pages would change or vanish with it."""
-    sources = list(mapped.values())
-    if device.type == "cpu":
-        copies = [_empty_like(x) for x in sources]
-        digests = digests_of(sources, copies)
-    else:
-        with ThreadPoolExecutor(1) as beside:
-            job = beside.submit(digests_of, sources)
-            copies, digests = [x.to(device) for x in sources], job.result()
-    return dict(zip(mapped, copies, strict=True)), dict(zip(mapped, digests, strict=True))
-
-
-def _empty_like(x: Tensor) -> Tensor:
-    """NumPy asks for huge pages, which halves a copy's time."""
-    if not x.numel():
-        return torch.empty_like(x)
-    return torch.from_numpy(np.empty(x.nbytes, np.uint8)).view(x.dtype).view(x.shape)

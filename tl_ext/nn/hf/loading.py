@@ -15,6 +15,7 @@ from transformers.integrations.accelerate import get_device
 from ...ops.scaling import require_fit
 from ...progress import progress
 from ...weights.configs import Importer
+from ...weights.digests import copied
 from ...weights.header import parse
 from ...weights.packed import PackedWeight, from_state
 from ...weights.ranges import narrowed, require_range
@@ -116,10 +117,11 @@ class Loading(ConversionOps):
         try:
             if stand_in.dtype not in HALVES:
                 raise ValueError(f"it is packed where the model wants {stand_in.dtype}; try dtype=torch.bfloat16")
-            tensors = {member: stored[...].to(stand_in.device, copy=True) for member, stored in members.items()}
+            tensors = {member: stored[...] for member, stored in members.items()}
             if HEADER in tensors:
-                weight = _saved(tensors)
+                weight = _saved(tensors, stand_in.device)
             else:
+                tensors = {member: x.to(stand_in.device, copy=True) for member, x in tensors.items()}
                 weight = self._importer(layer, _with_narrow_scales(tensors, stand_in.dtype), self._config.target)
             if weight.scheme != "w4a16":  # Casting int4's scales would round them, and it takes either x.
                 weight = weight.to(stand_in.dtype)
@@ -139,13 +141,14 @@ class Loading(ConversionOps):
             add_hook_to_module(self._model.get_submodule(name), hooks[name])
 
 
-def _saved(tensors: dict[str, Tensor]) -> PackedWeight:
+def _saved(tensors: dict[str, Tensor], device: torch.device) -> PackedWeight:
     spare = [
         name for name, x in tensors.items() if not name.startswith("weight.") and (name != "weight" or x.dim() > 1)
     ]
     if spare:
         raise ValueError(f"it is packed, and has a {spare[0]} too")
-    return from_state(tensors, "weight.")
+    data, digests = copied({name: x for name, x in tensors.items() if name == "weight.data"}, device)
+    return from_state(tensors | data, "weight.", digests.get("weight.data"))
 
 
 def _with_narrow_scales(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:

@@ -6,6 +6,8 @@ import io
 import json
 import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -126,6 +128,23 @@ def test_large_tensors_are_hashed_in_pieces(tmp_path, monkeypatch, device, threa
             with pytest.raises(ValueError, match="checksum"):
                 tl_ext.load(path, device=device)
             os.pwrite(file.fileno(), bytes([byte]), at)
+
+
+@pytest.mark.exhaustive
+def test_a_forked_or_exiting_process_loads_and_saves(tmp_path):
+    program = """
+import atexit, os, sys, torch, tl_ext
+torch.set_num_threads(2)
+tl_ext.save(weights := {"w": torch.arange(2**21)}, sys.argv[1] + "/first")
+if not os.fork():
+    tl_ext.save(tl_ext.load(sys.argv[1] + "/first"), sys.argv[1] + "/forked")
+    os._exit(0)
+os.wait()
+atexit.register(tl_ext.save, weights, sys.argv[1] + "/last")
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, timeout=120)
+    for name in "forked", "last":
+        assert_same(tl_ext.load(tmp_path / name), {"w": torch.arange(2**21)})
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])

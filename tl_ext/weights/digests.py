@@ -1,8 +1,11 @@
 """Hashes tensors' bytes in pieces, so that every core can take a share."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,9 +36,8 @@ def copied(mapped: Mapping[str, Tensor], device: torch.device) -> tuple[dict[str
         copies = [_empty_like(x) for x in sources]
         digests = _digests(sources, copies)
     else:
-        with ThreadPoolExecutor(1) as beside:
-            job = beside.submit(_digests, sources)
-            copies, digests = [x.to(device) for x in sources], job.result()
+        beside = _started(_digests, [sources], 1)
+        copies, digests = [x.to(device) for x in sources], next(beside)
     return dict(zip(mapped, copies, strict=True)), dict(zip(mapped, digests, strict=True))
 
 
@@ -76,8 +78,20 @@ def _hashed(pieces: Sequence[Piece], copies: Sequence[Piece] = ()) -> list[str]:
     if threads < 2:
         return [hashed(index) for index in range(len(pieces))]
     runs = np.array_split(np.arange(len(pieces)), 2 * threads)  # Neighbours share huge pages.
-    with ThreadPoolExecutor(threads) as pool:
-        return list(chain(*pool.map(lambda run: [hashed(index) for index in run], runs)))
+    return list(chain(*_started(lambda run: [hashed(index) for index in run], runs, torch.get_num_threads())))
+
+
+def _started(function: Callable[[Any], list[str]], items: Sequence[Any], threads: int) -> Iterator[list[str]]:
+    try:
+        return _pool(os.getpid(), threads).map(function, items)
+    except RuntimeError:  # Pools take no work once Python is exiting, when a program may still save.
+        return map(function, items)
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """Starting threads takes as long as hashing a layer. A forked process has none of its parent's."""
+    return ThreadPoolExecutor(threads)
 
 
 def _joined(digests: list[str]) -> str:

@@ -61,6 +61,12 @@ def label(case):
     return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", types, *flags, *config])
 
 
+def one_in(step, cases):
+    """The others run only with --all."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=[pytest.mark.exhaustive] * (index % step > 0)) for index, row in enumerate(rows)]
+
+
 def params(sample, rest=(), *, on_gpu=False):
     """`rest` runs only with --all."""
 

@@ -49,7 +49,7 @@ def untuned(tmp_path, monkeypatch):
 
 @pytest.fixture(
     params=[
-        "sm_80",
+        pytest.param("sm_80", marks=pytest.mark.exhaustive),  # gfx942 takes the same schedules.
         "sm_90a",
         "gfx942",
         *(pytest.param(gpu, marks=getattr(pytest.mark, gpu)) for gpu in ("cuda", "rocm")),

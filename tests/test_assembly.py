@@ -79,7 +79,7 @@ def test_no_matrix_instruction_moves_into_the_masked_stores(target):
 OTHERS = [case for target in GROUPS for case in pairwise(target)] + CONFIGURED
 
 
-@pytest.mark.parametrize("case", params(OTHERS[::24], OTHERS + STAGED))
+@pytest.mark.parametrize("case", params(OTHERS[::48], OTHERS + STAGED))
 def test_other_flags_and_configurations_build_without_spills(case):
     assert re.search(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma", built(case))
 

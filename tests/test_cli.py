@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cases import one_in
 
 from tl_ext.cli.demo import demo
 from tl_ext.cli.results import show
@@ -69,7 +70,7 @@ def test_doctor_fails_only_if_nothing_can_be_built(command, monkeypatch):
 
 
 @without_gpu
-@pytest.mark.parametrize("target", ["", *(f"--target {name}" for name in TARGETS)])
+@pytest.mark.parametrize("target", one_in(4, ["", *(f"--target {name}" for name in TARGETS)]))
 def test_run_emulates_without_a_gpu(command, target):
     status, out, _ = command(f"run {target} -m 100 -n 72 -k 320 --dtype int8 --preshuffle")
     assert status == 0

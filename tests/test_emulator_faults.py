@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import tilelang.language as T
 import torch
-from cases import tiled
+from cases import one_in, tiled
 from faults import edited
 
 import tl_ext
@@ -154,7 +154,7 @@ def test_shared_memory_and_registers_start_poisoned():
     assert y.isnan().all()
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "gfx942"])
+@pytest.mark.parametrize("target", one_in(4, ["sm_80", "sm_90a", "sm_100a", "gfx942"]))
 def test_the_limit_on_work(target, monkeypatch):
     def emulate(size):
         kernel = tl_ext.compile(Case(size, size, size, "int8", target=target).program())

@@ -3,6 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
+from cases import one_in
 
 import tl_ext
 
@@ -40,27 +41,30 @@ def gemm(dtype, accum, b_transposed, target):
 
 @pytest.mark.parametrize(
     ("target", "dtype", "b_transposed"),
-    [
-        ("sm_80", "float16", False),
-        ("sm_80", "int8", True),
-        ("sm_80", "float32", True),
-        ("sm_89", "float8_e4m3fn", True),
-        ("sm_90a", "float16", False),
-        ("sm_90a", "bfloat16", True),
-        ("sm_90a", "int8", True),
-        ("sm_90a", "float8_e4m3fn", True),
-        ("sm_100a", "bfloat16", False),
-        ("sm_100a", "float16", True),
-        ("sm_100a", "int8", True),
-        ("sm_100a", "float8_e5m2", False),
-        ("sm_120", "float16", True),
-        ("gfx942", "bfloat16", False),
-        ("gfx942", "int8", True),
-        ("gfx942", "float8_e4m3fnuz", True),
-        ("gfx950", "float16", True),
-        ("gfx1100", "float16", True),
-        ("gfx1201", "float16", False),
-    ],
+    one_in(
+        2,
+        [
+            ("sm_80", "float16", False),
+            ("sm_80", "int8", True),
+            ("sm_80", "float32", True),
+            ("sm_89", "float8_e4m3fn", True),
+            ("sm_90a", "float16", False),
+            ("sm_90a", "bfloat16", True),
+            ("sm_90a", "int8", True),
+            ("sm_90a", "float8_e4m3fn", True),
+            ("sm_100a", "bfloat16", False),
+            ("sm_100a", "float16", True),
+            ("sm_100a", "int8", True),
+            ("sm_100a", "float8_e5m2", False),
+            ("sm_120", "float16", True),
+            ("gfx942", "bfloat16", False),
+            ("gfx942", "int8", True),
+            ("gfx942", "float8_e4m3fnuz", True),
+            ("gfx950", "float16", True),
+            ("gfx1100", "float16", True),
+            ("gfx1201", "float16", False),
+        ],
+    ),
 )
 def test_gemm(target, dtype, b_transposed):
     accum = "int32" if dtype == "int8" else "float32"

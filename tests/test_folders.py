@@ -159,6 +159,7 @@ def test_an_absurd_config_is_refused_before_it_is_allocated(family, settings, me
         from_pretrained(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_the_peak_is_the_packed_model_and_a_few_layers(tmp_path):
     llama(torch.float32).save_pretrained(tmp_path / "small")
     large = llama(torch.float32, hidden_size=768, intermediate_size=768, num_hidden_layers=20, num_key_value_heads=6)

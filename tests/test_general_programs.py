@@ -94,7 +94,7 @@ def assert_right(dtype, recipe):
         assert torch.equal(*outs)
 
 
-@pytest.mark.parametrize(("target", "dtype", "recipe"), sampled(CASES, CASES[::2]), ids=str)
+@pytest.mark.parametrize(("target", "dtype", "recipe"), sampled(CASES, CASES[::3]), ids=str)
 def test_emulated(target, dtype, recipe):
     with tl_ext.emulation(target):
         assert_right(native(dtype), recipe)
@@ -125,7 +125,7 @@ def assert_right_quantised(monkeypatch):
     forget_choices()
 
 
-@pytest.mark.parametrize(("target", "kind", "recipe"), sampled(QUANTISED, QUANTISED[:4]), ids=str)
+@pytest.mark.parametrize(("target", "kind", "recipe"), sampled(QUANTISED, QUANTISED[:4:2]), ids=str)
 def test_quantised_emulated(target, kind, recipe, assert_right_quantised):
     with tl_ext.emulation(target):
         assert_right_quantised(kind, recipe)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from calls import BF16, K, N, assert_product, checked_linear, layer, native, on_one_target, poisoned, random
+from cases import one_in
 
 import tl_ext
 
@@ -61,7 +62,9 @@ def test_odd_sizes(place, n, k):
         checked_linear(random(m, k), weight, w, random(n), "gelu")
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_100a", "sm_120", "gfx90a", "gfx950", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize(
+    "target", one_in(2, ["sm_86", "sm_89", "sm_100a", "sm_120", "gfx90a", "gfx950", "gfx1100", "gfx1201"])
+)
 @pytest.mark.parametrize("m", [pytest.param(5, marks=exhaustive), 300])
 def test_the_other_targets(target, m):
     with tl_ext.emulation(target):

@@ -6,9 +6,10 @@ from cases import CASES, CONFIGURED, EVERY_FLAG, MFMA, STAGED_SAMPLE, pairwise, 
 import tl_ext
 
 SAMPLE = [case for target in ("sm_90a", "sm_100a", "gfx942") for case in pairwise(target)]
-SAMPLE += MFMA + STAGED_SAMPLE + [case for case in CONFIGURED if case.config.schedule == "persistent"] + CASES[::30]
+PERSISTENT = [case for case in CONFIGURED if case.config.schedule == "persistent"]
+SAMPLE += MFMA[::2] + STAGED_SAMPLE + PERSISTENT[::3] + CASES[::90]
 # Of all the flags' combinations, each target takes a different fifth.
-REST = CASES + EVERY_FLAG[::5]
+REST = CASES + MFMA + PERSISTENT + EVERY_FLAG[::5]
 
 
 @pytest.mark.parametrize("case", params(SAMPLE, REST))

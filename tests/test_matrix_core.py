@@ -7,6 +7,7 @@ import pytest
 import tilelang
 import tilelang.language as T
 import torch
+from cases import one_in
 from tilelang.rocm.intrinsics import mfma_macro_generator as theirs
 
 import tl_ext
@@ -81,7 +82,7 @@ def assert_right(M, N, K, dtype, accum, **options):
     assert torch.equal(c.double(), (a @ b).double())
 
 
-@pytest.mark.parametrize(("k_pack", "b_transposed", "direct"), list(product([1, 2], [True, False], [False, True])))
+@pytest.mark.parametrize(("k_pack", "b_transposed", "direct"), one_in(3, product([1, 2], [True, False], [False, True])))
 def test_preshuffled_int8(k_pack, b_transposed, direct):
     options = {"k_pack": k_pack, "b_transposed": b_transposed, "direct": direct}
     assert_right(256, 256, 256 * k_pack, "int8", "int32", b_preshuffle=True, **options)
@@ -89,14 +90,17 @@ def test_preshuffled_int8(k_pack, b_transposed, direct):
 
 @pytest.mark.parametrize(
     ("dtype", "options"),
-    [
-        ("float16", {"out": "blocks", "a_transposed": True}),
-        ("float16", {"out": "shared", "k_pack": 2, "b_preshuffle": True, "b_transposed": True}),
-        ("float32", {"b_transposed": True, "k_pack": 4}),
-        ("float8_e4m3fnuz", {"b_transposed": True}),
-        ("int8", {"target": "gfx90a", "b_preshuffle": True, "b_transposed": True}),
-        ("int8", {"target": "gfx950", "mfma_shape": (32, 32, 32), "b_preshuffle": True, "out": "blocks"}),
-    ],
+    one_in(
+        3,
+        [
+            ("float16", {"out": "blocks", "a_transposed": True}),
+            ("float16", {"out": "shared", "k_pack": 2, "b_preshuffle": True, "b_transposed": True}),
+            ("float32", {"b_transposed": True, "k_pack": 4}),
+            ("float8_e4m3fnuz", {"b_transposed": True}),
+            ("int8", {"target": "gfx90a", "b_preshuffle": True, "b_transposed": True}),
+            ("int8", {"target": "gfx950", "mfma_shape": (32, 32, 32), "b_preshuffle": True, "out": "blocks"}),
+        ],
+    ),
     ids=str,
 )
 def test_other_dtypes_outputs_and_targets(dtype, options):

@@ -134,8 +134,8 @@ def run(rank, folder, jobs):
     distributed.destroy_process_group()
 
 
-SAMPLE = [(products, "plain"), (products, "int4"), (gradients, None), (states_and_refusals, None)]
-REST = [(products, kind) for kind in KINDS if kind != "int4"]
+SAMPLE = [(products, "int4"), (states_and_refusals, None)]
+REST = [(gradients, None), *((products, kind) for kind in ("plain", *KINDS) if kind != "int4")]
 
 
 @pytest.mark.parametrize("jobs", [SAMPLE, pytest.param(REST, marks=pytest.mark.exhaustive)], ids=["sample", "rest"])

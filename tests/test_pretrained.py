@@ -55,9 +55,7 @@ def check_each_call(model, weights, scheme):
 
 
 @on_one_target
-@pytest.mark.parametrize(
-    ("form",), sampled([(f,) for f in CONFIGS], [("gptq-1",), ("awq",), ("compressed",), ("fp8",)])
-)
+@pytest.mark.parametrize(("form",), sampled([(f,) for f in CONFIGS], [("gptq-1",), ("fp8",)]))
 def test_a_quantised_folder_gives_the_logits_of_its_dequantised_twin(place, form, tmp_path):
     config, state, plain, weights = checkpoint(form)
     model, scheme = from_pretrained(write(tmp_path, config, state, shards=3)), SCHEMES.get(form, "w4a16")

@@ -37,7 +37,7 @@ def built(case):
     return kernel.get_assembly()
 
 
-@pytest.mark.parametrize("case", params(SAMPLE, EVERY))
+@pytest.mark.parametrize("case", params(SAMPLE[::2], SAMPLE + EVERY))
 def test_default_kernels_hold_their_instructions(case):
     assembly, dtype = built(case), SPELLINGS.get(case.dtype, case.dtype)
     if case.target == "sm_90a":
@@ -58,7 +58,7 @@ def test_default_kernels_hold_their_instructions(case):
 AMD_SAMPLE = [large(*pair) for pair in zip(AMD, ["bf16", "int8", "fp16", "fp16", "e4m3"], strict=True)]
 
 
-@pytest.mark.parametrize("case", params(AMD_SAMPLE, [large(t, d) for t in AMD for d in dtypes(t)]))
+@pytest.mark.parametrize("case", params(AMD_SAMPLE[::2], AMD_SAMPLE + [large(t, d) for t in AMD for d in dtypes(t)]))
 def test_amds_kernels_load_the_next_tile_while_they_multiply_in_16_byte_accesses(case):
     instructions = re.findall(r"^\s(global_load\w+|ds_\w+|v_mfma|v_wmma)", built(case), re.MULTILINE)
     assert all(name.endswith(("b128", "dwordx4")) for name in instructions if not name.startswith("v_"))
@@ -68,6 +68,7 @@ def test_amds_kernels_load_the_next_tile_while_they_multiply_in_16_byte_accesses
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100", "gfx1201"])
+@pytest.mark.exhaustive
 def test_no_matrix_instruction_moves_into_the_masked_stores(target):
     """There it would run with some lanes switched off, which the emulator cannot see in the source."""
     assembly = built(Case(129, 257, 256, "fp16", target=target))
@@ -79,7 +80,7 @@ def test_no_matrix_instruction_moves_into_the_masked_stores(target):
 OTHERS = [case for target in GROUPS for case in pairwise(target)] + CONFIGURED
 
 
-@pytest.mark.parametrize("case", params(OTHERS[::48], OTHERS + STAGED))
+@pytest.mark.parametrize("case", params(OTHERS[::96], OTHERS + STAGED))
 def test_other_flags_and_configurations_build_without_spills(case):
     assert re.search(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma", built(case))
 

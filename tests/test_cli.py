@@ -93,7 +93,7 @@ def test_the_demo_without_a_gpu(capsys):
 
 
 @without_gpu
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", one_in(4, EXAMPLES), ids=lambda path: path.name)
 def test_an_example_without_a_gpu(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     out = capsys.readouterr().out

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import tilelang.language as T
+from cases import one_in
 from user_kernels import F16, KERNELS, emitter_for, multiply
 
 import tl_ext
@@ -14,7 +15,7 @@ def source(name, kind):
     return tl_ext.compile(KERNELS[name](kind, "sm_90a"), "sm_90a").get_kernel_source()
 
 
-@pytest.mark.parametrize("kind", ["warp", "warpgroup"])
+@pytest.mark.parametrize("kind", one_in(2, ["warp", "warpgroup"]))
 def test_loops_over_the_accumulator_survive_a_pipeline_on_hopper(kind):
     """If TileLang adds a producer warpgroup, it drops them."""
     text = source("as a fragment", kind)
@@ -23,6 +24,7 @@ def test_loops_over_the_accumulator_survive_a_pipeline_on_hopper(kind):
     assert "*)(C + " in text
 
 
+@pytest.mark.exhaustive
 def test_a_pipeline_refills_no_tile_while_wgmma_reads_it():
     loop = source("by position", "warpgroup").split("for (int k = 0")[1]
     assert loop.index("warpgroup_wait<0>") < loop.index("cp_async_gs")

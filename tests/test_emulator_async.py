@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import persistent
+from cases import one_in, persistent
 from faults import edited
 
 import tl_ext
@@ -56,11 +56,7 @@ FAULTS = {"sm_90a": ON_BOTH | ON_HOPPER, "sm_100a": ON_BLACKWELL | ON_BOTH}
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [
-        pytest.param(target, name, marks=[pytest.mark.exhaustive] * (target == "sm_100a" and name in ON_BOTH))
-        for target, faults in FAULTS.items()
-        for name in faults
-    ],
+    one_in(3, [(target, name) for target, faults in FAULTS.items() for name in faults]),
 )
 def test_a_fault_fails(target, name):
     pattern, replacement, message = FAULTS[target][name]
@@ -76,6 +72,7 @@ def test_a_fault_fails(target, name):
             case.check(kernel.emulate, "cpu")
 
 
+@pytest.mark.exhaustive
 def test_hoppers_fp8_sums_fall_behind_unless_promoted():
     """As on the card: all-positive products never cancel, so the 14-bit accumulator's losses add up."""
     a, b = (torch.rand(64, 8192).to(torch.float8_e4m3fn) for _ in range(2))

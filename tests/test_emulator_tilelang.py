@@ -42,7 +42,7 @@ def gemm(dtype, accum, b_transposed, target):
 @pytest.mark.parametrize(
     ("target", "dtype", "b_transposed"),
     one_in(
-        2,
+        4,
         [
             ("sm_80", "float16", False),
             ("sm_80", "int8", True),

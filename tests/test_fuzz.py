@@ -5,6 +5,7 @@ import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -89,6 +90,7 @@ def test_lists_of_shapes(tmp_path, content):
 TUNING = (RELEASED / "tuning-1.json").read_bytes()
 
 
+@pytest.mark.exhaustive
 @fuzz
 @given(changed_json(json.loads(TUNING)).map(lambda each: json.dumps(each).encode()) | changed_bytes(TUNING))
 def test_tuning_files(content):

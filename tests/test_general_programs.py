@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 from calls import assert_product, native, poisoned, random
-from cases import gpu_mark, skip_unless_runs
+from cases import gpu_mark, one_in, skip_unless_runs
 from schemes import ONE_OF_EACH, checked, quantised, sampled
 
 import tl_ext
@@ -125,7 +125,7 @@ def assert_right_quantised(monkeypatch):
     forget_choices()
 
 
-@pytest.mark.parametrize(("target", "kind", "recipe"), sampled(QUANTISED, QUANTISED[:4:2]), ids=str)
+@pytest.mark.parametrize(("target", "kind", "recipe"), sampled(QUANTISED, QUANTISED[:1]), ids=str)
 def test_quantised_emulated(target, kind, recipe, assert_right_quantised):
     with tl_ext.emulation(target):
         assert_right_quantised(kind, recipe)
@@ -141,7 +141,7 @@ def test_quantised_on_a_gpu(target, kind, recipe, assert_right_quantised):
 
 
 @pytest.mark.parametrize(
-    ("target", "kind", "m"), sampled(product(TARGETS, ONE_OF_EACH, (1, 4096)), [("sm_90a", "block", 4096)])
+    ("target", "kind", "m"), sampled(product(TARGETS, ONE_OF_EACH, (1, 4096)), [("gfx942", "int4", 1)])
 )
 def test_quantised_defaults_build_without_spills(target, kind, m):
     with tl_ext.emulation(target):
@@ -158,9 +158,9 @@ def test_quantised_defaults_build_without_spills(target, kind, m):
     ("target", "dtype", "m"),
     [
         pytest.param(
-            target, dtype, m, marks=[] if dtype == "bfloat16" and target in sampled else pytest.mark.exhaustive
+            target, dtype, m, marks=[] if dtype == "bfloat16" and (target, m) in sampled else pytest.mark.exhaustive
         )
-        for sampled in [("sm_90a", "gfx942")]
+        for sampled in [(("sm_90a", 4096), ("gfx942", 1))]
         for target in TARGETS
         for dtype in ("bfloat16", "int8", "fp8")
         for m in (1, 4096)
@@ -193,7 +193,7 @@ def test_k_is_split_only_where_the_card_would_idle():
     assert [wide.choose(m).plan.recipe.schedule for m in (1, 16, 256)] == ["decode", "decode", "persistent"]
 
 
-@pytest.mark.parametrize("recipe", [decode(16, 128, 8, True), CASES[2][2], CASES[5][2]], ids=str)
+@pytest.mark.parametrize("recipe", one_in(3, [decode(16, 128, 8, True), CASES[2][2], CASES[5][2]]), ids=str)
 def test_nothing_is_read_before_the_wait_for_the_predecessor(recipe):
     with tl_ext.emulation("sm_90a"):
         layer = the_layer(torch.device("cpu"), torch.bfloat16, 64, 64)

@@ -66,7 +66,7 @@ def test_eight_rows_give_the_modes_of_tma_and_wgmma(span, itemsize):
         assert swizzle.offset(row, col) * itemsize == address ^ (address >> 7) % (span // 16) << 4
 
 
-@pytest.mark.parametrize("row", one_in(5, [row for row in MMAS if row.unit == "warp"]), ids=lambda row: row.name)
+@pytest.mark.parametrize("row", one_in(11, [row for row in MMAS if row.unit == "warp"]), ids=lambda row: row.name)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("by_instruction", [False, True])
 def test_moves_fill_each_register_with_its_element(row, transposed, by_instruction):

@@ -63,7 +63,7 @@ def test_odd_sizes(place, n, k):
 
 
 @pytest.mark.parametrize(
-    "target", one_in(2, ["sm_86", "sm_89", "sm_100a", "sm_120", "gfx90a", "gfx950", "gfx1100", "gfx1201"])
+    "target", one_in(4, ["sm_86", "sm_89", "sm_100a", "sm_120", "gfx90a", "gfx950", "gfx1100", "gfx1201"])
 )
 @pytest.mark.parametrize("m", [pytest.param(5, marks=exhaustive), 300])
 def test_the_other_targets(target, m):

@@ -5,11 +5,11 @@ from cases import CASES, CONFIGURED, EVERY_FLAG, MFMA, STAGED_SAMPLE, pairwise, 
 
 import tl_ext
 
-SAMPLE = [case for target in ("sm_90a", "sm_100a", "gfx942") for case in pairwise(target)]
+SAMPLE = [case for target in ("sm_90a", "gfx942") for case in pairwise(target)] + pairwise("sm_100a")[::3]
 PERSISTENT = [case for case in CONFIGURED if case.config.schedule == "persistent"]
-SAMPLE += MFMA[::2] + STAGED_SAMPLE + PERSISTENT[::3] + CASES[::90]
+SAMPLE += MFMA[::2] + STAGED_SAMPLE[::2] + PERSISTENT[::3] + CASES[::90]
 # Of all the flags' combinations, each target takes a different fifth.
-REST = CASES + MFMA + PERSISTENT + EVERY_FLAG[::5]
+REST = CASES + pairwise("sm_100a") + MFMA + STAGED_SAMPLE + PERSISTENT + EVERY_FLAG[::5]
 
 
 @pytest.mark.parametrize("case", params(SAMPLE, REST))

@@ -45,7 +45,7 @@ SIZES = [(17, R, BF16), (3, 37, FP16), (70, 72, BF16), (16, 128, BF16), (1, 1, F
 EMULATED = [(target, *size) for size in SIZES for target in ("sm_80", "gfx942", "sm_90a")]
 
 
-@pytest.mark.parametrize(("target", "batch", "r", "dtype"), sampled(EMULATED, EMULATED[:5]), ids=str)
+@pytest.mark.parametrize(("target", "batch", "r", "dtype"), sampled(EMULATED, EMULATED[:3]), ids=str)
 def test_one_stage_and_two_emulated(target, batch, r, dtype):
     with tl_ext.emulation(target):
         assert_right(*operands(batch, r, dtype))

@@ -134,8 +134,12 @@ def run(rank, folder, jobs):
     distributed.destroy_process_group()
 
 
-SAMPLE = [(products, "int4"), (states_and_refusals, None)]
-REST = [(gradients, None), *((products, kind) for kind in ("plain", *KINDS) if kind != "int4")]
+SAMPLE = [(products, "int4")]
+REST = [
+    (gradients, None),
+    (states_and_refusals, None),
+    *((products, kind) for kind in ("plain", *KINDS) if kind != "int4"),
+]
 
 
 @pytest.mark.parametrize("jobs", [SAMPLE, pytest.param(REST, marks=pytest.mark.exhaustive)], ids=["sample", "rest"])

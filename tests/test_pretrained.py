@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from calls import assert_product, on_one_target
+from cases import one_in
 from models import (
     CONFIGS,
     HEADS,
@@ -55,7 +56,7 @@ def check_each_call(model, weights, scheme):
 
 
 @on_one_target
-@pytest.mark.parametrize(("form",), sampled([(f,) for f in CONFIGS], [("gptq-1",), ("fp8",)]))
+@pytest.mark.parametrize(("form",), sampled([(f,) for f in CONFIGS], [("gptq-1",)]))
 def test_a_quantised_folder_gives_the_logits_of_its_dequantised_twin(place, form, tmp_path):
     config, state, plain, weights = checkpoint(form)
     model, scheme = from_pretrained(write(tmp_path, config, state, shards=3)), SCHEMES.get(form, "w4a16")
@@ -67,7 +68,7 @@ def test_a_quantised_folder_gives_the_logits_of_its_dequantised_twin(place, form
     assert_as_close(got, as_twin(plain, weights, scheme)(tokens).logits, exact(tokens).logits)
 
 
-@pytest.mark.parametrize("form", CONFIGS)
+@pytest.mark.parametrize("form", one_in(2, CONFIGS))
 def test_each_format_is_imported_exactly_and_saved_again_without_repacking(form, tmp_path, monkeypatch):
     config, state, _, weights = checkpoint(form)
     model = from_pretrained(write(tmp_path / "theirs", config, state), target="sm_90a")

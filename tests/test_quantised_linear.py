@@ -52,10 +52,8 @@ def test_odd_sizes(place, kind, n, k):
         product(TARGETS, KINDS, (7, 150)),
         [
             ("sm_89", "int4 64", 150),
-            ("sm_89", "block", 7),
             ("sm_90a", "int4 act-order", 7),
             ("sm_100a", "fp8", 150),
-            ("gfx942", "int4 zeros 32", 7),
             ("gfx942", "block", 150),
         ],
     ),

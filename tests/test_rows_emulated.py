@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import tilelang.language as T
 import torch
+from cases import one_in
 
 import tl_ext
 from tl_ext.intrinsics import WarpEmitter, isa
@@ -43,7 +44,7 @@ def first_target(row):
 
 
 @pytest.mark.parametrize(
-    "row", [row for row in isa.MMAS if row.unit == "warp"], ids=lambda row: f"{first_target(row)}-{row.name}"
+    "row", one_in(3, [row for row in isa.MMAS if row.unit == "warp"]), ids=lambda row: f"{first_target(row)}-{row.name}"
 )
 def test_row(row):
     assert is_right(row, first_target(row))

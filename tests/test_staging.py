@@ -29,7 +29,7 @@ COUNTS = [
 ]
 
 
-@pytest.mark.parametrize(("target", "staging", "blocks", "of_a", "of_b"), sampled(COUNTS, COUNTS[::3]), ids=str)
+@pytest.mark.parametrize(("target", "staging", "blocks", "of_a", "of_b"), sampled(COUNTS, COUNTS[::6]), ids=str)
 def test_a_resident_operand_is_read_once_a_block(target, staging, blocks, of_a, of_b):
     """Four blocks hold A's two panels twice, and six hold B's six once. A streamed one is read for every tile."""
     case = Case(M, N, K, "fp16", target=target, staging=staging, config=Config(tile=TILE, blocks=blocks))

@@ -70,8 +70,8 @@ KERNELS = pytest.mark.parametrize(
     "options",
     [
         ((128, 64), (4, 1), 2, by_the_emitter),
-        ((256, 96), (8, 1), 0, by_the_emitter),
-        ((128, 128), (4, 1), 2, by_tilelang),
+        pytest.param(((256, 96), (8, 1), 0, by_the_emitter), marks=pytest.mark.exhaustive),
+        pytest.param(((128, 128), (4, 1), 2, by_tilelang), marks=pytest.mark.exhaustive),
     ],
     ids=["pipelined", "two warpgroups", "copied by TileLang"],
 )

@@ -16,7 +16,7 @@ def test_on_a_gpu(name, kind, target):
 
 def twin(number, name, kind, target):
     return pytest.param(
-        name, kind, target, marks=[] if name == "example" or number % 11 == 0 else pytest.mark.exhaustive
+        name, kind, target, marks=[] if name == "example" or number % 23 == 0 else pytest.mark.exhaustive
     )
 
 

@@ -61,10 +61,15 @@ def label(case):
     return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", types, *flags, *config])
 
 
+def sampled(cases, always):
+    """Those that are not in `always` run only with --all."""
+    return [pytest.param(*case, marks=[] if case in always else pytest.mark.exhaustive) for case in cases]
+
+
 def one_in(step, cases):
     """The others run only with --all."""
     rows = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*row, marks=[pytest.mark.exhaustive] * (index % step > 0)) for index, row in enumerate(rows)]
+    return sampled(rows, rows[::step])
 
 
 def params(sample, rest=(), *, on_gpu=False):

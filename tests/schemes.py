@@ -1,6 +1,5 @@
 """Quantised weights whose every scale differs, and the reference for their products."""
 
-import pytest
 import torch
 from calls import BF16, assert_product, native, poisoned, random
 from checkpoints import IMPORTERS, saved_as
@@ -77,8 +76,3 @@ def checked(w, m, activation=None, dtype=None):
     if w.scheme != "w4a16":
         values, scales = by_the_rule(x, w.scheme)
         assert torch.equal(tl_ext.linear(values, w, bias, activation=activation, x_scale=scales, out_dtype=dtype), out)
-
-
-def sampled(cases, always):
-    """Those that are not in `always` run only with --all."""
-    return [pytest.param(*case, marks=[] if case in always else pytest.mark.exhaustive) for case in cases]

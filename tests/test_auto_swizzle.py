@@ -6,8 +6,8 @@ import pytest
 import tilelang.language as T
 import torch
 from calls import assert_product, poisoned, random
+from cases import sampled
 from pass_kernels import F16, F32, emitter_mma, gemm, mixed_transpose, raw_mma, transpose, vector_transpose
-from schemes import sampled
 from tilelang import tvm
 
 import tl_ext

@@ -10,8 +10,8 @@ import pytest
 import tilelang.language as T
 import torch
 from calls import checked_linear, layer, random
-from cases import STAGED_SAMPLE, dtypes
-from schemes import ONE_OF_EACH, checked, quantised, sampled
+from cases import STAGED_SAMPLE, dtypes, sampled
+from schemes import ONE_OF_EACH, checked, quantised
 
 import tl_ext
 from tl_ext.compiler.emulation import Emulation

@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 import torch
 from calls import assert_product, native, poisoned, random
-from cases import gpu_mark, one_in, skip_unless_runs
-from schemes import ONE_OF_EACH, checked, quantised, sampled
+from cases import gpu_mark, one_in, sampled, skip_unless_runs
+from schemes import ONE_OF_EACH, checked, quantised
 
 import tl_ext
 from tl_ext.compiler import _tilelang, amdgcn, nvcc
@@ -156,15 +156,10 @@ def test_quantised_defaults_build_without_spills(target, kind, m):
 
 @pytest.mark.parametrize(
     ("target", "dtype", "m"),
-    [
-        pytest.param(
-            target, dtype, m, marks=[] if dtype == "bfloat16" and (target, m) in sampled else pytest.mark.exhaustive
-        )
-        for sampled in [(("sm_90a", 4096), ("gfx942", 1))]
-        for target in TARGETS
-        for dtype in ("bfloat16", "int8", "fp8")
-        for m in (1, 4096)
-    ],
+    sampled(
+        product(TARGETS, ("bfloat16", "int8", "fp8"), (1, 4096)),
+        [("sm_90a", "bfloat16", 4096), ("gfx942", "bfloat16", 1)],
+    ),
 )
 def test_defaults_build_without_spills_and_load_in_vectors(target, dtype, m):
     with tl_ext.emulation(target):

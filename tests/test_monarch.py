@@ -6,7 +6,8 @@ from itertools import product
 import pytest
 import torch
 from calls import BF16, assert_product, on_gpus, on_one_target, poisoned, random
-from schemes import FP16, sampled
+from cases import sampled
+from schemes import FP16
 
 import tl_ext
 from tl_ext.compiler import _tilelang, amdgcn, nvcc

@@ -5,8 +5,8 @@ import pytest
 import tilelang.language as T
 import torch
 from calls import assert_product, bits, native, poisoned, random
+from cases import sampled
 from pass_kernels import F16, F32, gemm
-from schemes import sampled
 from tilelang import tvm
 
 import tl_ext

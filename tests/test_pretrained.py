@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from calls import assert_product, on_one_target
-from cases import one_in
+from cases import one_in, sampled
 from models import (
     CONFIGS,
     HEADS,
@@ -25,7 +25,6 @@ from models import (
     tiny,
     write,
 )
-from schemes import sampled
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, MixtralConfig
 
 import tl_ext

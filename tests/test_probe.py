@@ -3,9 +3,8 @@
 import pytest
 import tilelang.language as T
 import torch
-from cases import persistent
+from cases import persistent, sampled
 from faulty_kernels import epilogue
-from schemes import sampled
 
 import tl_ext
 from tl_ext.diagnostics.indices import chosen, coverage

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 from bank_patterns import PATTERNS, overhead
-from cases import skip_unless_runs
-from schemes import sampled
+from cases import sampled, skip_unless_runs
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not shutil.which("ncu"), reason="needs ncu")]
 

@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 import torch
 from calls import BF16, GPUS, K, N, assert_product, bits, native, on_gpus, on_one_target, poisoned, random
+from cases import sampled
 from checkpoints import IMPORTERS, saved_as
 from schemes import (
     FP16,
@@ -15,7 +16,6 @@ from schemes import (
     checked,
     int4_parts,
     quantised,
-    sampled,
     varied,
 )
 

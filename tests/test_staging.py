@@ -5,8 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from cases import STAGING_NAMES
-from schemes import sampled
+from cases import STAGING_NAMES, sampled
 
 import tl_ext
 from tl_ext import Config

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 from bank_patterns import PATTERNS, arguments, overhead, program
-from schemes import sampled
+from cases import sampled
 from swizzled_kernels import BY_NAME, before_and_after
 
 import tl_ext

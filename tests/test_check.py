@@ -42,7 +42,7 @@ TWINS = [(name, target) for name in FAULTS for target in ([ONLY_ON[name]] if nam
 ONE_OF_EACH_KIND = [(name, ONLY_ON.get(name, "sm_80")) for name in list(FAULTS)[:8]]
 
 
-@pytest.mark.parametrize(("name", "target"), sampled(TWINS, ONE_OF_EACH_KIND[::2]))
+@pytest.mark.parametrize(("name", "target"), sampled(TWINS, ONE_OF_EACH_KIND))
 def test_a_fault_is_found_once_and_its_twin_has_none(name, target):
     (kind, buffer, indices, threads, code), kernel = FAULTS[name], getattr(faulty, name)
     report = tl_ext.check(kernel(False, target), target)

@@ -120,7 +120,6 @@ def test_fused_experts_stay_plain_through_a_round_trip(tmp_path):
     assert_same_state(load(tmp_path / "packed"), convert(plain, "w4a16"))
 
 
-@pytest.mark.exhaustive
 def test_a_loader_that_does_not_know_us_fails(plain, tmp_path):
     by_hand = copy.deepcopy(plain)
     by_hand.lm_head = Linear.from_linear(by_hand.lm_head)

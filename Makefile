@@ -16,7 +16,7 @@ test-all: $(READY) clang
 
 # Builds AMD's kernels against HIP's real headers and TileLang's, as a ROCm user's hipcc will. Needs micromamba.
 test-hip-headers: $(READY) clang build/rocm/bin/hipcc
-	ROCM_PATH=$(CURDIR)/build/rocm $(BIN)/pytest --all tests/test_assembly.py -k gfx
+	ROCM_PATH=$(CURDIR)/build/rocm $(BIN)/pytest --all tests/gemm/test_assembly.py -k gfx
 
 build/rocm/bin/hipcc: scripts/stand-in-rocm
 	scripts/stand-in-rocm build/rocm
@@ -25,7 +25,7 @@ build/rocm/bin/hipcc: scripts/stand-in-rocm
 RAGGED := $(BIN)/pytest -m cuda -k '(test_product and not 256x512x640) or odd_sizes or quantised_on_a_gpu or two_on_a_gpu'
 memcheck: $(READY)
 	$(RAGGED)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=tl_matmul $(RAGGED) -n 0
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=tl_ext_ $(RAGGED) -n 0
 
 lint: $(READY)
 	$(BIN)/ruff check .

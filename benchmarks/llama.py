@@ -6,7 +6,7 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
 
 import tl_ext
-from tl_ext.trial.race import race
+from tl_ext.bench.race import race
 
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 CONFIG = LlamaConfig(**SIZES, num_attention_heads=32, num_key_value_heads=8)

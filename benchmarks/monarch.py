@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import tl_ext
-from tl_ext.trial.race import copies, race
+from tl_ext.bench.race import copies, race
 
 SIZES = [(16, 128), (1, 128), (16, 64), (256, 128), (4096, 128)]
 

@@ -6,10 +6,10 @@ import tilelang.language as T
 import torch
 
 import tl_ext
+from tl_ext.bench.race import copies, race
+from tl_ext.bench.reference import compare
 from tl_ext.intrinsics.isa.dtypes import FP16, FP32
 from tl_ext.passes import PreshuffleOperand, shuffle_argument
-from tl_ext.trial.race import copies, race
-from tl_ext.trial.reference import compare
 
 SHAPES = [(16, 4096, 4096), (16, 28672, 4096), (16, 4096, 14336)]
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import partial
 
 import tl_ext
-from tl_ext.trial.case import Case
-from tl_ext.trial.race import race
+from tl_ext.bench.case import Case
+from tl_ext.bench.race import race
 
 S, R, D = "streamed", "resident", "direct"
 SHAPES = [

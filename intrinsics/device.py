@@ -11,7 +11,7 @@ EMULATED: ContextVar[str | None] = ContextVar("emulated", default=None)
 """The target of the enclosing `tl_ext.emulation`."""
 
 
-def card(device: torch.device | None = None) -> str | None:
+def gpu_arch(device: torch.device | None = None) -> str | None:
     """The architecture of a GPU, or of the current one, if any. A ROCm build of torch calls AMD's "cuda" too."""
     if not torch.cuda.is_available():
         return None
@@ -23,7 +23,7 @@ def card(device: torch.device | None = None) -> str | None:
 
 def can_run(target: Target) -> bool:
     """Whether there is a current GPU, and it runs the target."""
-    return (current := card()) is not None and target.runs_on(current)
+    return (current := gpu_arch()) is not None and target.runs_on(current)
 
 
 def resolve_target(target: str | Target | None, device: torch.device | None = None) -> Target:
@@ -32,7 +32,7 @@ def resolve_target(target: str | Target | None, device: torch.device | None = No
         return target
     if target is not None or EMULATED.get():
         return target_named(EMULATED.get() if target is None else target)
-    name = card(device)
+    name = gpu_arch(device)
     found = target_for(name) if name else None
     if found is None:
         cause = f"the GPU is {name}, which tl-ext does not support" if name else "no GPU found"
@@ -42,6 +42,6 @@ def resolve_target(target: str | Target | None, device: torch.device | None = No
 
 def as_installed(target: Target) -> Target:
     """The target with the SM count of the current GPU, if that is one of its kind."""
-    if card() == target.card:
+    if gpu_arch() == target.arch:
         return replace(target, processors=torch.cuda.get_device_properties(None).multi_processor_count)
     return target

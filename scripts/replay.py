@@ -17,28 +17,35 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 _IDENTIFIER = re.compile(r"(?<![\w.:\"])[A-Za-z_]\w*")
-_SIGNATURE = re.compile(r"(__global__ void (?:__launch_bounds__\([^)]*\) )?)(\w+)\((.*)\)( \{|;)$", re.MULTILINE)
-_DECLARED = re.compile(r"[\w>*&] +(\w+)(?= = |;|\[\d*\](?:;| = )|, |\)(?: \{|;))")
+_SIGNATURE = re.compile(r"(.*__global__ void (?:__launch_bounds__\([^)]*\) )?)\w+\((.*)\)( \{|;)")
+_DECLARATION = re.compile(r" *(?:for \(|(?!return)(?=\w))(?:[\w:*<>]+(?:\(\d+\))? +)+(\w+)(?: = |;|\[)")
 _SHOWN_LINES = 30
 _FAILED = "The case failed.\n"
 
 
 def without_names(source: str) -> str:
-    """TileLang sorts a kernel's parameters by name, so they are sorted again once they have numbers."""
-    heads = list(_SIGNATURE.finditer(source))
-    bodies = _SIGNATURE.sub(r"\1\2()\4", source)
-    declared = {*_DECLARED.findall(source), *(head[2] for head in heads)}
-    used = [name for name in _IDENTIFIER.findall(bodies + source) if name in declared]
-    numbers = {name: f"v{number}" for number, name in enumerate(dict.fromkeys(used))}
-    numbered = _IDENTIFIER.sub(lambda found: numbers.get(found[0], found[0]), source)
-    return _SIGNATURE.sub(
-        lambda head: f"{head[1]}{head[2]}({', '.join(sorted(head[3].split(', ')))}){head[4]}", numbered
-    )
+    """Each declaration gets a new number, and each parameter one where it is first used."""
+    lines, numbers, parameters, counter = [], {}, {}, count()
+
+    def numbered(found: re.Match[str]) -> str:
+        if (name := found[0]) in parameters and name not in numbers:
+            numbers[name] = f"({parameters[name]}p{next(counter)})"
+        return numbers.get(name, name)
+
+    for line in source.split("\n"):
+        if head := _SIGNATURE.fullmatch(line):  # TileLang sorts the parameters by name.
+            parameters = {name: kind for kind, name in re.findall(r" ?([^,]*?)(\w+)(?:,|$)", head[2])}
+            line, numbers, counter = f"{head[1]}({', '.join(sorted(parameters.values()))}){head[3]}", {}, count()
+        elif declared := _DECLARATION.match(line):
+            numbers[declared[1]] = f"v{next(counter)}"
+        lines.append(_IDENTIFIER.sub(numbered, line))
+    return "\n".join(lines)
 
 
 def record(text: str, out: Path) -> None:

@@ -11,19 +11,19 @@ import user_kernels
 from schemes import KINDS, quantised
 
 import tl_ext
-from tl_ext.compiler import _tilelang
-from tl_ext.compiler.launches import HostProgram
-from tl_ext.intrinsics.isa.dtypes import BF16, FP32, as_dtype
+from tl_ext.gemm.desc import Shape
+from tl_ext.gemm.heuristics.candidates import candidates
+from tl_ext.gemm.heuristics.choose import fastest
+from tl_ext.gemm.kernels import gemm_kernel
+from tl_ext.intrinsics.isa.dtypes import BF16
 from tl_ext.intrinsics.isa.targets import TARGETS
-from tl_ext.kernels.choose import fastest
 from tl_ext.kernels.monarch import Stage
-from tl_ext.kernels.problem import Problem, Shape
-from tl_ext.kernels.select import general_plans
-from tl_ext.ops.launch import Program
 from tl_ext.ops.layer import layer_of
-from tl_ext.ops.place import place_of
-from tl_ext.ops.scaling import preparation_of
-from tl_ext.ops.tensors import output_dtype
+from tl_ext.ops.prologue import prologue_kernel
+from tl_ext.ops.tensors import describe, output_dtype
+from tl_ext.runtime import _tilelang
+from tl_ext.runtime.context import context_of
+from tl_ext.runtime.host_program import HostProgram
 from tl_ext.weights.header import parse
 from tl_ext.weights.shards import shard
 
@@ -56,48 +56,55 @@ def lowered(program, target):
     return f"{result.source}\n// {shapes}\n// {maps}\n// {result.flags}"
 
 
+def context(target):
+    return context_of(torch.device("cpu"), target)
+
+
 def layer(target, kind, n, k):
-    w, place = weight(kind), place_of(torch.device("cpu"), target)
-    header = replace(parse(w._header), n=n, k=k)
-    return layer_of(header, place, w.dtype, output_dtype(w.dtype, None))
+    w = weight(kind)
+    return layer_of(replace(parse(w._header), n=n, k=k), context(target), w.dtype, output_dtype(w.dtype, None))
 
 
-def chosen(choice):
-    recipe = choice.plan.recipe
-    return f"{recipe.schedule} {recipe.tile} {recipe.warps} {recipe.stages} {choice.splits} {choice.plan.shared_bytes}"
+def chosen(desc, config):
+    shared = gemm_kernel(desc, config).shared_bytes
+    return f"{config.schedule} {config.tile} {config.warps} {config.stages} {config.splits} {shared}"
 
 
 def linear_choices(target, kind):
     layers = {sizes: layer(target, kind, *sizes) for sizes in LAYERS}
-    return "\n".join(f"{m} {sizes}: {chosen(each.choose(m))}" for sizes, each in layers.items() for m in ROWS)
+    return "\n".join(
+        f"{m} {sizes}: {chosen(each.desc, each.choose(m))}" for sizes, each in layers.items() for m in ROWS
+    )
 
 
 def matmul_choice(target, a_transposed, b_transposed, shape):
-    return fastest(general_plans(Problem(TARGETS[target], BF16, BF16, FP32, a_transposed, b_transposed)), Shape(*shape))
+    desc = describe(
+        context(target), BF16, torch.bfloat16, shape[1], a_transposed=a_transposed, b_transposed=b_transposed
+    )
+    return desc, fastest(desc, candidates(desc), Shape(*shape))
 
 
 def matmul_choices(target, *flags):
     shapes = [(m, n, k, batches) for m, (n, k), batches in product(ROWS, LAYERS, (1, 12))]
-    return "\n".join(f"{shape}: {chosen(matmul_choice(target, *flags, shape))}" for shape in shapes)
+    return "\n".join(f"{shape}: {chosen(*matmul_choice(target, *flags, shape))}" for shape in shapes)
 
 
 def linear(target, kind, shape):
     found = layer(target, kind, *shape[1:])
-    return lowered(found.program(found.choose(shape[0]).plan).trace(), target)
+    return lowered(gemm_kernel(found.desc, found.choose(shape[0])).trace(), target)
 
 
 def matmul(target, a_transposed, b_transposed, shape):
-    plan = matmul_choice(target, a_transposed, b_transposed, shape).plan
-    return lowered(Program.of(plan.problem, plan.recipe, shape[1]).trace(), target)
+    return lowered(gemm_kernel(*matmul_choice(target, a_transposed, b_transposed, shape)).trace(), target)
 
 
 def prologue(target, kind):
     w = weight(kind, k=256)
-    return lowered(preparation_of(parse(w._header), place_of(torch.device("cpu"), target), w.dtype).trace(), target)
+    return lowered(prologue_kernel(parse(w._header), context(target), w.dtype).trace(), target)
 
 
 def monarch(target, r, role, batch):
-    return lowered(Stage.of(TARGETS[target], as_dtype("bf16"), r, role, batch).trace(), target)
+    return lowered(Stage.of(TARGETS[target], BF16, r, role, batch).trace(), target)
 
 
 def factory(target, case):

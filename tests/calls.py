@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional
 
 import tl_ext
+from tl_ext.bench.reference import SCALING_ERROR, summation_error
 from tl_ext.intrinsics.device import resolve_target
 from tl_ext.intrinsics.isa.dtypes import FP32, as_dtype
-from tl_ext.trial.reference import SCALING_ERROR, summation_error
 
 BF16 = torch.bfloat16
 N, K = 200, 712  # Whole vectors, but not whole tiles or blocks.

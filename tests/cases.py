@@ -6,9 +6,9 @@ from itertools import combinations, product
 import pytest
 
 from tl_ext import Config
+from tl_ext.bench.case import Case
 from tl_ext.intrinsics.device import can_run
 from tl_ext.intrinsics.isa.targets import TARGETS
-from tl_ext.trial.case import Case
 
 NVIDIA = [name for name, target in TARGETS.items() if not target.is_amd]
 AMD = [name for name, target in TARGETS.items() if target.is_amd]
@@ -24,7 +24,7 @@ NAMED = [(1, 1, 1), (64, 64, 24), ODD]
 
 
 def dtypes(target):
-    """Those of a target. None stands for NVIDIA's oldest that has each, whose source also runs on later cards."""
+    """Those of a target. None stands for NVIDIA's oldest that has each, whose source also runs on later GPUs."""
     extra = {"sm_80": ["tf32"], "sm_86": ["tf32"], "gfx90a": [], "gfx1100": [], "gfx950": FP8, "gfx1201": FP8}
     extra["gfx942"] = ["tf32", "e4m3fnuz", "e5m2fnuz"]
     return ["fp16", "bf16", "int8", *extra.get(target, ["tf32", *FP8])]

@@ -10,5 +10,5 @@ def edited(program, pattern, replacement, count=1):
     kernel = tl_ext.compile(program)
     source, found = re.subn(pattern, replacement, kernel.get_kernel_source(), count=count)
     assert found, f"the source has no {pattern}"
-    kernel._lowered = replace(kernel._lowered, source=source)
+    kernel.build.lowered = replace(kernel.build.lowered, source=source)
     return kernel

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 from schemes import by_the_rule, int4_parts, spread, varied
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+from tl_ext.formats.rounding import to_8bit
 from tl_ext.nn import convert
-from tl_ext.weights.quantised import to_8bit
 
 BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 SIZES = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 6, "num_key_value_heads": 2}

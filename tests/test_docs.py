@@ -1,5 +1,6 @@
 """The manual's code runs and its links lead somewhere. `test_check_command` runs debugging.md's."""
 
+import inspect
 import re
 import runpy
 import shutil
@@ -13,6 +14,10 @@ from pass_kernels import gemm
 from torch import distributed, nn
 
 import tl_ext
+from tl_ext.formats import FORMATS
+from tl_ext.gemm import ACTIVATIONS
+from tl_ext.integrations import transformers
+from tl_ext.intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -36,7 +41,7 @@ def run(tmp_path, monkeypatch):
 
 def test_no_block_is_new_to_these_tests():
     once = "checkpoints", "debugging", "emitters", "emulator", "passes", "porting", "quantised", "torch"
-    counts = dict.fromkeys(once, 1) | {"README": 2, "layouts": 2, "models": 3}
+    counts = dict.fromkeys(once, 1) | {"README": 2, "CONTRIBUTING": 2, "layouts": 2, "models": 3}
     assert {page: len(blocks(page)) for page in PAGES if blocks(page)} == counts
 
 
@@ -99,6 +104,30 @@ def test_sharded_layers(run, monkeypatch):
 def test_emitters(run):
     assert run("emitters", 0)["emitter"].threads == 128
     assert run("porting", 0)["shuffle_weight"] is tl_ext.shuffle_weight
+
+
+def test_every_member_of_an_emitter_is_documented():
+    code = " ".join(re.findall(r"`[^`\n]+`", PAGES["emitters"].read_text()))
+    for kind, target in [(WarpEmitter, "sm_80"), (WarpgroupEmitter, "sm_90a"), (TmemEmitter, "sm_100a")]:
+        emitter = kind("fp16", "fp32", tile=(128, 64, 64), warps=(4, 1), target=target)
+        assert [name for name in dir(emitter) if name[0] != "_" and not re.search(rf"`{name}[`(]", code)] == []
+
+
+def test_the_reference_has_every_public_name_with_its_signature():
+    text = PAGES["api"].read_text().replace('"', "'")
+    for module in (tl_ext, tl_ext.nn, tl_ext.passes, tl_ext.intrinsics, transformers):
+        for name in module.__all__:
+            if not inspect.ismodule(found := getattr(module, name)):
+                bare = [each.replace(annotation=each.empty) for each in inspect.signature(found).parameters.values()]
+                assert f"`{name}`" in text or f"`{name}{inspect.Signature(bare)}`" in text, name
+
+
+def test_contributing(run, monkeypatch):
+    monkeypatch.setitem(FORMATS, "w16a16_rows", None)  # So that they are taken out again.
+    monkeypatch.setitem(ACTIVATIONS, "leaky", None)
+    names = run("CONTRIBUTING", 0, 1)
+    expected = nn.functional.leaky_relu(names["x"].double() @ names["w"].unpack().double().T, 0.25)
+    torch.testing.assert_close(names["y"], expected.to(BF16))
 
 
 def test_layouts(run):

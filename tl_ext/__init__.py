@@ -1,20 +1,20 @@
 """Tensor-core matmuls on TileLang. Only the names in `__all__`, here and in the modules that it lists, are public."""
 
 from . import intrinsics, nn, passes
-from .compiler.kernel import compile
 from .diagnostics.check import assert_no_faults, check
 from .diagnostics.fragments import decode_fragment
 from .diagnostics.probe import probe
-from .kernels.config import Config
-from .kernels.matmul import tl_matmul
+from .gemm import Config
+from .gemm.factory import tl_matmul
 from .ops.layer import warmup
 from .ops.linear import linear
 from .ops.matmul import matmul
 from .ops.monarch import monarch
-from .ops.place import emulation
+from .runtime import emulation
+from .runtime.compile import compile
 from .weights.importers import from_aiter, from_awq, from_compressed_tensors, from_fp8_block, from_gptq
 from .weights.packed import PackedWeight, pack
-from .weights.quantised import quantize
+from .weights.quantize import quantize
 from .weights.shuffle import shuffle_weight, unshuffle_weight
 from .weights.storage import load, save
 

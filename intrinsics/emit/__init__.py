@@ -1,1 +1,14 @@
-"""TileLang macros, derived from the instruction rows."""
+"""The emitters, and the parts that they and the package's own kernels are made of."""
+
+from ._tilelang import Buffer, Expr, divide, each, held, import_source, macro_method, named, set_pair, word
+from .copies import LOAD_ONCE, MOST_UNROLLED, TileCopy, load_vector, store_vector
+from .descriptors import DescriptorEmitter
+from .emitter import Emitter, positive_ints
+from .epilogue import Epilogue, Op, Position, working_dtype
+from .instruction import keep_order
+from .operand import Operand, tile_layout
+from .tma import MAX_BOX
+from .tmem import COLUMNS, TmemEmitter
+from .view import View, keeps_vectors
+from .warp import WarpEmitter
+from .warpgroup import WarpgroupEmitter

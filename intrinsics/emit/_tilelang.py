@@ -1,7 +1,7 @@
 """Every TileLang and TVM internal that the emitters use. These move between releases."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from itertools import pairwise
 from math import prod
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
 import tilelang.language as T
 from tilelang import tvm
+from tilelang.language.eager.builder import Builder
 from tilelang.language.frame import get_let_value, has_let_value
 from tilelang.rocm.language import tvm_mfma as tvm_mfma
 from tvm.script.ir_builder import IRBuilder
@@ -25,6 +26,11 @@ def macro_method(function: Callable[_P, None]) -> Callable[_P, None]:
     """`T.macro` for a method. TileLang's macros are objects, which do not bind `self`."""
     macro = T.macro(function)
     return wraps(function)(lambda *arguments, **options: macro(*arguments, **options))
+
+
+def each(loop: Any) -> Iterator[Expr]:
+    """A loop such as `T.serial`, for a generator that a macro's `for` then runs."""
+    yield from Builder.current().ctx_for(loop)
 
 
 def call(name: str, *arguments: Expr) -> None:
@@ -54,6 +60,11 @@ def unpack(source: object) -> Region | None:
 def is_buffer(source: object) -> bool:
     """A whole one, and no slice or element."""
     return isinstance(source, _tir.Buffer)
+
+
+def is_local(source: object) -> bool:
+    """A whole array in each thread's registers, and no fragment."""
+    return isinstance(source, _tir.Buffer) and source.scope() == "local"
 
 
 def _inlined(value: Expr) -> Expr:
@@ -224,6 +235,13 @@ def held(name: str, value: Expr) -> Expr:
     variable = named(name, T.alloc_var(value.dtype))
     T.buffer_store(variable, value, [0])
     return variable[0]
+
+
+def divide(number: Expr, by: Expr) -> tuple[Expr, Expr]:
+    """`divmod` of values that are not negative. TileLang cannot prove that of run-time ones, and would test signs."""
+    if isinstance(by, int):
+        return number // by, number % by
+    return held("quotient", T.truncdiv(number, by)), held("rest", T.truncmod(number, by))
 
 
 def parameter_count(function: Any) -> int:

@@ -23,6 +23,8 @@ class Matrix:
     tile: View
     swizzle: Swizzle | None
     descriptor: Buffer
+    needs_release: bool
+    """Views need none: they come from mainloops, which hand their stages back themselves."""
 
     @property
     def span(self) -> int:
@@ -58,15 +60,15 @@ class Matrix:
 class DescriptorEmitter(Emitter):
     """Its `mma` takes shared tiles and is asynchronous. `warps` counts single warps, in fours along M."""
 
-    _width: int
+    width: int
     """The N of an instruction."""
 
     def __init__(self, in_dtype: object, accum_dtype: object, **options: Any) -> None:
         super().__init__(in_dtype, accum_dtype, **options)
         self._in_use: dict[Buffer, list[Buffer]] = {}
-        for operand in self._operands:
+        for operand in self.operands:
             why = f"it reads {operand.dtype} only with K contiguous, unlike {operand.name}; use WarpEmitter"
-            self._require(operand.k_major or self._row.transposes, why)
+            self.require(operand.k_major or self.instruction.transposes, why)
 
     @abstractmethod
     def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
@@ -78,9 +80,12 @@ class DescriptorEmitter(Emitter):
 
     def _widths(self, columns: int) -> list[int]:
         """Those of the instruction that divide `columns`. Where N is contiguous, each must span whole panels."""
-        multiple = 1 if self._b.k_major else min(HARDWARE_SPANS) // self._b.dtype.itemsize
-        self._require(columns % multiple == 0, f"a warpgroup's part of B must be a multiple of {multiple} wide")
-        return [width for width in self._row.widths if columns % width == 0 and width % multiple == 0]
+        second = self.operands[not self.swaps]
+        multiple = 1 if second.k_major else min(HARDWARE_SPANS) // second.dtype.itemsize
+        self.require(
+            columns % multiple == 0, f"a warpgroup's part of {second.name} must be a multiple of {multiple} wide"
+        )
+        return [width for width in self.instruction.widths if columns % width == 0 and width % multiple == 0]
 
     @abstractmethod
     def _alloc_descriptor(self) -> Buffer: ...
@@ -88,11 +93,15 @@ class DescriptorEmitter(Emitter):
     @abstractmethod
     def _describe(self, matrix: Matrix) -> None: ...
 
-    def _matrices(self, a_tile: object, b_tile: object, acc: Buffer) -> tuple[Matrix, Matrix]:
-        a, b = self._matrix(self._a, a_tile), self._matrix(self._b, b_tile)
-        if not isinstance(a_tile, View):  # Views come from our own schedules, which hand their stages back themselves.
-            self._in_use.setdefault(acc, []).extend((a.tile.buffer, b.tile.buffer))
-        return a, b
+    def _matrix(self, operand: Operand, source: object, acc: Buffer) -> Matrix:
+        matrix = source if isinstance(source, Matrix) else self.descriptor(operand, source)
+        if matrix.operand is not operand:
+            raise ValueError(
+                f"the descriptor of {operand.name} must come from descriptor(emitter.{operand.name.lower()}, tile)"
+            )
+        if matrix.needs_release:
+            self._in_use.setdefault(acc, []).append(matrix.tile.buffer)
+        return matrix
 
     def _release_tiles(self, acc: Buffer) -> None:
         """T.Pipelined refills a tile after the last statement that names it, and the instructions name descriptors."""
@@ -101,12 +110,12 @@ class DescriptorEmitter(Emitter):
 
     @property
     def _family(self) -> str:
-        return self._row.name.split(".")[0]
+        return self.instruction.name.split(".")[0]
 
-    def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
-        itemsize, banks = operand.dtype.itemsize, self._target.banks
+    def swizzle_pattern(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
+        itemsize, banks = operand.dtype.itemsize, self.target.banks
         # Along M or N, an instruction must start where a panel does.
-        instruction = self._row.shape[0] if operand is self._a else self._width
+        instruction = self.instruction.shape[0] if operand is self.operands[self.swaps] else self.width
         panel = panel_width(shape[1] if operand.k_major else gcd(shape[1], instruction), itemsize, banks)
         if panel * itemsize not in HARDWARE_SPANS or shape[0] % CORE_ROWS:
             raise ValueError(
@@ -114,8 +123,8 @@ class DescriptorEmitter(Emitter):
             )
         return hardware_swizzle(shape, itemsize, panel)
 
-    def _matrix(self, operand: Operand, source: object) -> Matrix:
-        """Checks a tile, and sets a descriptor to it."""
+    def descriptor(self, operand: Operand, source: object) -> Matrix:
+        """Checks a tile, and sets a descriptor to it. `mma` takes that in its place, for any number of calls."""
         tile = operand.view(source)
         if not tile.is_shared:
             raise ValueError(
@@ -123,7 +132,7 @@ class DescriptorEmitter(Emitter):
             )
         if tile.buffer.scope() != "shared.dyn":
             raise ValueError(f"{self._family} needs {operand.name} aligned as only T.alloc_shared's default scope is")
-        layout = self._layout(operand, tile.buffer)
+        layout = self.swizzle(operand, tile.buffer)
         try:
             T.annotate_layout({tile.buffer: layout})
         except ValueError:
@@ -132,15 +141,16 @@ class DescriptorEmitter(Emitter):
                 f"on {tile.buffer.name}, which has another"
             ) from None
         descriptor = named(f"{operand.name.lower()}_descriptor", self._alloc_descriptor())
-        matrix = Matrix(operand, tile, None if operand.order else self._swizzle_of(operand, tile), descriptor)
+        swizzle = None if operand.order else self._swizzle_of(operand, tile)
+        matrix = Matrix(operand, tile, swizzle, descriptor, needs_release=not isinstance(source, View))
         # TileLang sets it field by field. Cleared first, it folds to a shift and an OR.
         T.buffer_store(descriptor, T.uint64(0), [0])
         self._describe(matrix)
         return matrix
 
     def _swizzle_of(self, operand: Operand, tile: View) -> Swizzle:
-        swizzle = self._swizzle(operand, (int(tile.buffer.shape[-2]), int(tile.buffer.shape[-1])))
-        multiples = (CORE_ROWS, self._row.shape[2]) if operand.k_major else (CORE_ROWS, swizzle.panel)
+        swizzle = self.swizzle_pattern(operand, (int(tile.buffer.shape[-2]), int(tile.buffer.shape[-1])))
+        multiples = (CORE_ROWS, self.instruction.shape[2]) if operand.k_major else (CORE_ROWS, swizzle.panel)
         if not all(map(is_multiple, tile.origin[-2:], multiples)):
             raise ValueError(
                 f"a slice of {operand.name} must start at multiples of {multiples}, not at {tile.origin[-2:]}"

@@ -39,10 +39,10 @@ def dump_shape(emitter: AnyEmitter, operand: str) -> tuple[int, int]:
     """Of the debug buffer for an emitter's "A", "B" or "C", in a block of `emitter.threads`."""
     emitter, operand = unwrapped(emitter), operand_named(operand)
     if operand == "C":
-        return emitter.threads, emitter._partition.registers
+        return emitter.threads, emitter.partition.registers
     if not isinstance(emitter, WarpEmitter):
-        raise not_in_registers(emitter._row, operand)
-    return emitter.threads, emitter._elements(emitter._a if operand == "A" else emitter._b)
+        raise not_in_registers(emitter.instruction, operand)
+    return emitter.threads, emitter.elements(emitter.a if operand == "A" else emitter.b)
 
 
 def unwrapped(emitter: AnyEmitter) -> Emitter:

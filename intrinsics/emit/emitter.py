@@ -9,19 +9,19 @@ import tilelang.language as T
 from ..device import resolve_target
 from ..isa import find_mma, weight_order
 from ..isa.dtypes import as_dtype
-from ..isa.rows import Mma, Unit
+from ..isa.rows import Unit
 from ..isa.targets import Target
 from ..layout.bits import power_of_two_in
 from ..layout.partition import Partition
 from ..layout.preshuffle import Preshuffle
 from ..layout.swizzle import Swizzle
-from ._tilelang import Buffer, Expr, active_warps, is_buffer, keep_threads_in_place, note_target, unpack
-from .epilogue import Epilogue, Transform
+from ._tilelang import Buffer, Expr, active_warps, is_buffer, is_local, keep_threads_in_place, note_target, unpack
+from .epilogue import Epilogue, Op, Transform
 from .operand import Operand, tile_layout
 from .view import View
 
-Factor = Callable[..., Expr]
-"""What a partial sum is promoted times, given its register and, for a warpgroup, its `k` in the tile."""
+Scale = Callable[..., Expr]
+"""What a partial sum is multiplied by, given its register and, for a warpgroup, its `k` in the tile."""
 
 PROMOTED_INSTRUCTIONS = 4
 """How many instructions may add to a truncating accumulator: 128 elements of fp8."""
@@ -42,10 +42,10 @@ class Emitter(ABC):
     `b_preshuffle` it is what `shuffle_weight` makes of that. A step covers at least `k_pack`
     instructions along K. `instruction` picks a table row by name, and B's dtype with it.
     `fast_accum` leaves fp8 sums in NVIDIA's short accumulator, where they are otherwise promoted
-    to fp32 as they go.
+    to fp32 as they go. `swap_operands` makes B the instruction's first operand.
     """
 
-    _unit: ClassVar[Unit]
+    unit: ClassVar[Unit]
 
     def __init__(
         self,
@@ -61,57 +61,63 @@ class Emitter(ABC):
         b_preshuffle: bool | Preshuffle = False,
         instruction: str | None = None,
         fast_accum: bool = False,
+        swap_operands: bool = False,
     ) -> None:
         m, n, k = self.tile = positive_ints(tile, 3, "tile")
         self.warps = positive_ints(warps, 2, "warps")
         if type(k_pack) is not int or k_pack < 1 or k_pack != power_of_two_in(k_pack):
             raise ValueError(f"k_pack must be a power of two, not {k_pack!r}")
-        self._target = resolve_target(target)
-        self._row: Mma = find_mma(self._target, self._unit, as_dtype(in_dtype), as_dtype(accum_dtype), instruction)
-        self._promotes = self._row.truncates and not fast_accum
+        self.target = resolve_target(target)
+        row = self.instruction = find_mma(
+            self.target, self.unit, as_dtype(in_dtype), as_dtype(accum_dtype), instruction
+        )
+        self.promotes = self.instruction.truncates and not fast_accum
         self._pack = k_pack
+        self.require(row.dtype is row.b_dtype or not swap_operands, "its operands differ in dtype, and cannot swap")
+        # Where a lane's sums would run along M, swapping makes them run along N, as stores want them.
+        self.swaps = bool(swap_operands or (row.c.bases["reg"][0] == (1, 0) and row.dtype is row.b_dtype))
         order = b_preshuffle if isinstance(b_preshuffle, Preshuffle) else None
         if b_preshuffle and not order:
-            order = weight_order(self._target, self._row.b_dtype, k_pack, b_transposed)
-        self._a = Operand("A", self._row.dtype, m, k, not a_transposed)
-        self._b = Operand("B", self._row.b_dtype, n, k, order.k_major if order else b_transposed, order)
-        self._partition = self._partitioned()
-        self._require(k % self._step == 0, f"K must be a multiple of {self._step} with k_pack={k_pack}")
+            order = weight_order(self.target, self.instruction.b_dtype, k_pack, b_transposed)
+        self.a = Operand("A", self.instruction.dtype, m, k, not a_transposed)
+        self.b = Operand("B", self.instruction.b_dtype, n, k, order.k_major if order else b_transposed, order)
+        self.partition = self._partitioned()
+        self.require(k % self.step_depth == 0, f"K must be a multiple of {self.step_depth} with k_pack={k_pack}")
         if order:
-            self._require(n % order.rows == 0, f"N must be a multiple of {order.rows}, a preshuffled block's height")
-            self._require(k % order.cols == 0, f"K must be a multiple of {order.cols}, a preshuffled block's width")
+            self.require(n % order.rows == 0, f"N must be a multiple of {order.rows}, a preshuffled block's height")
+            self.require(k % order.cols == 0, f"K must be a multiple of {order.cols}, a preshuffled block's width")
 
     @property
     def threads(self) -> int:
         """The threads that must make each call: the block's first."""
-        return self._partition.threads
+        return self.partition.threads
 
     @property
     def k_steps(self) -> int:
-        return self.tile[2] // self._step
+        return self.tile[2] // self.step_depth
 
     @property
     def a_shape(self) -> tuple[int, ...]:
         """The shape of a tile of A."""
-        return self._a.shape
+        return self.a.shape
 
     @property
     def b_shape(self) -> tuple[int, ...]:
         """The shape of a tile of B. A preshuffled one counts blocks along N and K, then has the axes of a block."""
-        return self._b.shape
+        return self.b.shape
 
     def swizzle_a(self, buffer: Buffer) -> T.Layout:
         """The layout, for `T.annotate_layout`, of a shared buffer that holds one or more tiles of A."""
-        return self._layout(self._a, buffer)
+        return self.swizzle(self.a, buffer)
 
     def swizzle_b(self, buffer: Buffer) -> T.Layout:
         """As `swizzle_a`, for B."""
-        return self._layout(self._b, buffer)
+        return self.swizzle(self.b, buffer)
 
     def alloc_acc(self) -> Buffer:
         """An (M, N) fragment, which `T.clear`, `T.copy` and `T.Parallel` take too."""
-        acc = T.alloc_fragment(self._partition.shape, self._row.accum.storage)
-        T.annotate_layout({acc: T.Fragment(self._partition.shape, forward_fn=self._partition.owner)})
+        acc = T.alloc_fragment(self.partition.shape, self.instruction.accum.storage)
+        T.annotate_layout({acc: T.Fragment(self.partition.shape, forward_fn=self.partition.owner)})
         keep_threads_in_place()
         return acc
 
@@ -122,80 +128,89 @@ class Emitter(ABC):
         `row` and `col` index the last two axes of `out`'s buffer.
         """
         self._check_acc(acc)
-        view = View.of(out, self._partition.shape, "the output tile")
-        writer = self._epilogue(view.itemsize)
-        self._store(writer, acc, view, epilogue)
+        view = self._output(out)
+        writer = self.epilogue(view.itemsize)
+        self.store(writer, acc, view, epilogue)
         writer.drain()
 
-    def _epilogue(self, itemsize: int) -> Epilogue:
-        return Epilogue(self._partition, self._target, itemsize)
+    def epilogue(self, itemsize: int) -> Epilogue:
+        """The way to outputs of this element size, which a persistent kernel keeps from tile to tile."""
+        return Epilogue(self.partition, self.target, itemsize)
 
-    def _store(self, epilogue: Epilogue, acc: Buffer, out: View, transform: Transform | None) -> None:
-        epilogue.store(acc, out, transform)
+    def store(
+        self, epilogue: Epilogue, acc: Buffer, out: object, transform: Transform | None = None, op: Op | None = None
+    ) -> None:
+        """As `stmatrix`, but the stores may still be running until `epilogue.drain()`."""
+        self._check_acc(acc)
+        epilogue.store(acc, self._output(out), transform, op=op)
 
     @property
-    def _operands(self) -> tuple[Operand, Operand]:
-        return self._a, self._b
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.a, self.b
 
     @property
-    def _step(self) -> int:
+    def step_depth(self) -> int:
         """The elements of K in a step."""
-        return self._row.shape[2] * self._pack
-
-    @property
-    def _swaps(self) -> bool:
-        """Whether B is the instruction's first operand. Then a lane's sums run along N, as stores want them."""
-        row = self._row
-        return row.c.bases["reg"][0] == (1, 0) and row.dtype is row.b_dtype
+        return self.instruction.shape[2] * self._pack
 
     @abstractmethod
-    def _swizzle(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
+    def swizzle_pattern(self, operand: Operand, shape: tuple[int, int]) -> Swizzle:
         """For a buffer whose last two axes are `shape`."""
 
-    def _layout(self, operand: Operand, buffer: Buffer) -> T.Layout:
+    def swizzle(self, operand: Operand, buffer: Buffer) -> T.Layout:
+        """As `swizzle_a`, for either of the `operands`."""
         region = unpack(buffer)
         if region is None or not region.buffer.scope().startswith("shared"):
             raise TypeError(f"a swizzle is for a shared buffer, not for {buffer!r}")
         shape = tuple(map(int, region.buffer.shape))
         operand.view(region.buffer[(0,) * len(shape)])
-        return tile_layout(shape, None if operand.is_swizzled else self._swizzle(operand, (shape[-2], shape[-1])))
+        return tile_layout(
+            shape, None if operand.is_swizzled else self.swizzle_pattern(operand, (shape[-2], shape[-1]))
+        )
+
+    def _output(self, out: object) -> View:
+        return View.of(out, self.partition.shape, "the output tile")
 
     def _partitioned(self) -> Partition:
-        atom, target = self._row.c.transpose() if self._swaps else self._row.c, self._target
+        atom, target = self.instruction.c.transpose() if self.swaps else self.instruction.c, self.target
         together = atom.size("warp")
-        down, across = (1, together) if self._swaps else (together, 1)
-        self._require(
+        down, across = (1, together) if self.swaps else (together, 1)
+        self.require(
             self.warps[0] % down == self.warps[1] % across == 0,
-            f"warps counts single warps, and {together} of them along {'MN'[self._swaps]} make a warpgroup: "
+            f"warps counts single warps, and {together} of them along {'MN'[self.swaps]} make a warpgroup: "
             f"try ({down * self.warps[0]}, {across * self.warps[1]})",
         )
         units = self.warps[0] // down, self.warps[1] // across
         covered = [count * size for count, size in zip(units, atom.shape, strict=True)]
         for axis, size, multiple in zip("MN", self.tile, covered, strict=False):
-            self._require(size % multiple == 0, f"{axis} must be a multiple of {multiple}")
+            self.require(size % multiple == 0, f"{axis} must be a multiple of {multiple}")
         partition = Partition(atom, units, (self.tile[0] // covered[0], self.tile[1] // covered[1]))
-        self._require(partition.threads <= target.max_threads, f"a block has at most {target.max_threads} threads")
+        self.require(partition.threads <= target.max_threads, f"a block has at most {target.max_threads} threads")
         self._require_room(partition)
         return partition
 
     def _require_room(self, partition: Partition) -> None:
         """For the accumulator."""
-        needed = partition.registers * self._row.accum.itemsize // 4
-        available = min(self._target.thread_registers, self._target.registers // partition.threads)
-        self._require(needed < available, f"a thread has {available} registers and its accumulator needs {needed}")
+        needed = partition.registers * self.instruction.accum.itemsize // 4
+        available = min(self.target.thread_registers, self.target.registers // partition.threads)
+        self.require(needed < available, f"a thread has {available} registers and its accumulator needs {needed}")
 
-    def _require(self, condition: bool, why: str) -> None:
+    def require(self, condition: bool, why: str) -> None:
+        """Refuses the tile, as the constructor does."""
         if not condition:
-            raise ValueError(f"{self._row.name} cannot cover the tile {self.tile} with warps {self.warps}: {why}")
+            raise ValueError(
+                f"{self.instruction.name} cannot cover the tile {self.tile} with warps {self.warps}: {why}"
+            )
 
-    def _check_acc(self, acc: Buffer) -> None:
-        self._check_registers(acc, "the accumulator", "alloc_acc", self._partition.shape, self._row.accum.storage)
-        self._check_threads()
+    def _check_acc(self, acc: Buffer, any_threads: bool = False) -> None:
+        shape = (self.partition.registers,) if is_local(acc) and self.unit == "warp" else self.partition.shape
+        self._check_registers(acc, "the accumulator", "alloc_acc", shape, self.instruction.accum.storage)
+        self._check_threads(any_threads)
 
-    def _check_threads(self) -> None:
-        note_target(self._target.name)
-        size = self._target.warp_size
-        if (warps := active_warps(size)) != list(range(self.threads // size)):
+    def _check_threads(self, any_threads: bool = False) -> None:
+        note_target(self.target.name)
+        size = self.target.warp_size
+        if not any_threads and (warps := active_warps(size)) != list(range(self.threads // size)):
             here = f"threads {warps[0] * size} to {(warps[-1] + 1) * size - 1}" if warps else "no whole warp"
             raise ValueError(
                 f"the emitter works on a block's first {self.threads} threads, and {here} would make this call; "

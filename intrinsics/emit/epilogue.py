@@ -25,7 +25,7 @@ Corner = tuple[Expr, Expr]
 Fetch = Callable[[Buffer, Corner], None]
 """Fills registers with that piece."""
 Position = Callable[[Expr], Sequence[Expr]]
-Finish = Callable[[Buffer, Position], None]
+Op = Callable[[Buffer, Position], None]
 """Changes an array of values in place, given the output's row and column for each."""
 _Send = Callable[[Buffer, Expr, Corner], None]
 """Takes a piece's values and its number."""
@@ -33,7 +33,7 @@ _Moves = Moves[MatrixCopy]
 
 _TALL_PIECE = 16
 _FIRST_BARRIER = 8
-"""Of those that crews meet at. TileLang's own have the lower numbers."""
+"""Of the named barriers that warpgroups meet at. TileLang's own have the lower numbers."""
 
 
 def working_dtype(out: View) -> str:
@@ -42,10 +42,10 @@ def working_dtype(out: View) -> str:
 
 
 class Epilogue:
-    """Each crew stores its part of the accumulator by itself. That is a warp, or those that lie side by side.
+    """Each warp stores its part of the accumulator by itself, or each warpgroup does, if its warps lie side by side.
 
     A warp goes a piece at a time: one instruction high, and up to a line of the banks wide. A piece for
-    global memory passes through the crew's own shared slot, from which it leaves in whole rows.
+    global memory passes through their own shared slot, from which it leaves in whole rows.
     On AMD, whose operand tiles need all of the shared memory, it goes straight from the registers.
     """
 
@@ -54,22 +54,22 @@ class Epilogue:
         atom = partition.warp_atom
         if partition.runs_down:
             self.piece = atom.tile(gcd(partition.unit_shape[0], _TALL_PIECE) // atom.shape[0], along="row", by="reg")
-            self.crew, width = partition.unit_threads, partition.atom.shape[1]
+            self.threads, width = partition.unit_threads, partition.atom.shape[1]
         else:
-            self.crew = partition.lanes
+            self.threads = partition.lanes
             width = panel_width(partition.unit_shape[1], itemsize, target.banks)
             self.piece = atom.tile(width // atom.shape[1], along="col", by="reg")
         self.pieces = partition.registers // self.piece.size("reg")
         self.slot_shape = self.piece.shape[0], width
         self._has_tma = "tma" in target.features and itemsize == 2
-        # With two slots, a crew fills one while TMA empties the other. Pieces alternate, across tiles too.
+        # With two slots, threads fill one while TMA empties the other. Pieces alternate, across tiles too.
         self.slots = 2 if self._has_tma and self.pieces % 2 == 0 else 1
         self._stores_pending = False
 
     @property
     def staging_shape(self) -> tuple[int, int]:
         height, width = self.slot_shape
-        return self.partition.threads // self.crew * self.slots * height, width
+        return self.partition.threads // self.threads * self.slots * height, width
 
     @property
     def shared_bytes(self) -> int:
@@ -82,13 +82,13 @@ class Epilogue:
         out: View,
         transform: Transform | None = None,
         fetch: Fetch | None = None,
-        finish: Finish | None = None,
+        op: Op | None = None,
     ) -> None:
         """Call `drain` before the block ends or reuses its shared memory.
 
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
         """
-        send, apply = self._way_to(out), _with_position(transform)
+        send, apply = self._path_to(out), _with_position(transform)
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count,), out.dtype) if narrows else values
@@ -99,8 +99,8 @@ class Epilogue:
                 row, col = partition.element(thread, piece * count + r)
                 held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
                 values[r] = T.cast(apply(acc[held], *out.index((row, col))[-2:]), values.dtype)
-            if finish is not None:
-                finish(values, partial(self._position, out, piece * count))
+            if op is not None:
+                op(values, partial(self._position, out, piece * count))
             if narrows:
                 for pair in T.unroll(count // 2):
                     for v in T.vectorized(2):
@@ -111,7 +111,7 @@ class Epilogue:
         if self._stores_pending:
             T.evaluate(T.tma_store_wait(0))
 
-    def _way_to(self, out: View) -> _Send:
+    def _path_to(self, out: View) -> _Send:
         if out.is_shared or self.target.is_amd:
             moves = self._moves(out.vector)
             return lambda values, piece, at: _put(values, out, at, moves)
@@ -132,7 +132,7 @@ class Epilogue:
         _put(values, slot, (0, self._inset), moves)
         T.fence_proxy_async()
         self._meet()
-        if T.shuffle_elect(self.crew):
+        if T.shuffle_elect(self.threads):
             box.store((at[0], at[1] - self._inset), slot.pointer((0, 0), "r", slot.shape[0] * slot.shape[1]))
 
     @macro_method
@@ -141,7 +141,7 @@ class Epilogue:
         self._meet()
         _put(values, slot, (0, self._inset), moves)
         self._meet()
-        TileCopy(slot, out.part((at[0], at[1] - self._inset), slot.shape), self.crew).run()
+        TileCopy(slot, out.part((at[0], at[1] - self._inset), slot.shape), self.threads).run()
 
     def _position(self, out: View, first: Expr, register: Expr) -> Sequence[Expr]:
         return out.index(self.partition.element(T.get_thread_binding(), first + register))[-2:]
@@ -152,18 +152,18 @@ class Epilogue:
 
     def _meet(self) -> None:
         T.evaluate(
-            T.sync_warp() if self.crew == self.partition.lanes else meet(_FIRST_BARRIER + self._number, self.crew)
+            T.sync_warp() if self.threads == self.partition.lanes else meet(_FIRST_BARRIER + self._number, self.threads)
         )
 
     @property
     def _inset(self) -> Expr:
         """The slot's column at which the warp's piece starts."""
-        return T.get_thread_binding() % self.crew // self.partition.lanes * self.piece.shape[1]
+        return T.get_thread_binding() % self.threads // self.partition.lanes * self.piece.shape[1]
 
     @property
     def _number(self) -> Expr:
-        """The crew's."""
-        return T.get_thread_binding() % self.partition.threads // self.crew
+        """Of the warp, or the warpgroup."""
+        return T.get_thread_binding() % self.partition.threads // self.threads
 
     def _moves(self, vector: int) -> _Moves:
         return plan(self.piece, self.itemsize, vector, matrix_copies(self.target, stores=True))

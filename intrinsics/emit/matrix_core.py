@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tilelang.language as T
 
-from ..device import card
+from ..device import gpu_arch
 from ..isa import find_mma, mmas_on
 from ..isa.dtypes import DType, as_dtype
 from ..isa.rows import Mma
@@ -27,7 +27,9 @@ _DEPTHS = {1: 32, 2: 16, 4: 4}
 def _cdna(target: object) -> Target:
     """From a name or a TVM target. None is the enclosing target or the GPU, if that is AMD's, and else gfx942."""
     if target is None:
-        target = next((name for name in (enclosing_architecture(), card()) if str(name).startswith("gfx")), "gfx942")
+        target = next(
+            (name for name in (enclosing_architecture(), gpu_arch()) if str(name).startswith("gfx")), "gfx942"
+        )
     found = target_named(target if isinstance(target, str) else enclosing_architecture(target) or target)
     if found.warp_size != MatrixCoreIntrinEmitter.WARP_SIZE:
         raise ValueError(f"target={found.name!r} has no MFMA; WarpEmitter serves every target")
@@ -126,15 +128,15 @@ class MatrixCoreIntrinEmitter:
         self.threads = self._emitter.threads
 
     def ldmatrix_a(self, A_local_buf: Buffer, A_shared_buf: object, ki: Expr, rk: Expr = 0) -> None:
-        self._load(self._emitter._a, A_local_buf, A_shared_buf, 0, ki, rk)
+        self._load(self._emitter.a, A_local_buf, A_shared_buf, 0, ki, rk)
 
     def ldmatrix_b(self, B_local_buf: Buffer, B_shared_buf: object, ki: Expr, rk: Expr = 0) -> None:
-        self._load(self._emitter._b, B_local_buf, B_shared_buf, 0, ki, rk)
+        self._load(self._emitter.b, B_local_buf, B_shared_buf, 0, ki, rk)
 
     def mfma(self, A_local_buf: Buffer, B_local_buf: Buffer, C_local_buf: Buffer, k_inner: Expr = 0) -> None:
         """`k_inner` has no effect on local arrays, as in TileLang."""
-        self._check_operand(self._emitter._a, A_local_buf)
-        self._check_operand(self._emitter._b, B_local_buf)
+        self._check_operand(self._emitter.a, A_local_buf)
+        self._check_operand(self._emitter.b, B_local_buf)
         self._check_sums(C_local_buf)
         self._emitter._multiply(A_local_buf, B_local_buf, C_local_buf)
 
@@ -153,7 +155,7 @@ class MatrixCoreIntrinEmitter:
             out = _BlockedView(blocks.buffer, blocks.origin, blocks.shape)
         else:
             out = _moved(C_buf, (0, 0), (m, n), "C_buf")
-        self._emitter._epilogue(out.itemsize).store(C_local_buf, out)
+        self._emitter.epilogue(out.itemsize).store(C_local_buf, out)
 
     def _load(self, operand: Operand, registers: Buffer, source: object, mn: Expr, ki: Expr, rk: Expr) -> None:
         _only("rk", constant(rk), 0)
@@ -162,10 +164,10 @@ class MatrixCoreIntrinEmitter:
         self._emitter._load_step(operand, registers, operand.view(tile), 0)
 
     def _check_operand(self, operand: Operand, registers: Buffer) -> None:
-        _check_array(registers, f"{operand.name}_local_buf", self._emitter._elements(operand), operand.dtype)
+        _check_array(registers, f"{operand.name}_local_buf", self._emitter.elements(operand), operand.dtype)
 
     def _check_sums(self, registers: Buffer) -> None:
-        _check_array(registers, "C_local_buf", self._emitter._partition.registers, self._emitter._row.accum)
+        _check_array(registers, "C_local_buf", self._emitter.partition.registers, self._emitter.instruction.accum)
         if self.thread_var is not None and not T.get_thread_binding().same_as(self.thread_var):
             raise ValueError("thread_var is supported only as None or T.get_thread_binding()")
         self._emitter._check_threads()
@@ -206,13 +208,13 @@ class MatrixCorePreshuffleIntrinEmitter(MatrixCoreIntrinEmitter):
         self, A_local_buf: Buffer, A_buf: object, ki: Expr, rk: Expr = 0, pid_m: Expr = None, pid_n: Expr = None
     ) -> None:
         """With `pid_m`, a global `A_buf` is the whole tensor, and `ki` counts from the start of its K."""
-        self._load(self._emitter._a, A_local_buf, A_buf, _tile_number(A_buf, pid_m), ki, rk)
+        self._load(self._emitter.a, A_local_buf, A_buf, _tile_number(A_buf, pid_m), ki, rk)
 
     def ldmatrix_b(
         self, B_local_buf: Buffer, B_buf: object, ki: Expr, rk: Expr = 0, pid_m: Expr = None, pid_n: Expr = None
     ) -> None:
         """With `pid_n`, a global `B_buf` is the whole tensor, and `ki` counts from the start of its K."""
-        self._load(self._emitter._b, B_local_buf, B_buf, _tile_number(B_buf, pid_n), ki, rk)
+        self._load(self._emitter.b, B_local_buf, B_buf, _tile_number(B_buf, pid_n), ki, rk)
 
 
 def _row(target: Target, a: DType, b: DType, accum: DType, shape: tuple[int, int, int], *, exact: bool) -> Mma:

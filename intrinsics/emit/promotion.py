@@ -1,4 +1,4 @@
-"""wgmma keeps few bits of an fp8 sum, so it sums in short turns, and each is then added to the accumulator in fp32."""
+"""wgmma keeps few bits of an fp8 sum. So it sums in short batches, which are added to the accumulator in fp32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,19 +7,19 @@ import tilelang.language as T
 
 from ..layout.partition import Partition
 from ._tilelang import Buffer, Expr, fence, held, macro_method, meet, named
-from .emitter import Factor
+from .emitter import Scale
 
 SUM_REGISTERS = 192
 """What the accumulator and the partial sums may take together."""
-_BATONS = 10
+_PING_PONG = 10
 """The first of two barriers, above the epilogue's."""
 
 Start = Callable[[int, int, Buffer], None]
-"""Starts the instructions of a turn, given its part of K, its piece of the accumulator, and where to sum."""
+"""Starts the instructions of a batch, given its part of K, its piece of the accumulator, and where to sum."""
 
 
 @dataclass(frozen=True)
-class Turns:
+class Batches:
     """Those of a tile. Each multiplies one of the `parts` of K, `depth` long, for a piece of so many `registers`."""
 
     partition: Partition
@@ -41,78 +41,75 @@ class Turns:
         return self.count % 2 == 0 and self.partition.registers + 2 * self.registers <= SUM_REGISTERS
 
     @property
-    def can_alternate(self) -> bool:
+    def can_ping_pong(self) -> bool:
         return self.count == 1 and self.partition.threads == 2 * self.partition.unit_threads
 
 
 class Promotion:
     """The partial sums of one accumulator."""
 
-    def __init__(self, turns: Turns, acc: Buffer) -> None:
-        self._turns, self._acc, self._alternates = turns, acc, False
+    def __init__(self, batches: Batches, acc: Buffer, ping_pong: bool) -> None:
+        self._batches, self._acc, self._ping_pong = batches, acc, ping_pong and batches.can_ping_pong
+        self._scale: Scale | None = None
         # After a shuffle ptxas knows that a warp's lanes agree, and computes descriptors in uniform registers.
-        self.warpgroup = held("warpgroup", T.shfl_sync(T.get_thread_binding() // turns.partition.unit_threads, 0))
-        shapes = [(turns.registers,)] * (1 + turns.overlap)
+        self.warpgroup = held("warpgroup", T.shfl_sync(T.get_thread_binding() // batches.partition.unit_threads, 0))
+        shapes = [(batches.registers,)] * (1 + batches.overlap)
         self._shorts = [named("partial_sum", T.alloc_local(shape, acc.dtype)) for shape in shapes]
         T.evaluate(T.clear(self._short(-1)))
+        if self._ping_pong:  # Left alone, two warpgroups would promote at the same time.
+            self._let_the_first_start()
 
-    def alternate(self) -> None:
-        """Left alone, two warpgroups promote at the same time. From here on they pass a baton, where that pays."""
-        if self._turns.can_alternate:
-            self._alternates = True
-            self._start_relay()
-
-    def multiply(self, start: Start, clear: Expr, factor: Factor | None, next_factors: Callable[[], None]) -> None:
-        """`next_factors` is called once the last call's sums have been promoted, while the tensor cores are busy."""
-        overlap = self._turns.overlap
-        for turn in range(self._turns.count):  # The last is left running, which hides the caller's barriers behind it.
-            if turn == 0 or not overlap:  # If ptxas must count batches across a loop, it serialises them.
+    def multiply(self, start: Start, clear: Expr, scale: Scale | None, load_scales: Callable[[], None]) -> None:
+        """`load_scales` is called once the last call's sums have been promoted, while the tensor cores are busy."""
+        overlap, self._scale = self._batches.overlap, scale
+        for batch in range(self._batches.count):  # The last is left running, to hide the caller's barriers.
+            if batch == 0 or not overlap:  # If ptxas must count them across a loop, it serialises them.
                 T.evaluate(T.warpgroup_wait(0))
             if overlap:
-                self._start(start, turn)
-                if turn:
+                self._start(start, batch)
+                if batch:
                     T.evaluate(T.warpgroup_wait(1))
-            self._promote(turn - 1, factor)
-            if turn == 0:
+            self._promote(batch - 1, scale)
+            if batch == 0:
                 self._clear_if(clear)
             if not overlap:
-                self._start(start, turn)
-            if turn == 0:
-                next_factors()
+                self._start(start, batch)
+            if batch == 0:
+                load_scales()
 
-    def finish(self, factor: Factor | None) -> None:
-        """Waits for the turn that was left running, and promotes it."""
+    def finish(self) -> None:
+        """Waits for the batch that was left running, and promotes it."""
         T.evaluate(T.warpgroup_wait(0))
-        self._promote(-1, factor)
+        self._promote(-1, self._scale)
         T.evaluate(T.clear(self._short(-1)))
 
-    def _short(self, turn: int) -> Buffer:
-        """The registers in which the tensor cores sum for a turn."""
-        return self._shorts[turn % len(self._shorts)]
+    def _short(self, batch: int) -> Buffer:
+        """The registers in which the tensor cores sum for a batch."""
+        return self._shorts[batch % len(self._shorts)]
 
-    def _start(self, start: Start, turn: int) -> None:
-        threads = self._turns.partition.threads
-        fence(self._short(turn), self._turns.registers)
-        if self._alternates:
-            T.evaluate(meet(_BATONS + self.warpgroup, threads))
-        start(*divmod(turn, self._turns.pieces), self._short(turn))
-        if self._alternates:
-            T.evaluate(T.named_barrier_arrive(_BATONS + 1 - self.warpgroup, threads))
+    def _start(self, start: Start, batch: int) -> None:
+        threads = self._batches.partition.threads
+        fence(self._short(batch), self._batches.registers)
+        if self._ping_pong:
+            T.evaluate(meet(_PING_PONG + self.warpgroup, threads))
+        start(*divmod(batch, self._batches.pieces), self._short(batch))
+        if self._ping_pong:
+            T.evaluate(T.named_barrier_arrive(_PING_PONG + 1 - self.warpgroup, threads))
 
     @macro_method
-    def _promote(self, turn: int, factor: Factor | None) -> None:
-        turns, acc, short, count = self._turns, self._acc, self._short(turn), self._turns.registers
-        part, piece = divmod(turn % turns.count, turns.pieces)
+    def _promote(self, batch: int, scale: Scale | None) -> None:
+        batches, acc, short, count = self._batches, self._acc, self._short(batch), self._batches.registers
+        part, piece = divmod(batch % batches.count, batches.pieces)
         fence(short, count)
         for r in T.unroll(count):
-            at = turns.partition.element(T.get_thread_binding(), piece * count + r)
-            acc[at] += short[r] if factor is None else short[r] * factor(piece * count + r, part * turns.depth)
+            at = batches.partition.element(T.get_thread_binding(), piece * count + r)
+            acc[at] += short[r] if scale is None else short[r] * scale(piece * count + r, part * batches.depth)
 
     @macro_method
-    def _start_relay(self) -> None:
+    def _let_the_first_start(self) -> None:
         unit = self.warpgroup
         if unit == 1:
-            T.named_barrier_arrive(_BATONS, self._turns.partition.threads)
+            T.named_barrier_arrive(_PING_PONG, self._batches.partition.threads)
 
     @macro_method
     def _clear_if(self, clear: Expr) -> None:

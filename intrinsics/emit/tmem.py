@@ -1,7 +1,7 @@
 """The emitter for tcgen05, which one thread starts, and which sums in tensor memory (TMEM)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, final
 
 import tilelang.language as T
 
@@ -10,8 +10,7 @@ from ..layout.banks import VECTOR_BYTES
 from ..layout.partition import Partition
 from ._tilelang import Buffer, Expr, call, in_a_loop, keep_threads_in_place, macro_method, named, note_target
 from .descriptors import DescriptorEmitter, Matrix
-from .epilogue import Corner, Epilogue, Finish, Transform
-from .view import View
+from .epilogue import Corner, Epilogue, Op, Transform
 
 LANES, COLUMNS = 128, 512
 """Of TMEM. A column is 32 bits wide."""
@@ -32,28 +31,30 @@ class _State:
     is_new: Buffer
 
 
+@final
 class TmemEmitter(DescriptorEmitter):
     """Multiplies whole shared tiles into TMEM. The first of the `warps` starts the products, and all store the sums."""
 
-    _unit = "tmem"
+    unit = "tmem"
 
     def __init__(self, in_dtype: object, accum_dtype: object, **options: Any) -> None:
         super().__init__(in_dtype, accum_dtype, **options)
-        self._width = max(self._widths(self.tile[1]))
+        self.width = max(self._widths(self.tile[1]))
         self._states: dict[Buffer, _State] = {}
 
     def alloc_acc(self) -> Buffer:
         """Columns of TMEM, with each 128 rows of the tile beside the last. The first `mma` clears it."""
         if in_a_loop():
             raise ValueError("call alloc_acc() outside the kernel's loops, and start each sum with mma(clear=...)")
-        acc = self._alloc_tmem(1)
+        acc = self.alloc_stages(1)
         parity, is_new = (named(name, T.alloc_var("int32", init=i)) for i, name in enumerate(("parity", "is_new")))
         self._states[acc] = _State(named("multiplied", T.alloc_barrier(1)), parity, is_new)
         return acc
 
     def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
         self._check_acc(acc)
-        self._multiply_together(*self._matrices(a_tile, b_tile, acc), acc, self._states[acc].is_new, clear)
+        a, b = self._matrix(self.a, a_tile, acc), self._matrix(self.b, b_tile, acc)
+        self._multiply_together(a, b, acc, self._states[acc].is_new, clear)
 
     def wait(self, acc: Buffer, pending: int = 0) -> None:
         """Waits for every `mma` so far, however many `pending` would allow to be unfinished."""
@@ -66,37 +67,43 @@ class TmemEmitter(DescriptorEmitter):
         self._sync()  # The first warp goes on to overwrite the accumulator, or to free it.
 
     @property
-    def _columns(self) -> int:
+    def columns(self) -> int:
         """Of one accumulator."""
         return self.tile[0] // LANES * self.tile[1]
 
     def _require_room(self, partition: Partition) -> None:
-        self._require(self._columns <= COLUMNS, f"TMEM has {COLUMNS} columns and the accumulator needs {self._columns}")
+        self.require(not self.swaps, "its operands cannot swap")
+        self.require(self.columns <= COLUMNS, f"TMEM has {COLUMNS} columns and the accumulator needs {self.columns}")
 
-    def _check_acc(self, acc: Buffer) -> None:
+    def _check_acc(self, acc: Buffer, any_threads: bool = False) -> None:
         if not any(acc is known for known in self._states):
             raise ValueError(f"the accumulator must come from this emitter's alloc_acc(), not be {acc!r}")
         self._check_threads()
 
-    def _alloc_tmem(self, stages: int) -> Buffer:
-        """For several accumulators, side by side."""
-        shape = LANES, stages * self._columns
-        acc = T.alloc_tmem(shape, self._row.accum.storage)
+    def alloc_stages(self, stages: int) -> Buffer:
+        """Several accumulators side by side, for `issue` and `store`. The caller orders all that touches them."""
+        self.require(stages * self.columns <= COLUMNS, f"TMEM must hold {stages} accumulators")
+        shape = LANES, stages * self.columns
+        acc = T.alloc_tmem(shape, self.instruction.accum.storage)
         T.annotate_layout({acc: T.Layout(shape, lambda lane, column: [lane, column])})
         keep_threads_in_place()
-        note_target(self._target.name)
+        note_target(self.target.name)
         return acc
 
     def _column(self, stage: Expr, row: Expr, col: Expr) -> Expr:
-        return stage * self._columns + row // LANES * self.tile[1] + col
+        return stage * self.columns + row // LANES * self.tile[1] + col
 
-    def _issue(self, a_tile: View, b_tile: View, acc: Buffer, stage: Expr, clear: Expr) -> None:
+    def issue(self, a_tile: object, b_tile: object, acc: Buffer, stage: Expr, *, clear: Expr = False) -> None:
         """As `mma`, for one warp, which follows it with `commit`."""
-        self._multiply(*self._matrices(a_tile, b_tile, acc), acc, stage, clear)
+        self._multiply(self._matrix(self.a, a_tile, acc), self._matrix(self.b, b_tile, acc), acc, stage, clear)
+
+    def commit(self, barrier: Expr) -> None:
+        """For the warp that started products: the mbarrier gets one arrival when all of them have ended."""
+        T.evaluate(T.tcgen05_mma_arrive(barrier))
 
     @macro_method
     def _multiply(self, a: Matrix, b: Matrix, acc: Buffer, stage: Expr, clear: Expr) -> None:
-        (m, n, k), width, depth = self.tile, self._width, self._row.shape[2]
+        (m, n, k), width, depth = self.tile, self.width, self.instruction.shape[2]
         for p in T.unroll(k // depth):
             for i in T.unroll(m // LANES):
                 for j in T.unroll(n // width):
@@ -106,25 +113,25 @@ class TmemEmitter(DescriptorEmitter):
     def _multiply_together(self, a: Matrix, b: Matrix, acc: Buffer, is_new: Buffer, clear: Expr) -> None:
         T.fence_proxy_async()  # Any of the threads may have written the tiles.
         self._sync()
-        if T.get_thread_binding() < self._target.warp_size:
+        if T.get_thread_binding() < self.target.warp_size:
             self._multiply(a, b, acc, 0, T.Or(clear, is_new == 1))
         is_new = 0
 
     @macro_method
     def _wait(self, barrier: Buffer, parity: Buffer) -> None:
-        if T.get_thread_binding() < self._target.warp_size:
-            commit(barrier[0])
+        if T.get_thread_binding() < self.target.warp_size:
+            self.commit(barrier[0])
         T.mbarrier_wait_parity(barrier[0], parity)
         parity ^= 1
         self._sync()  # No warp may miss this phase because the first has ended the next.
 
-    def _store(
+    def store(
         self,
         epilogue: Epilogue,
         acc: Buffer,
-        out: View,
+        out: object,
         transform: Transform | None = None,
-        finish: Finish | None = None,
+        op: Op | None = None,
         stage: Expr = 0,
     ) -> None:
         count = epilogue.piece.size("reg")
@@ -134,7 +141,7 @@ class TmemEmitter(DescriptorEmitter):
             T.evaluate(T.sync_warp())  # The load needs the warp's lanes together.
             call("tcgen05_ld", 32, count, T.bool(False), address, 0, T.access_ptr(registers, "w"))
 
-        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), out, transform, fetch, finish)
+        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), self._output(out), transform, fetch, op)
 
     def _sync(self) -> None:
         """Of the emitter's threads, with the fences that order their use of TMEM."""
@@ -154,14 +161,14 @@ class TmemEmitter(DescriptorEmitter):
         self, a: Matrix, b: Matrix, at: tuple[Expr, Expr, Expr], acc: Buffer, stage: Expr, clear: Expr
     ) -> Expr:
         """The one that starts at this (M, N, K) of the tile."""
-        (top, left, k), row = at, self._row
+        (top, left, k), row = at, self.instruction
         fields = {  # Of the instruction descriptor, by their first bit.
             4: _FORMATS[row.accum],
             7: _FORMATS[row.dtype],
             10: _FORMATS[row.b_dtype],
             15: not a.operand.k_major,
             16: not b.operand.k_major,
-            17: self._width // 8,
+            17: self.width // 8,
             24: row.shape[0] // 16,
         }
         return T.ptx_tcgen05_mma_ss(
@@ -173,8 +180,3 @@ class TmemEmitter(DescriptorEmitter):
             T.Select(clear, 0, 1),
             *[0] * 4,  # No lane is masked.
         )
-
-
-def commit(barrier: Expr) -> None:
-    """For the warp that started products: the barrier gets one arrival when all of them have ended."""
-    T.evaluate(T.tcgen05_mma_arrive(barrier))

@@ -3,75 +3,106 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd
-from typing import Any
+from typing import Any, final
 
 import tilelang.language as T
 
-from ._tilelang import Buffer, Expr, fence, macro_method
+from ..isa import find_mma
+from ..layout.bits import BitLayout
+from ._tilelang import Buffer, Expr, constant, fence, is_local, macro_method
 from .descriptors import DescriptorEmitter, Matrix
-from .emitter import PROMOTED_INSTRUCTIONS, Factor
-from .promotion import SUM_REGISTERS, Promotion, Turns
+from .emitter import PROMOTED_INSTRUCTIONS, Scale
+from .operand import Operand
+from .promotion import SUM_REGISTERS, Batches, Promotion
+from .registers import RegisterEmitter
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
-class WarpgroupEmitter(DescriptorEmitter):
-    """Multiplies whole shared tiles. `warps` counts single warps, so (8, 1) is two warpgroups along M."""
+@final
+class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
+    """Multiplies shared tiles, or registers by one. `warps` counts single warps: (8, 1) is two warpgroups along M."""
 
-    _unit = "warpgroup"
+    unit = "warpgroup"
 
     def __init__(self, in_dtype: object, accum_dtype: object, **options: Any) -> None:
         super().__init__(in_dtype, accum_dtype, **options)
-        partition, height = self._partition, self._row.shape[0]
-        spare = SUM_REGISTERS - partition.registers if self._promotes else partition.registers
-        widths = self._widths(partition.unit_shape[not self._swaps])
+        partition, (height, _, k) = self.partition, self.instruction.shape
+        spare = SUM_REGISTERS - partition.registers if self.promotes else partition.registers
+        widths = self._widths(partition.unit_shape[not self.swaps])
         fitting = [width for width in widths if width * height // partition.unit_threads <= spare]
-        self._require(bool(fitting), "no registers are left for the partial sums that it promotes")
-        self._width = max(fitting)
-        depth = gcd(self.tile[2], PROMOTED_INSTRUCTIONS * self._row.shape[2])
-        self._turns = Turns(partition, self._width * height // partition.unit_threads, self.tile[2] // depth, depth)
+        self.require(bool(fitting), "no registers are left for the partial sums that it promotes")
+        self.width, depth = max(fitting), gcd(self.tile[2], PROMOTED_INSTRUCTIONS * k)
+        self.batches = Batches(partition, self.width * height // partition.unit_threads, self.tile[2] // depth, depth)
         self._promotions: dict[Buffer, Promotion] = {}
 
-    def alloc_acc(self) -> Buffer:
+    def alloc_acc(self, *, ping_pong: bool = False) -> Buffer:
+        """With `ping_pong`, two warpgroups that promote take turns at the tensor cores, if `batches` says they can."""
         acc = super().alloc_acc()
-        if self._promotes:
-            self._promotions[acc] = Promotion(self._turns, acc)
+        if self.promotes:
+            self._promotions[acc] = Promotion(self.batches, acc, ping_pong)
         return acc
 
-    def mma(self, a_tile: object, b_tile: object, acc: Buffer, *, clear: Expr = False) -> None:
-        self._mma(a_tile, b_tile, acc, clear)
-
-    def wait(self, acc: Buffer, pending: int = 0) -> None:
-        """Waits until at most `pending` of this warpgroup's latest `mma` calls are unfinished."""
-        self._wait(acc, pending)
-
-    def _mma(
+    def mma(
         self,
         a_tile: object,
         b_tile: object,
         acc: Buffer,
-        clear: Expr,
-        factor: Factor | None = None,
-        next_factors: Callable[[], None] = lambda: None,
+        *,
+        clear: Expr = False,
+        step: Expr = 0,
+        scale: Scale | None = None,
+        load_scales: Callable[[], None] = lambda: None,
     ) -> None:
-        """`factor` and `next_factors` are for promoted sums."""
-        self._check_acc(acc)
-        matrices = self._matrices(a_tile, b_tile, acc)
-        if self._promotes:
-            promotion = self._promotion(acc)
-            product = _Product(self, *matrices, promotion.warpgroup * self._partition.unit_threads)
-            promotion.multiply(product.start_turn, clear, factor, next_factors)
-        else:
-            _Product(self, *matrices, T.get_thread_binding()).start(acc, clear)
+        """The first operand may be the registers of a `step`. Then it multiplies that step alone.
 
-    def _wait(self, acc: Buffer, pending: int, factor: Factor | None = None) -> None:
+        Promoted sums are multiplied by `scale(register, k)`. It calls `load_scales` once the last scales are used.
+        """
         self._check_acc(acc)
-        if not self._promotes:
+        if scale is not None and not self.promotes:
+            raise ValueError("scale applies as fp8 sums are promoted; it needs fp8 operands, and no fast_accum")
+        given = zip(self.operands, (a_tile, b_tile), strict=True)
+        first, second = [self._source(operand, source, acc, step) for operand, source in given][
+            :: -1 if self.swaps else 1
+        ]
+        if isinstance(first, Matrix) and constant(step) != 0:
+            raise ValueError("step is for an operand in registers; mma multiplies shared tiles whole")
+        if self.promotes:
+            promotion = self._promotion(acc)
+            grid = _Instructions(self, first, second, promotion.warpgroup * self.partition.unit_threads)
+            promotion.multiply(grid.start_batch, clear, scale, load_scales)
+        else:
+            _Instructions(self, first, second, T.get_thread_binding(), step).start(acc, clear)
+
+    def wait(self, acc: Buffer, pending: int = 0) -> None:
+        """Waits until at most `pending` of this warpgroup's latest `mma` calls are unfinished."""
+        self._check_acc(acc)
+        if not self.promotes:
             T.evaluate(T.warpgroup_wait(pending))
-            fence(acc, self._partition.registers)
+            fence(acc, self.partition.registers)
         elif not pending:  # Each mma has waited for the one before it.
-            self._promotion(acc).finish(factor)
+            self._promotion(acc).finish()
         self._release_tiles(acc)
+
+    def _source(self, operand: Operand, source: object, acc: Buffer, step: Expr) -> Matrix | Buffer:
+        if not is_local(source):
+            return self._matrix(operand, source, acc)
+        self._check_operand(operand, source, step)
+        return source
+
+    def _atom(self, operand: Operand) -> BitLayout:
+        """Each warp holds its 16 rows as it would for mma.sync."""
+        if operand is not self.operands[self.swaps]:
+            remedy = "leave out swap_operands" if self.swaps else "pass swap_operands=True"
+            raise ValueError(f"wgmma takes only its first operand from registers; for {operand.name}, {remedy}")
+        if self.promotes:
+            raise ValueError("fp8 sums are promoted only from shared tiles; for registers, pass fast_accum=True")
+        atom = find_mma(self.target, "warp", operand.dtype).a
+        assert atom is not None
+        return atom
+
+    def _first_row(self, operand: Operand) -> tuple[Expr, int]:
+        return self.partition.warp_origin(T.get_thread_binding(), 0)[operand.axis], self.instruction.shape[0]
 
     def _promotion(self, acc: Buffer) -> Promotion:
         if acc not in self._promotions:
@@ -86,59 +117,51 @@ class WarpgroupEmitter(DescriptorEmitter):
 
 
 @dataclass(frozen=True, eq=False)
-class _Product:
-    """One call's operands, as a grid of instructions."""
+class _Instructions:
+    """Those of one call, as a grid: `i` counts down the first operand, `j` across the second, and `p` along K."""
 
     emitter: WarpgroupEmitter
-    a: Matrix
-    b: Matrix
+    first: Matrix | Buffer
+    second: Matrix
     thread: Expr
     """Any of the warpgroup's."""
+    step: Expr = 0
 
     @macro_method
     def start(self, acc: Buffer, clear: Expr) -> None:
-        emitter, partition = self.emitter, self.emitter._partition
-        repeats = emitter._width // emitter._row.shape[1]  # Of the row's map, in an instruction.
+        emitter, partition, row = self.emitter, self.emitter.partition, self.emitter.instruction
+        if is_local(self.first):
+            fence(self.first, emitter.elements(emitter.operands[emitter.swaps]))
         fence(acc, partition.registers)
         T.warpgroup_arrive()
-        for p in T.unroll(emitter.tile[2] // emitter._row.shape[2]):
-            for i in T.unroll(partition.repeats[0]):
+        for p in T.unroll((emitter.step_depth if is_local(self.first) else emitter.tile[2]) // row.shape[2]):
+            for i in T.unroll(partition.repeats[emitter.swaps]):
                 for j in T.unroll(self._across):
-                    self._instruction(i, j, p, acc, partition.register(i, j * repeats), T.And(clear, p == 0))
+                    self._issue(i, j, p, acc, (i * self._across + j) * emitter.batches.registers, T.And(clear, p == 0))
         T.warpgroup_commit_batch()
 
     @macro_method
-    def start_turn(self, part: int, piece: int, short: Buffer) -> None:
-        batch = self.emitter._turns.depth // self.emitter._row.shape[2]
+    def start_batch(self, part: int, piece: int, short: Buffer) -> None:
+        count = self.emitter.batches.depth // self.emitter.instruction.shape[2]
         T.warpgroup_arrive()
-        for p in T.unroll(batch):
-            self._instruction(*divmod(piece, self._across), part * batch + p, short, 0, p == 0)
+        for p in T.unroll(count):
+            self._issue(*divmod(piece, self._across), part * count + p, short, 0, p == 0)
         T.warpgroup_commit_batch()
 
     @property
     def _across(self) -> int:
-        """The instructions that lie side by side."""
-        return self.emitter._partition.unit_shape[1] // self.emitter._width
+        return self.emitter.partition.unit_shape[not self.emitter.swaps] // self.emitter.width
 
-    def _instruction(self, i: Expr, j: Expr, p: Expr, into: Buffer, at: Expr, clear: Expr) -> Expr:
-        row, width = self.emitter._row, self.emitter._width
-        (m, _, k), dtype = row.shape, row.dtype.spelling
-        top, left = self.emitter._partition.unit_origin(self.thread)
-        return T.ptx_wgmma_ss(
-            row.accum.storage,
-            f"m{m}n{width}k{k}",
-            self.a.operand.k_major,
-            self.b.operand.k_major,
-            dtype,
-            dtype,
-            row.accum.spelling,
-            self.a.descriptor.data,
-            self.a.offset(top + i * m, p * k),
-            self.b.descriptor.data,
-            self.b.offset(left + j * width, p * k),
-            into.data,
-            at,
-            T.Select(clear, 0, 1),
-            1,
-            1,
+    def _issue(self, i: Expr, j: Expr, p: Expr, into: Buffer, at: Expr, clear: Expr) -> Expr:
+        emitter, first, second, row = self.emitter, self.first, self.second, self.emitter.instruction
+        (m, _, k), origin = row.shape, emitter.partition.unit_origin(self.thread)
+        head = row.accum.storage, f"m{m}n{emitter.width}k{k}"
+        kinds = second.operand.k_major, row.dtype.spelling, row.dtype.spelling, row.accum.spelling
+        offset = second.offset(origin[not emitter.swaps] + j * emitter.width, self.step * emitter.step_depth + p * k)
+        tail = second.descriptor.data, offset, into.data, at, T.Select(clear, 0, 1), 1, 1
+        if isinstance(first, Matrix):
+            source = first.descriptor.data, first.offset(origin[emitter.swaps] + i * m, p * k)
+            return T.ptx_wgmma_ss(*head, first.operand.k_major, *kinds, *source, *tail)
+        return T.ptx_wgmma_rs(
+            *head, *kinds, first.data, emitter._register(emitter.operands[emitter.swaps], i, p), *tail
         )

@@ -10,9 +10,9 @@ _NVIDIA_BANKS = Banks(count=32, pairs=True)
 
 @dataclass(frozen=True)
 class Target:
-    """`shared_bytes` is the most that one block may use. `processors` counts the SMs or CUs of a typical card.
+    """`shared_bytes` is the most that one block may use. `processors` counts the SMs or CUs of a typical GPU.
 
-    A card is named as a target is, without NVIDIA's suffix: "sm_90", "gfx942".
+    A GPU's architecture is named as a target is, without NVIDIA's suffix: "sm_90", "gfx942".
     """
 
     name: str
@@ -40,14 +40,14 @@ class Target:
         return (2**31 - 1) // (self.max_threads if self.is_amd else 1)
 
     @property
-    def card(self) -> str:
+    def arch(self) -> str:
         return self.name if self.is_amd else self.name.removesuffix("a")
 
-    def runs_on(self, card: str) -> bool:
-        """Whether source for this target builds for a card. Only NVIDIA's without an `a` carry over to newer ones."""
-        if self.is_amd or self.name.endswith("a") or not card.startswith("sm_"):
-            return card == self.card
-        return int(card[3:]) >= int(self.card[3:])
+    def runs_on(self, arch: str) -> bool:
+        """Whether source for this target builds for a GPU. Only NVIDIA's without an `a` carry over to newer ones."""
+        if self.is_amd or self.name.endswith("a") or not arch.startswith("sm_"):
+            return arch == self.arch
+        return int(arch[3:]) >= int(self.arch[3:])
 
 
 _AMPERE = frozenset({"mma", "ldmatrix", "cp_async"})
@@ -90,12 +90,12 @@ TARGETS = {
 def target_named(name: object) -> Target:
     if not isinstance(name, str):
         raise TypeError(f"a target is a string such as 'sm_90a', not {name!r}")
-    target = TARGETS.get(name) or next((target for target in TARGETS.values() if target.card == name), None)
+    target = TARGETS.get(name) or next((target for target in TARGETS.values() if target.arch == name), None)
     if target is None:
         raise ValueError(f"unsupported target {name!r}; use one of {', '.join(TARGETS)}")
     return target
 
 
-def target_for(card: str) -> Target | None:
-    """The newest target that a card runs."""
-    return next((target for target in reversed(TARGETS.values()) if target.runs_on(card)), None)
+def target_for(arch: str) -> Target | None:
+    """The newest target that a GPU runs."""
+    return next((target for target in reversed(TARGETS.values()) if target.runs_on(arch)), None)

@@ -9,14 +9,14 @@ from typing import Annotated
 import torch
 from typer import Option
 
-from ..compiler.kernel import compile
-from ..intrinsics.device import can_run, card, resolve_target
-from ..kernels.config import Config
+from ..bench import calls
+from ..bench.case import Case
+from ..bench.race import time_beside_peer
+from ..formats import format_named
+from ..gemm import Config
+from ..intrinsics.device import can_run, gpu_arch, resolve_target
 from ..progress import progress
-from ..schemes import require_scheme
-from ..trial import calls
-from ..trial.case import Case
-from ..trial.race import time_beside_peer
+from ..runtime.compile import compile
 from . import options, results, shapes
 from .run import verified
 
@@ -50,17 +50,17 @@ def bench(
     """Check default kernels, then time them beside torch's way to the same product, or Humming's or DeepGEMM's."""
     call = call or (Call.linear if scheme else Call.tl_matmul)
     if scheme is not None:
-        require_scheme(scheme)
+        format_named(scheme)
         if call is not Call.linear:
             raise ValueError(f"--scheme is for linear, not for {call}")
     chosen = shapes.chosen(m, n, k, file, shapes.LAYERS if call is Call.linear else shapes.LARGE)
     if call is not Call.tl_matmul and (target or preshuffle or fast_accum):
         raise ValueError(f"--target, --preshuffle and --fast-accum are for tl_matmul, not for {call}")
     results.require_writable(json, plot)
-    if not card():
+    if not gpu_arch():
         raise RuntimeError("no GPU found to time the kernel on; `tl-ext run` checks it without one")
     if not can_run(resolve_target(target)):
-        raise RuntimeError(f"the GPU is {card()}, which does not run {target}; leave out --target")
+        raise RuntimeError(f"the GPU is {gpu_arch()}, which does not run {target}; leave out --target")
     config = Config(fast_accum=fast_accum)
     cases = [Case(*shape[:3], dtype, b_preshuffle=preshuffle, target=target, config=config) for shape in chosen]
     runs: list[Callable[..., object]]
@@ -68,7 +68,7 @@ def bench(
         with ThreadPoolExecutor() as pool:
             runs = list(pool.map(compile, [case.program() for case in cases]))
     elif call is Call.linear:
-        cases = [calls.linear_case(shape, dtype, None, scheme) for shape in chosen]
+        cases = [calls.PackedCase(*shape[:3], dtype, scheme=scheme) for shape in chosen]
         calls.build_for(cases)
         runs = [calls.run_linear] * len(cases)
     else:

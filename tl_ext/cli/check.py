@@ -13,11 +13,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ..compiler._tilelang import PrimFunc
-from ..compiler.frontend import Factory, KernelLike, is_kernel, resolve, targeting
 from ..diagnostics.check import check as run_check
 from ..diagnostics.probe import probe as run_probe
-from ..intrinsics.isa.targets import target_named
+from ..intrinsics.isa import target_named
+from ..runtime._tilelang import PrimFunc
+from ..runtime.frontend import Factory, KernelLike, is_kernel, resolve, targeting
 from . import options
 
 

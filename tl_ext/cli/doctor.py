@@ -6,8 +6,8 @@ from importlib.metadata import version
 
 import torch
 
-from ..compiler import toolchain
-from ..intrinsics.device import card, resolve_target
+from ..intrinsics.device import gpu_arch, resolve_target
+from ..runtime import toolchain
 
 
 def doctor() -> None:
@@ -24,7 +24,7 @@ def doctor() -> None:
 
 
 def _gpu() -> str:
-    if card():
+    if gpu_arch():
         return f"{torch.cuda.get_device_name()}, target {resolve_target(None)}"
     remedy = "check its driver" if torch.version.cuda or torch.version.hip else "install a CUDA or ROCm build of torch"
     raise RuntimeError(f"torch sees none, so kernels can only be emulated; if there is one, {remedy}")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from ..compiler.kernel import compile
-from ..kernels.config import Config
-from ..trial.case import Case
+from ..bench.case import Case
+from ..gemm import Config
+from ..runtime.compile import compile
 from . import options
 
 

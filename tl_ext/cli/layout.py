@@ -16,10 +16,8 @@ from ..diagnostics.instructions import instruction_named, instructions_on, produ
 from ..diagnostics.picture import save_picture
 from ..intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
 from ..intrinsics.device import resolve_target
-from ..intrinsics.emit.emitter import Emitter
-from ..intrinsics.isa import find_mma, weight_order
-from ..intrinsics.isa.dtypes import as_dtype
-from ..intrinsics.isa.rows import Mma
+from ..intrinsics.emit import Emitter
+from ..intrinsics.isa import Mma, as_dtype, find_mma, weight_order
 from . import options
 
 Instruction = Annotated[str | None, Option(help="A name from the list.", show_default="the first for --dtype")]

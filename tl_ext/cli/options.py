@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ..intrinsics.isa.targets import TARGETS
-from ..schemes import SCHEMES
+from ..formats import FORMATS
+from ..intrinsics.isa import TARGETS
 
 Target = Annotated[str | None, Option(help=f"One of {', '.join(TARGETS)}.", show_default="the current GPU")]
 M = Annotated[int, Option("-m", help="The rows of A and C.")]
@@ -17,6 +17,6 @@ OneN = Annotated[int | None, Option("-n")]
 OneK = Annotated[int | None, Option("-k")]
 Shapes = Annotated[Path | None, Option("--shapes", help="A CSV file with the columns N, K and, if you like, M.")]
 DType = Annotated[str, Option(help="Of A and B: fp16, bf16, tf32, int8, e4m3, e5m2, e4m3fnuz or e5m2fnuz.")]
-Scheme = Annotated[str | None, Option(help=f"Quantise the weight: {', '.join(SCHEMES)}.")]
+Scheme = Annotated[str | None, Option(help=f"Quantise the weight: {', '.join(FORMATS)}.")]
 Preshuffle = Annotated[bool, Option("--preshuffle", help="Read B in the order of shuffle_weight.")]
 FastAccum = Annotated[bool, Option("--fast-accum", help="Leave fp8 sums in the tensor cores' short accumulator.")]

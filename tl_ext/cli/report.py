@@ -2,10 +2,10 @@
 
 import logging
 
-from ..compiler.assembly import Resources
+from ..bench.case import Case
+from ..bench.race import Timing
 from ..intrinsics.device import resolve_target
-from ..trial.case import Case
-from ..trial.race import Timing
+from ..runtime.assembly import Resources
 
 
 def quiet_tilelang() -> None:

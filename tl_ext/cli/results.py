@@ -10,14 +10,12 @@ import torch
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..bench.case import Case
+from ..bench.race import Timing
 from ..files import replacing, require_replaceable
-from ..trial.case import Case
-from ..trial.race import Timing
 from . import report
 
 Timings = Mapping[Case, Timing]
-_FEW_ROWS = {"w8a8_fp8_block": 64}
-"""Where a summary's first range does not end at 16."""
 _IMAGES = ".png", ".svg", ".pdf"
 
 
@@ -31,10 +29,10 @@ def require_writable(json_path: Path | None, plot_path: Path | None) -> None:
         raise RuntimeError("a plot needs matplotlib: run `pip install 'tl-ext[plot]'`")
 
 
-def show(timings: Timings, card: str) -> None:
+def show(timings: Timings, gpu: str) -> None:
     first, peer = next((case, timing.peer) for case, timing in timings.items())
     figures = (Column(name, justify="right") for name in ("ours, us", "Tops/s", "TB/s", f"{peer}, us", "speed-up"))
-    table = Table("MxNxK", *figures, title=f"{first.name} on {card}", box=None)
+    table = Table("MxNxK", *figures, title=f"{first.name} on {gpu}", box=None)
     for case, timing in timings.items():
         rates = f"{report.tera_ops(case, timing.ours):.0f}", f"{report.tera_bytes(case, timing.ours):.2f}"
         theirs = ("-", "-") if timing.theirs is None else (f"{timing.theirs:.1f}", f"{timing.speed_up:.3f}")
@@ -46,7 +44,7 @@ def show(timings: Timings, card: str) -> None:
     ranges: dict[str, list[float]] = {}
     for case, timing in timings.items():
         if timing.speed_up:
-            few = _FEW_ROWS.get(case.name, 16)
+            few = case.peer.few_rows
             name = f" for M {'up to' if case.m <= few else 'over'} {few}"
             ranges.setdefault(name, []).append(timing.speed_up)
     for name, ratios in ranges.items():
@@ -54,19 +52,17 @@ def show(timings: Timings, card: str) -> None:
         print(f"Speed-up over {peer}{name if len(ranges) > 1 else ''}: {summary}")
 
 
-def write_json(timings: Timings, card: str, call: str, path: Path) -> None:
+def write_json(timings: Timings, gpu: str, call: str, path: Path) -> None:
     rows = [
         {"m": c.m, "n": c.n, "k": c.k, "dtype": c.name, "peer": t.peer}
         | {"ours_us": t.ours, "peer_us": t.theirs, "speed_up": t.speed_up}
         for c, t in timings.items()
     ]
     with replacing(path) as draft:
-        draft.write_text(
-            json.dumps({"card": card, "torch": torch.__version__, "call": call, "results": rows}, indent=1)
-        )
+        draft.write_text(json.dumps({"card": gpu, "torch": torch.__version__, "call": call, "results": rows}, indent=1))
 
 
-def write_plot(timings: Timings, card: str, call: str, path: Path) -> None:
+def write_plot(timings: Timings, gpu: str, call: str, path: Path) -> None:
     """A line for each layer."""
     from matplotlib.figure import Figure
 
@@ -82,7 +78,7 @@ def write_plot(timings: Timings, card: str, call: str, path: Path) -> None:
         axes.plot(list(points), list(points.values()), marker="o", label=layer)
     axes.set_xscale("log", base=2)
     axes.set_xticks(rows, list(map(str, rows)))
-    axes.set(xlabel="M", ylabel=f"speed-up over {peer}", title=f"{call}, {first.name}, on {card}")
+    axes.set(xlabel="M", ylabel=f"speed-up over {peer}", title=f"{call}, {first.name}, on {gpu}")
     if lines:
         figure.legend(title="N×K", loc="outside right center", frameon=False)
     with replacing(path) as draft:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ..compiler.kernel import compile
+from ..bench.case import Case
 from ..emulator.job import require_within_limit
-from ..intrinsics.device import can_run, card, resolve_target
-from ..kernels.config import Config
-from ..trial.case import Case
+from ..gemm import Config
+from ..intrinsics.device import can_run, gpu_arch, resolve_target
+from ..runtime.compile import compile
 from . import options, report
 
 DEFAULT_WITHOUT_GPU = "sm_90a"
@@ -24,7 +24,7 @@ def run(
     fast_accum: options.FastAccum = False,
 ) -> None:
     """Compile a matmul, run it on random data, and compare the result with torch's. Without its GPU, emulate it."""
-    target = target or (None if card() else DEFAULT_WITHOUT_GPU)
+    target = target or (None if gpu_arch() else DEFAULT_WITHOUT_GPU)
     case = Case(m, n, k, dtype, b_preshuffle=preshuffle, target=target, config=Config(fast_accum=fast_accum))
     program = case.program()
     if not can_run(resolve_target(target)):

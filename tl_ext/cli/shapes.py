@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
-from ..kernels.problem import Shape
+from ..gemm import Shape
 from .spelling import SPACES, readings, whole_number
 from .totals import Sizes, ends_in_sums, is_summary
 

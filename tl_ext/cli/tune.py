@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
-from ..intrinsics.device import card
-from ..kernels import tuning
+from ..bench.calls import PackedCase
+from ..bench.tuner import tune_case
+from ..gemm.heuristics import tuning
+from ..intrinsics.device import gpu_arch
 from ..progress import progress
-from ..trial.calls import linear_case
-from ..trial.tuner import tune_case
 from . import options, report, shapes
 
 
@@ -27,11 +27,10 @@ def tune(
     if not chosen:
         raise ValueError("name the shapes to tune, with --shapes or with -m, -n and -k")
     tuning.read(path)  # A file that cannot be read is not overwritten.
-    if not card():
+    if not gpu_arch():
         raise RuntimeError("no GPU found to tune on")
     for shape in progress(chosen, "Tuning"):
-        case = linear_case(shape, dtype, out_dtype, scheme)
+        case = PackedCase(*shape[:3], dtype, out_dtype, scheme=scheme)
         winner, time, default = tune_case(case, candidates)
-        shares = f" in {winner.splits}" if winner.splits > 1 else ""
-        print(f"{report.shape(case)}: {time:.1f} us, from {default:.1f}, by {winner.recipe}{shares}")
+        print(f"{report.shape(case)}: {time:.1f} us, from {default:.1f}, by {winner.config}")
     print(f"The winners are in {path}.")

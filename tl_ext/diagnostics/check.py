@@ -3,15 +3,15 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from ..compiler import _tilelang
-from ..compiler._tilelang import PrimFunc, intrinsic, nodes, tir
-from ..compiler.emulation import Call, Emulation
-from ..compiler.frontend import KernelLike, resolve
-from ..compiler.program import stamp_of
-from ..compiler.toolchain import host_compiler
 from ..emulator import build
 from ..emulator.checks import without_guards
 from ..emulator.job import span
+from ..runtime import _tilelang
+from ..runtime._tilelang import PrimFunc, intrinsic, nodes, tir
+from ..runtime.emulated import Call, Emulation
+from ..runtime.frontend import KernelLike, resolve
+from ..runtime.program import stamp_of
+from ..runtime.toolchain import host_compiler
 from .findings import Report
 from .guards import with_reports
 from .inputs import Inputs, completed, require_few_elements

@@ -9,7 +9,7 @@ from rich.console import Console, ConsoleOptions
 from rich.style import Style
 from rich.text import Text
 
-from ..intrinsics.layout.bits import ceil_div
+from ..intrinsics.layout import ceil_div
 
 Rgb = tuple[float, float, float]
 

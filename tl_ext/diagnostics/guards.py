@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any
 
-from ..compiler._tilelang import PrimFunc, children, intrinsic, nodes, tir
 from ..emulator.checks import GUARD
+from ..runtime._tilelang import PrimFunc, children, intrinsic, nodes, tir
 
 Found = Iterator[tuple[Any, bool, list[Any]]]
 """Accesses, each with whether it writes and the conditions under which it is made."""

@@ -7,10 +7,8 @@ import torch
 
 from ..intrinsics import WarpEmitter, dump_shape
 from ..intrinsics.emit.dump import AnyEmitter, not_in_registers, operand_named, unwrapped
-from ..intrinsics.isa.dtypes import DType
-from ..intrinsics.isa.rows import Mma
-from ..intrinsics.layout.bits import BitLayout, Index
-from ..intrinsics.layout.partition import Partition
+from ..intrinsics.isa import DType, Mma
+from ..intrinsics.layout import BitLayout, Index, Partition
 
 _AXES = {"A": ("m", "k"), "B": ("n", "k"), "C": ("m", "n")}
 
@@ -65,19 +63,19 @@ def held_by_instruction(row: Mma, operand: str, repeats: int = 1) -> Holding:
 def held_by_emitter(emitter: AnyEmitter, operand: str) -> Holding:
     """Of its accumulator, or of one step of A or B."""
     counts, emitter = dump_shape(emitter, operand), unwrapped(emitter)
-    operand, row, partition = operand_named(operand), emitter._row, emitter._partition
+    operand, row, partition = operand_named(operand), emitter.instruction, emitter.partition
     name = f"{operand} of an emitter on {row.name}"
     if operand == "C":
         return _sums(name, row.accum, partition)
     assert isinstance(emitter, WarpEmitter)
-    side = emitter._a if operand == "A" else emitter._b
-    part = emitter._fragment(side)
+    side = emitter.a if operand == "A" else emitter.b
+    part = emitter.fragment(side)
 
     def element(thread: Index, register: Index) -> tuple[Index, Index]:
         mn, k = part(lane=thread, reg=register)
         return partition.unit_origin(thread)[side.axis] + register // part.size("reg") * part.shape[0] + mn, k
 
-    shape = side.extent, emitter._step
+    shape = side.extent, emitter.step_depth
     return Holding(name, _AXES[operand], side.dtype, shape, *counts, element)
 
 

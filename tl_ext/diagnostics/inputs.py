@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..compiler._tilelang import Parameter, PrimFunc
 from ..emulator.checks import MOST_ELEMENTS
+from ..runtime._tilelang import Parameter, PrimFunc
 
 Inputs = Sequence[Any] | Mapping[str, Any] | None
 _SIZE = 128

@@ -1,8 +1,6 @@
 """Finds an instruction by its name."""
 
-from ..intrinsics.isa import COPIES, MMAS
-from ..intrinsics.isa.rows import MatrixCopy, Mma
-from ..intrinsics.isa.targets import TARGETS, Target
+from ..intrinsics.isa import COPIES, MMAS, TARGETS, MatrixCopy, Mma, Target
 
 Instruction = Mma | MatrixCopy
 _ALL: tuple[Instruction, ...] = (*MMAS, *COPIES)

@@ -5,15 +5,10 @@ from math import gcd
 
 import torch
 
+from ..intrinsics.emit import Emitter, WarpEmitter
 from ..intrinsics.emit.dump import operand_named
-from ..intrinsics.emit.emitter import Emitter
-from ..intrinsics.emit.warp import WarpEmitter
-from ..intrinsics.isa.dtypes import FP16, DType
-from ..intrinsics.isa.rows import Mma
-from ..intrinsics.layout.banks import VECTOR_BYTES, Access
-from ..intrinsics.layout.bits import powers, rows
-from ..intrinsics.layout.preshuffle import Preshuffle
-from ..intrinsics.layout.swizzle import row_major_copy
+from ..intrinsics.isa import FP16, DType, Mma
+from ..intrinsics.layout import VECTOR_BYTES, Access, Preshuffle, powers, row_major_copy, rows
 from .grid import Grid, span
 from .holding import Holding, held_by_emitter, held_by_instruction, held_by_lanes
 from .instructions import Instruction
@@ -38,8 +33,8 @@ def lane_grid(row: Instruction, operand: str) -> Grid:
 
 
 def partition_grid(emitter: Emitter) -> Grid:
-    holding, lanes = held_by_emitter(emitter, "C"), emitter._target.warp_size
-    title = f"C of {emitter._row.name} on {emitter._target}: {_by(holding.shape)}, {_by(emitter.warps)} warps"
+    holding, lanes = held_by_emitter(emitter, "C"), emitter.target.warp_size
+    title = f"C of {emitter.instruction.name} on {emitter.target}: {_by(holding.shape)}, {_by(emitter.warps)} warps"
     key = f"Each cell is thread:register. Each {lanes} threads are a warp."
     return _holders(holding, title, [key], longest=VECTOR_BYTES // holding.dtype.itemsize, together=lanes)
 
@@ -47,13 +42,13 @@ def partition_grid(emitter: Emitter) -> Grid:
 def swizzle_grid(emitter: Emitter, operand: str) -> Grid:
     if operand_named(operand) == "C":
         raise ValueError("a swizzle is of A's or B's shared tile; `partition` shows the accumulator")
-    side, target = emitter._a if operand_named(operand) == "A" else emitter._b, emitter._target
+    side, target = emitter.a if operand_named(operand) == "A" else emitter.b, emitter.target
     (height, width), size, banks = _limited(side.shape), side.dtype.itemsize, target.banks
-    swizzle, run = emitter._swizzle(side, (height, width)), VECTOR_BYTES // size
+    swizzle, run = emitter.swizzle_pattern(side, (height, width)), VECTOR_BYTES // size
     if width % run:
         raise ValueError(f"rows of {width * size} bytes are not swizzled; make them a multiple of {VECTOR_BYTES}")
     if isinstance(emitter, WarpEmitter):
-        reader = emitter._moves(side, run, shared=True).access(size, writes=False)
+        reader = emitter.moves(side, run, shared=True).access(size, writes=False)
     else:
         reader = Access(tuple(rows(target.warp_size)), VECTOR_BYTES)
     writer = row_major_copy(width, size, target.warp_size, writes=True)
@@ -64,7 +59,7 @@ def swizzle_grid(emitter: Emitter, operand: str) -> Grid:
     starts = [[swizzle.offset(row, col) * size % banks.line for col in range(0, width, run)] for row in range(height)]
     across = "m" if side.name == "A" else "n"
     return Grid(
-        f"{side.name} of {emitter._row.name} on {target}: {height}x{width}, shared",
+        f"{side.name} of {emitter.instruction.name} on {target}: {height}x{width}, shared",
         (across, "k") if side.k_major else ("k", across),
         [[span(start // _WORD, VECTOR_BYTES // _WORD) for start in row] for row in starts],
         [[start // VECTOR_BYTES for start in row] for row in starts],

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..intrinsics.layout.bits import powers
+from ..intrinsics.layout import powers
 from .indices import along_axes, chosen, coverage, is_box, region
 
 Tensor = torch.Tensor

@@ -7,13 +7,13 @@ from itertools import product
 
 import torch
 
-from ..compiler import _tilelang
-from ..compiler._tilelang import Parameter, PrimFunc
-from ..compiler.frontend import KernelLike, resolve
-from ..compiler.kernel import compile
 from ..intrinsics.device import can_run
-from ..intrinsics.isa.targets import Target
-from ..intrinsics.layout.bits import powers
+from ..intrinsics.isa import Target
+from ..intrinsics.layout import powers
+from ..runtime import _tilelang
+from ..runtime._tilelang import Parameter, PrimFunc
+from ..runtime.compile import compile
+from ..runtime.frontend import KernelLike, resolve
 from ..weights.shuffle import shuffle_weight
 from .misplacements import misplacements
 

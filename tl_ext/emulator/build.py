@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import platform
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -35,7 +36,7 @@ _UNKNOWN_NAME = re.compile(
 )
 
 
-def executable(text: str, target: str, compiler: str, options: Sequence[str] = ()) -> Path:
+def executable(text: str, target: str, compiler: Callable[[], str], options: Sequence[str] = ()) -> Path:
     """A program that runs the kernels in `text`, which also defines `emu::enter`. `options` are the preprocessor's."""
     if target.startswith("gfx"):
         header, flags = "amd.h", (f"-D__{target}__", *options)
@@ -46,12 +47,12 @@ def executable(text: str, target: str, compiler: str, options: Sequence[str] = (
     def make(out: Path) -> None:
         folder = out.parent
         (folder / "kernel.cpp").write_text(whole)
-        _run(compiler, [*_KERNEL_FLAGS, *flags, "-c", "kernel.cpp"], folder, target)
-        _run(compiler, ["kernel.o", str(runtime(compiler)), "-lstdc++", "-lm", "-o", out.name], folder, target)
+        _run(compiler(), [*_KERNEL_FLAGS, *flags, "-c", "kernel.cpp"], folder, target)
+        _run(compiler(), ["kernel.o", str(runtime(compiler())), "-lstdc++", "-lm", "-o", out.name], folder, target)
 
     # A header of the user's may have changed.
-    expanded = _INCLUDE.search(text) and _run(compiler, [*flags, "-E", "-x", "c++", "-"], _RUNTIME, target, whole)
-    return cached("emulator", (_toolchain(compiler), expanded or whole, flags), make)
+    expanded = _INCLUDE.search(text) and _run(compiler(), [*flags, "-E", "-x", "c++", "-"], _RUNTIME, target, whole)
+    return cached("emulator", (_sources(), os.environ.get("CXX"), expanded or whole, flags), make)
 
 
 def _including(header: str, options: Sequence[str]) -> str:
@@ -75,16 +76,19 @@ def runtime(compiler: str) -> Path:
             list(pool.map(lambda half: _run(compiler, [levels[half], "-c", f"{half}.cpp"], folder), levels))
         _run(compiler, ["-r", "-nostdlib", *(f"{half}.o" for half in levels), "-o", out.name], folder)
 
-    return cached("emulator", _toolchain(compiler), make)
+    return cached("emulator", (_sources(), _version(compiler)), make)
 
 
 @cache
-def _toolchain(compiler: str) -> str:
-    """A digest of all that a build depends on, beside its own source."""
-    digest = hashlib.sha256(subprocess.run([compiler, "-v"], capture_output=True, check=False).stderr)
-    for path in [Path(__file__), *sorted(HEADERS.glob("*.h")), *sorted(_RUNTIME.iterdir())]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _sources() -> str:
+    """A digest of all that a build depends on, beside its own source and the compiler."""
+    paths = Path(__file__), *sorted(HEADERS.glob("*.h")), *sorted(_RUNTIME.iterdir())
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest() + platform.machine()
+
+
+@cache
+def _version(compiler: str) -> bytes:
+    return subprocess.run([compiler, "-v"], capture_output=True, check=False).stderr
 
 
 def _run(compiler: str, arguments: Sequence[str], folder: Path, target: str = "", text: str = "") -> str:

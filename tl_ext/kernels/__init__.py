@@ -1,1 +1,1 @@
-"""`tl_matmul`: its schedules, and the choice among their configurations."""
+"""The kernels that are not GEMMs."""

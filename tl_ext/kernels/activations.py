@@ -4,61 +4,52 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from ..compiler._tilelang import buffer_at, pointer
-from ..intrinsics.emit._tilelang import Buffer, Expr, held
-from ..intrinsics.emit.copies import load_vector, store_vector
-from ..intrinsics.emit.view import View
-from ..intrinsics.isa.dtypes import INT8, DType
-from ..intrinsics.isa.targets import Target
-from ..intrinsics.layout.bits import ceil_div, powers
-from ..schemes import LARGEST, SMALLEST_MAGNITUDE
-from .launch import follow_predecessor
-from .raster import divide
-from .work import PASS_CONFIGS
+from ..formats.rounding import LARGEST, SMALLEST_MAGNITUDE
+from ..gemm.pdl import follow_predecessor
+from ..intrinsics.emit import Buffer, Expr, View, divide, held, load_vector, store_vector
+from ..intrinsics.isa import INT8, DType, Target
+from ..intrinsics.layout import ceil_div, powers
+from ..runtime import Kernel
+from ..runtime._tilelang import buffer_at
 
 _THREADS, _VECTOR = 256, 8
 """A thread takes a vector of the 16-bit activation at a time."""
 
 
 @dataclass(frozen=True)
-class Preparation:
-    """One build. If `operand` is x's own `dtype` it gathers columns, and else it quantises."""
+class PrologueKernel(Kernel):
+    """If `operand` is x's own `dtype` it gathers columns, and else it quantises."""
 
     target: Target
     dtype: DType
     operand: DType
     group: int = 0
 
+    outputs = "A", "Scales"
+
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("A",) if self.operand is self.dtype else ("A", "Side")
+    def name(self) -> str:
+        unit = f"groups_of_{self.group}" if self.group else "rows"
+        return "gather" if self.operand is self.dtype else f"quantize_{self.operand.spelling}_{unit}"
 
-    def trace(self) -> T.PrimFunc:
-        """X's rows are `x_row` vectors apart, and A's hold `vectors`. `Side` is A's scales, or its columns of X."""
-        size, gathers = T.dynamic("size"), self.operand is self.dtype
+    @property
+    def signature(self) -> dict[str, str]:
+        """X's rows are `x_row` vectors apart, and A's hold `vectors`."""
+        side = {"Columns": "*int32"} if self.operand is self.dtype else {"Scales": "*float32"}
+        sizes = {"m": "int32", "k": "int32", "vectors": "int32", "x_row": "int64"}
+        return {"X": f"*{self.dtype.storage}", "A": f"*{self.operand.storage}"} | side | sizes
 
-        @T.prim_func
-        def tl_matmul(
-            Device: T.Tensor((size,), "uint8"),
-            X: pointer(self.dtype.storage),
-            A: pointer(self.operand.storage),
-            Side: pointer("int32" if gathers else "float32"),
-            m: T.int32,
-            k: T.int32,
-            vectors: T.int32,
-            x_row: T.int64,
-        ) -> None:
-            T.annotate_pass_configs(PASS_CONFIGS)
-            X = buffer_at(X, (m, ceil_div(k, _VECTOR) * _VECTOR), (x_row * _VECTOR, 1))
-            A = buffer_at(A, (m, vectors * _VECTOR), (T.cast(vectors, "int64") * _VECTOR, 1))
-            if gathers:
-                _gather(self.target, X, A, buffer_at(Side, (vectors * _VECTOR,)))
-            elif self.group:
-                _quantise_groups(self, X, A, buffer_at(Side, (ceil_div(k, self.group), m), (T.cast(m, "int64"), 1)))
-            else:
-                _quantise_rows(self, X, A, buffer_at(Side, (m,)))
-
-        return tl_matmul
+    def body(self, **args: Expr) -> None:
+        m, k, vectors = args["m"], args["k"], args["vectors"]
+        x = buffer_at(args["X"], (m, ceil_div(k, _VECTOR) * _VECTOR), (args["x_row"] * _VECTOR, 1))
+        a = buffer_at(args["A"], (m, vectors * _VECTOR), (T.cast(vectors, "int64") * _VECTOR, 1))
+        if self.operand is self.dtype:
+            _gather(self.target, x, a, buffer_at(args["Columns"], (vectors * _VECTOR,)))
+        elif self.group:
+            scales = buffer_at(args["Scales"], (ceil_div(k, self.group), m), (T.cast(m, "int64"), 1))
+            _quantise_groups(self, x, a, scales)
+        else:
+            _quantise_rows(self, x, a, buffer_at(args["Scales"], (m,)))
 
 
 def _whole(matrix: Buffer) -> View:
@@ -112,12 +103,12 @@ def _share(largest: Buffer, lanes: int) -> None:
         T.buffer_store(largest, T.max(largest[0], held("other", T.shfl_xor(largest[0], bit, lanes))), [0])
 
 
-def _scale(how: Preparation, largest: Buffer) -> Expr:
+def _scale(how: PrologueKernel, largest: Buffer) -> Expr:
     return held("scale", T.reinterpret(largest[0], "float32") / LARGEST[how.operand])
 
 
 @T.macro
-def _store(how: Preparation, values: Buffer, scale: Expr, a: Buffer, at: tuple[Expr, Expr]) -> None:
+def _store(how: PrologueKernel, values: Buffer, scale: Expr, a: Buffer, at: tuple[Expr, Expr]) -> None:
     if at[1] < a.shape[1]:
         codes = T.alloc_local((_VECTOR,), a.dtype)
         for v in T.unroll(_VECTOR):
@@ -127,7 +118,7 @@ def _store(how: Preparation, values: Buffer, scale: Expr, a: Buffer, at: tuple[E
 
 
 @T.macro
-def _quantise_groups(how: Preparation, x: Buffer, a: Buffer, scales: Buffer) -> None:
+def _quantise_groups(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer) -> None:
     """Neighbouring lanes take a group. The scales are [groups, M], in which order a tile's lie together."""
     lanes, across = how.group // _VECTOR, _passes(a)
     with T.Kernel(a.shape[0] * across, threads=_THREADS) as block:
@@ -144,7 +135,7 @@ def _quantise_groups(how: Preparation, x: Buffer, a: Buffer, scales: Buffer) -> 
 
 
 @T.macro
-def _quantise_rows(how: Preparation, x: Buffer, a: Buffer, scales: Buffer) -> None:
+def _quantise_rows(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer) -> None:
     """A block takes a row, and reads it twice."""
     lanes, turns = how.target.warp_size, _passes(a)
     with T.Kernel(a.shape[0], threads=_THREADS) as row:

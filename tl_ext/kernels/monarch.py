@@ -7,37 +7,28 @@ a block's warps take neighbouring groups there.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import tilelang.language as T
 
-from ..compiler._tilelang import buffer_at, pointer
-from ..intrinsics import WarpEmitter
-from ..intrinsics.emit._tilelang import Buffer, Expr
-from ..intrinsics.emit.copies import TileCopy
-from ..intrinsics.emit.view import View
-from ..intrinsics.isa.dtypes import FP32, DType
-from ..intrinsics.isa.targets import Target
-from ..intrinsics.layout.bits import ceil_div
-from .feeds import Direct, Staged
-from .launch import follow_predecessor, prefetch
-from .plan import Plan, Recipe
-from .planner import make_plan
-from .problem import Problem
-from .raster import divide
-from .staging import Strip
-from .work import PASS_CONFIGS
+from ..formats import PLAIN
+from ..gemm.loaders import DirectLoader, PerWarpLoader
+from ..gemm.pdl import follow_predecessor, prefetch
+from ..gemm.tiles import OperandTiles
+from ..intrinsics.emit import Buffer, Expr, TileCopy, View, WarpEmitter, divide
+from ..intrinsics.isa import FP32, DType, Target
+from ..intrinsics.layout import ceil_div
+from ..runtime import Kernel
+from ..runtime._tilelang import buffer_at
 
 Role = Literal["alone", "first", "second"]
 
 _FEW_ROWS, _SMALL_R = 64, 64
 _LEAST_DEPTH = 32
-_WHOLE_VECTORS = {"tl.enable_lower_ldgstg": True}
-"""Left to itself, nvcc splits these kernels' stores into words."""
 
 
 @dataclass(frozen=True)
-class Stage:
+class Stage(Kernel):
     """One build, for every batch. A warp multiplies a tile, and a block's warps share out over `groups` groups."""
 
     target: Target
@@ -47,6 +38,8 @@ class Stage:
     tile: tuple[int, int, int]
     warps: int
     groups: int
+
+    outputs = ("Y",)
 
     @classmethod
     def of(cls, target: Target, dtype: DType, r: int, role: Role, batch: int) -> "Stage":
@@ -60,17 +53,24 @@ class Stage:
         return cls(target, dtype, r, role, (m, n, k), warps, warps if is_second else 1)
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return ("Y",)
+    def name(self) -> str:
+        return f"monarch_{self.role}_{self.dtype.spelling}_{'x'.join(map(str, self.tile))}"
+
+    @property
+    def signature(self) -> dict[str, str]:
+        return dict.fromkeys("XWY", f"*{self.dtype.storage}") | {"batch": "int32"}
+
+    @property
+    def pass_configs(self) -> dict[str, Any]:
+        """Left to itself, nvcc splits these kernels' stores into words."""
+        return super().pass_configs | {"tl.enable_lower_ldgstg": True}
 
     @cached_property
-    def plan(self) -> Plan[WarpEmitter]:
+    def emitter(self) -> WarpEmitter:
         is_second = self.role == "second"
         k_pack = 2 if _is_staged(self.target, self.r) and not is_second else 1  # Then x is copied in runs of 64 bytes.
-        problem = Problem(
-            self.target, self.dtype, self.dtype, FP32, a_transposed=is_second, b_transposed=False, k_pack=k_pack
-        )
-        return make_plan(problem, Recipe("decode", self.tile, (1, 1), self.warps))
+        flags: dict[str, Any] = {"a_transposed": is_second, "b_transposed": False, "k_pack": k_pack}
+        return WarpEmitter(self.dtype, FP32, tile=self.tile, warps=(1, 1), target=self.target, **flags)
 
     @property
     def width(self) -> int:
@@ -88,10 +88,10 @@ class Stage:
         """That of y's last axes."""
         return {"alone": (group, row, col), "first": (col, group, row), "second": (row, col, group)}[self.role]
 
-    def trace(self) -> T.PrimFunc:
-        r, m, dtype, size = self.r, self.tile[0], self.dtype.storage, T.dynamic("size")
+    def body(self, **args: Expr) -> None:
+        r, m, batch = self.r, self.tile[0], args["batch"]
 
-        def laid_out(address: Expr, batch: Expr, role: Role) -> Buffer:
+        def laid_out(address: Expr, role: Role) -> Buffer:
             """As a stage in this role writes it."""
             if role == "first":
                 return buffer_at(address, self.between(batch), (T.int64(r * r * m), T.int64(r * m), m, 1))
@@ -99,16 +99,9 @@ class Stage:
                 return buffer_at(address, (batch, r, r), (T.int64(r * r), r, 1))
             return buffer_at(address, (r, batch, r), (T.int64(r), T.int64(r * r), 1))
 
-        @T.prim_func
-        def tl_matmul(
-            Device: T.Tensor((size,), "uint8"), X: pointer(dtype), W: pointer(dtype), Y: pointer(dtype), batch: T.int32
-        ) -> None:
-            T.annotate_pass_configs(PASS_CONFIGS | _WHOLE_VECTORS)
-            X = laid_out(X, batch, "first" if self.role == "second" else "alone")
-            W = buffer_at(W, (r, r, r), (T.int64(r * r), r, 1))
-            _multiply(self, X, W, laid_out(Y, batch, self.role), batch)
-
-        return tl_matmul
+        x = laid_out(args["X"], "first" if self.role == "second" else "alone")
+        w = buffer_at(args["W"], (r, r, r), (T.int64(r * r), r, 1))
+        _multiply(self, x, w, laid_out(args["Y"], self.role), batch)
 
 
 def _is_staged(target: Target, r: int) -> bool:
@@ -116,18 +109,18 @@ def _is_staged(target: Target, r: int) -> bool:
     return "ldmatrix" in target.features and r % 2 == 0
 
 
-class _Task:
-    """A warp multiplies the strips `a` and `b`, for its `group` and from its `col` on in the block's tile `y`."""
+class _WorkTile:
+    """A warp multiplies the tiles `a` and `b`, for its `group` and from its `col` on in the block's tile `y`."""
 
     def __init__(self, stage: Stage, block: Expr, x: Buffer, w: Buffer, y: Buffer) -> None:
-        (m, n, _), (a, b) = stage.tile, stage.plan.emitter._operands
+        (m, n, _), (a, b) = stage.tile, stage.emitter.operands
         rest, col = divide(block, ceil_div(stage.r, stage.width))
         row, part = divide(rest, ceil_div(stage.r, stage.groups))
         first, left, warp = part * stage.groups, col * stage.width, T.get_thread_binding() // stage.target.warp_size
         self.group, self.col = warp % stage.groups, warp // stage.groups * n
         group = first + self.group
-        self.a = Strip(a, x, (row, group), 0) if stage.role == "second" else Strip(a, x, (group,), row * m)
-        self.b = Strip(b, w, (group,), left + self.col)
+        self.a = OperandTiles(a, x, *(((row, group), 0) if stage.role == "second" else ((group,), row * m)))
+        self.b = OperandTiles(b, w, (group,), left + self.col)
         corner = (
             (row, *stage.in_order(first, 0, left)) if stage.role == "first" else stage.in_order(first, row * m, left)
         )
@@ -137,36 +130,37 @@ class _Task:
 @T.macro
 def _multiply(stage: Stage, x: Buffer, w: Buffer, y: Buffer, batch: Expr) -> None:
     """The first stage lets the second start only once all earlier kernels have ended. So that may read w at once."""
-    plan, emitter, target, is_second = stage.plan, stage.plan.emitter, stage.target, stage.role == "second"
-    feed, steps = Staged if _is_staged(target, stage.r) else Direct, list(range(emitter.k_steps))
+    emitter, target, is_second = stage.emitter, stage.target, stage.role == "second"
+    loader, steps = PerWarpLoader if _is_staged(target, stage.r) else DirectLoader, list(range(emitter.k_steps))
     with T.Kernel(stage.blocks(batch), threads=stage.warps * target.warp_size) as block:
-        task = _Task(stage, block, x, w, y)
-        a, b = feed(plan, task.a), feed(plan, task.b)
+        tile = _WorkTile(stage, block, x, w, y)
+        count = ceil_div(stage.r, stage.tile[2])
+        a, b = loader(emitter, PLAIN, tile.a, count, stage.warps), loader(emitter, PLAIN, tile.b, count, stage.warps)
         if is_second:
             b.fill(0)
         elif "pdl" in target.features:
-            prefetch(task.b[0])
+            prefetch(tile.b[0])
         follow_predecessor(target, holds_next=stage.role == "first")
-        acc = emitter._alloc_sums()
+        acc = emitter.alloc_acc(local=True)
         T.clear(acc)
-        for k in T.serial(ceil_div(stage.r, stage.tile[2])):
+        for k in T.serial(count):
             a.fill(k)
             if not is_second or k > 0:
                 b.fill(k)
-            b.land(k)  # And a, with it.
+            b.complete(k)  # And a, with it.
             for step in steps:
-                emitter._multiply(a.load(k, step), b.load(k, step), acc)
-        _store(stage, task, acc)
+                emitter.mma(a.load(k, step), b.load(k, step), acc)
+        _store(stage, tile, acc)
 
 
 @T.macro
-def _store(stage: Stage, task: _Task, acc: Buffer) -> None:
+def _store(stage: Stage, tile: _WorkTile, acc: Buffer) -> None:
     """Each warp puts its sums at its group and column of a shared tile in y's order, and the block copies that out."""
-    partition, shape, dtype = stage.plan.emitter._partition, task.y.shape, task.y.dtype
+    partition, shape, dtype = stage.emitter.partition, tile.y.shape, tile.y.dtype
     down, across = (1, 0) if stage.role == "second" else (0, 8)  # Padding, so that rows start in different banks.
     sums = T.alloc_shared((shape[0], shape[1] + down, shape[2] + across), dtype)
     for register in T.unroll(partition.registers):
         row, col = partition.element(T.get_thread_binding(), register)
-        sums[stage.in_order(task.group, row, task.col + col)] = T.cast(acc[register], dtype)
+        sums[stage.in_order(tile.group, row, tile.col + col)] = T.cast(acc[register], dtype)
     T.sync_threads()
-    TileCopy(View(sums, (0, 0, 0), shape), task.y, stage.warps * partition.lanes).run()
+    TileCopy(View(sums, (0, 0, 0), shape), tile.y, stage.warps * partition.lanes).run()

@@ -11,7 +11,7 @@ import torch
 
 from ..progress import progress
 from ..weights.packed import PackedWeight, pack
-from ..weights.quantised import quantize
+from ..weights.quantize import quantize
 from .layers import Filter, is_linear, reason_to_leave, replace_layers, require_filter, tied_layers, weight_of
 from .module import PackedModule
 

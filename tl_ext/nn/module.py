@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..ops.linear import linear, require_activation
+from ..gemm import activation_named
+from ..ops.linear import linear
 from ..ops.tensors import require_tensor
 from ..weights.packed import PackedWeight, pack
 from .training import guarded
@@ -21,7 +22,7 @@ class PackedModule(torch.nn.Module):
     weight: PackedWeight
 
     def _hold(self, weight: PackedWeight, bias: torch.nn.Parameter | None, activation: str | None) -> None:
-        require_activation(activation)
+        activation_named(activation)
         self.weight, self.bias, self.activation = weight, bias, activation
         self.out_features, self.in_features = weight.shape
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..intrinsics.device import EMULATED, card
+from ..intrinsics.device import EMULATED, gpu_arch
 from ..weights.configs import importer_for, settings_of
 from .conversion import packer
 from .layers import HALVES, Filter
@@ -37,7 +37,7 @@ def from_pretrained(
 
     if dtype not in (None, *HALVES):
         raise TypeError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype!r}")
-    device = torch.device(device or ("cuda" if card() and not EMULATED.get() else "cpu"))
+    device = torch.device(device or ("cuda" if gpu_arch() and not EMULATED.get() else "cpu"))
     packer(scheme, group_size, symmetric, target, device)
     source = Source(os.fspath(name_or_folder), revision)
     if (values := source.json("config.json")) is None:

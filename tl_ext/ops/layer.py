@@ -1,75 +1,60 @@
-"""The few programs that serve one weight at every M."""
+"""The few kernels that serve one weight at every M."""
 
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any
 
 import torch
 
-from ..intrinsics.device import EMULATED, card
-from ..intrinsics.isa.dtypes import as_dtype
-from ..intrinsics.layout.banks import VECTOR_BYTES
-from ..intrinsics.layout.bits import ceil_div
-from ..kernels import tuning
-from ..kernels.choose import Choice, fastest, menu, splits_for
-from ..kernels.plan import Plan
-from ..kernels.planner import make_plan
-from ..kernels.problem import Shape
-from ..kernels.select import general_plans
-from ..schemes import Format
-from ..weights.header import Header, parse
+from ..formats import Header
+from ..gemm import Activation, GemmConfig, GemmDesc, Shape, epilogue_with, gemm_kernel
+from ..gemm.heuristics import fastest, shortlist, tuning, with_splits
+from ..intrinsics.device import EMULATED, gpu_arch
+from ..intrinsics.isa import as_dtype
+from ..intrinsics.layout import VECTOR_BYTES, ceil_div
+from ..runtime import DeviceContext, build_all, context_of
+from ..weights.header import parse
 from ..weights.packed import PackedWeight
-from .build import build_all
-from .launch import Launch, Program, Strides
-from .place import Place, place_of
-from .scaling import operand_of, preparation_of, require_dtypes, require_fit
-from .tensors import output_dtype, problem_for
+from .launch import GemmLaunch
+from .prologue import prologue_kernel, require_dtypes, require_fit
+from .tensors import describe, output_dtype
 
 
 class Layer:
-    def __init__(
-        self, place: Place, dtype: str, out: torch.dtype, n: int, k: int, format: Format | None = None
-    ) -> None:
-        """`dtype` is the one that tensor cores multiply."""
-        self.problem = problem_for(place, as_dtype(dtype), out, b_preshuffle=True, format=format)
-        self.place, self._n, self._k = place, n, k
-        self.key = tuning.Layer(place.name, f"{dtype} {format}" if format else dtype, str(self.problem.out), n, k)
-        measured = {}
+    def __init__(self, context: DeviceContext, desc: GemmDesc, n: int, k: int) -> None:
+        self.context, self.desc, self.n, self.k = context, desc, n, k
+        self.key, winners = tuning.Key(context.name, f"{desc.dtype} {desc.format}".strip(), str(desc.out), n, k), {}
         for winner in tuning.winners_for(self.key):
             try:
-                plan = make_plan(self.problem, winner.recipe)
+                gemm_kernel(desc, winner.config)
             except ValueError as error:
                 warnings.warn(f"ignoring a winner in {tuning.location()}: {error}", stacklevel=1)
             else:
-                measured[winner.m] = Choice(plan, splits_for(plan.tiles(Shape(1, n, k))[2], winner.splits))
-        self._plans = menu(general_plans(self.problem), n, k, measured)
-        recipes = {plan.recipe for plan in self._plans}
-        self._measured = {m: choice for m, choice in measured.items() if choice.plan.recipe in recipes}
+                winners[winner.m] = with_splits(winner.config, Shape(1, n, k), winner.config.splits)
+        self.configs = shortlist(desc, n, k, winners.values())
+        self._winners = {m: each for m, each in winners.items() if each.built in self.configs}
 
-    @property
-    def programs(self) -> list[Program]:
-        return list(map(self.program, self._plans))
-
-    def program(self, plan: Plan[Any]) -> Program:
-        return Program.of(self.problem, plan.recipe, self._n)
-
-    def launch(self, choice: Choice, m: int, row: int) -> Launch:
-        """For an x whose rows are this far apart, once padded."""
-        strides = Strides(row=ceil_div(row * self.problem.dtype.itemsize, VECTOR_BYTES))
-        return Launch.of(choice, Shape(m, self._n, self._k), strides, Strides(), self.place)
-
-    def choose(self, m: int) -> Choice:
+    def choose(self, m: int) -> GemmConfig:
         """A winner serves its own M, and those down to half of it."""
-        winner = next((choice for most, choice in self._measured.items() if most // 2 < m <= most), None)
-        return winner or fastest(self._plans, Shape(m, self._n, self._k))
+        winner = next((config for most, config in self._winners.items() if most // 2 < m <= most), None)
+        return winner or fastest(self.desc, self.configs, Shape(m, self.n, self.k))
+
+    def launch(self, config: GemmConfig, m: int, row: int) -> GemmLaunch:
+        """For an x whose rows are this far apart, once padded."""
+        vectors = ceil_div(row * self.desc.dtype.itemsize, VECTOR_BYTES)
+        return GemmLaunch(self.context, self.desc, config, Shape(m, self.n, self.k), a_row=vectors)
 
 
 layer_for = cache(Layer)
 
 
-def layer_of(header: Header, place: Place, x_dtype: torch.dtype, out: torch.dtype) -> Layer:
-    return layer_for(place, str(operand_of(header, place, x_dtype)), out, header.n, header.depth, header.format)
+def desc_of(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, op: Activation | None) -> GemmDesc:
+    dtype = w.format.operand_on(context.target, as_dtype(x))
+    return describe(context, dtype, out, w.n, b_preshuffle=True, format=w.format, epilogue=epilogue_with(op))
+
+
+def layer_of(header: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype) -> Layer:
+    return layer_for(context, desc_of(header, context, x, out, None), header.n, header.depth)
 
 
 def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None) -> None:
@@ -87,17 +72,18 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         if not weight.scheme and dtype != weight.dtype:
             raise TypeError(f"a {weight.dtype} weight takes x of that dtype, not {x_dtype}")
         device, emulated = weight.device, EMULATED.get()
-        if device.type != "cuda" and emulated is None and card():
+        if device.type != "cuda" and emulated is None and gpu_arch():
             device = torch.device("cuda", torch.cuda.current_device())
-        place = place_of(device, emulated)
+        context = context_of(device, emulated)
         out = output_dtype(dtype, wanted or out_dtype, weight.dtype if weight.scheme else None)
-        weight._repack(place.target)
+        weight._repack(context.target)
         header = parse(weight._header)
         require_dtypes(header, dtype, out)
         require_fit(header, dtype)
         if weight.shape.numel():
-            programs = *layer_of(header, place, dtype, out).programs, preparation_of(header, place, dtype)
-            jobs += [(program, place) for program in programs if program]
+            layer, prologue = layer_of(header, context, dtype, out), prologue_kernel(header, context, dtype)
+            kernels = *(gemm_kernel(layer.desc, config) for config in layer.configs), prologue
+            jobs += [(kernel, context) for kernel in kernels if kernel]
     build_all(jobs)
 
 

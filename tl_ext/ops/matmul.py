@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from ..gemm import GemmDesc, Shape
+from ..gemm.heuristics import candidates, fastest
 from ..intrinsics.device import EMULATED
-from ..intrinsics.layout.banks import VECTOR_BYTES
-from ..kernels.choose import fastest
-from ..kernels.problem import Problem, Shape
-from ..kernels.select import general_plans
+from ..intrinsics.layout import VECTOR_BYTES
+from ..runtime import DeviceContext, context_of, emulation
+from ..runtime.arguments import refuse_overlap
 from ..weights.header import operand_dtype
 from ..weights.packed import PackedWeight
 from . import tensors
-from .launch import Launch, Strides
-from .place import Place, emulation, place_of
+from .launch import GemmLaunch
 
 Tensor = torch.Tensor
 
@@ -49,11 +49,11 @@ def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 
 def _run(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
-    shape, place = _result_shape(a, b), place_of(a.device, EMULATED.get())
-    tensors.problem_for(place, operand_dtype(a.dtype, "a"), dtype)
+    shape, context = _result_shape(a, b), context_of(a.device, EMULATED.get())
+    tensors.describe(context, operand := operand_dtype(a.dtype, "a"), dtype, 0)
     if out is not None:
         tensors.check_out(out, shape, dtype, a.device)
-        tensors.refuse_overlap(out, a=a, b=b)
+        refuse_overlap(out, a=a, b=b)
     if not prod(shape) or not a.shape[-1]:
         return tensors.into(out, a.new_zeros(shape, dtype=dtype))
     a, b = _as_batches(a[None] if a.dim() == 1 else a, b[None] if b.dim() == 1 else b.mT)
@@ -61,10 +61,8 @@ def _run(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor
     sizes = Shape(m, n, k, prod(shape) // (m * n))
     sizes.require_within_limits()
     (a, a_strides, a_is_transposed), (b, b_strides, b_is_transposed) = _addressable(a), _addressable(b)
-    problem = tensors.problem_for(
-        place, operand_dtype(a.dtype, "a"), dtype, a_transposed=a_is_transposed, b_transposed=not b_is_transposed
-    )
-    launch = _launch(problem, sizes, a_strides, b_strides, place)
+    desc = tensors.describe(context, operand, dtype, n, a_transposed=a_is_transposed, b_transposed=not b_is_transposed)
+    launch = _launch(context, desc, sizes, a_strides + b_strides)
     if out is not None and out.shape[-1:] == (sizes.n,) and (row := tensors.writable_row(out, launch.c_unit)):
         launch(a, b, out, row)
         return out
@@ -83,20 +81,21 @@ def _as_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def _addressable(x: Tensor) -> tuple[Tensor, Strides, bool]:
-    """The operand or, failing that, a copy; its strides; and whether K is not its contiguous axis."""
+def _addressable(x: Tensor) -> tuple[Tensor, tuple[int, ...], bool]:
+    """The operand or a copy; its batches and its strides in vectors; and whether K is not its contiguous axis."""
     vector = VECTOR_BYTES // x.itemsize
     if tensors.starts_well(x) and (len(x) == 1 or x.stride(0) % vector == 0):
         for view in (x, x.mT):
             if row := tensors.row_stride(view.shape[1:], view.stride()[1:], vector):
                 batch = x.stride(0) if len(x) > 1 else row * view.shape[1]
-                return x, Strides(len(x), batch // vector, row // vector), view is not x
+                return x, (len(x), batch // vector, row // vector), view is not x
     return _addressable(tensors.padded(x))
 
 
 @lru_cache(maxsize=2**12)
-def _launch(problem: Problem, shape: Shape, a: Strides, b: Strides, place: Place) -> Launch:
-    return Launch.of(fastest(general_plans(problem), shape), shape, a, b, place)
+def _launch(context: DeviceContext, desc: GemmDesc, shape: Shape, strides: tuple[int, ...]) -> GemmLaunch:
+    named = zip(("a_batches", "a_batch", "a_row", "b_batches", "b_batch", "b_row"), strides, strict=True)
+    return GemmLaunch(context, desc, fastest(desc, candidates(desc), shape), shape, **dict(named))
 
 
 @torch.library.custom_op("tl_ext::matmul", mutates_args=())

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
+from ..gemm import Shape
 from ..intrinsics.device import EMULATED
-from ..intrinsics.isa.dtypes import as_dtype
+from ..intrinsics.isa import as_dtype
 from ..kernels.monarch import Role, Stage
-from ..kernels.problem import Shape
+from ..runtime import DeviceContext, Launcher, context_of, emulation, launcher
 from . import tensors
-from .build import Run, built
 from .matmul import matmul
-from .place import Place, emulation, place_of
 
 Tensor = torch.Tensor
 
@@ -55,28 +54,28 @@ def _check(x: Tensor, w1: Tensor, w2: Tensor | None) -> None:
 
 def _run(x: Tensor, w1: Tensor, w2: Tensor | None) -> Tensor:
     _check(x, w1, w2)
-    place, r = place_of(x.device, EMULATED.get()), len(w1)
+    context, r = context_of(x.device, EMULATED.get()), len(w1)
     if not x.numel():
         return x.new_empty(x.shape)
     batch, shape = x.numel() // r**2, tuple(x.shape)
-    stages = _stages(place, x.dtype, r, w2 is not None, batch)
+    stages = _stages(context, x.dtype, r, w2 is not None, batch)
     x, *weights = map(_readable, _named(x, w1, w2).values())  # Now, as the second stage does not wait to read w2.
     for (stage, run), w in zip(stages, weights, strict=True):
         sizes = stage.between(batch) if stage.role == "first" else shape
-        y = place.empty(sizes, tuple(prod(sizes[axis + 1 :]) for axis in range(len(sizes))), x.dtype)
-        run(*map(place.address, (x, w, y)), batch)
+        y = context.empty(sizes, tuple(prod(sizes[axis + 1 :]) for axis in range(len(sizes))), x.dtype)
+        run(*map(context.address, (x, w, y)), batch)
         x = y
     return x
 
 
 @lru_cache(maxsize=2**12)
-def _stages(place: Place, dtype: torch.dtype, r: int, has_two: bool, batch: int) -> list[tuple[Stage, Run]]:
+def _stages(context: DeviceContext, dtype: torch.dtype, r: int, two: bool, batch: int) -> list[tuple[Stage, Launcher]]:
     Shape(batch, r, r, r).require_within_limits()
-    roles: tuple[Role, ...] = ("first", "second") if has_two else ("alone",)
-    stages = [Stage.of(place.target, as_dtype(dtype), r, role, batch) for role in roles]
-    if any(stage.blocks(batch) > place.target.max_blocks for stage in stages):
-        raise ValueError(f"a batch of {batch} needs more than a launch's {place.target.max_blocks} blocks; split it")
-    return [(stage, built(stage, place)) for stage in stages]
+    roles: tuple[Role, ...] = ("first", "second") if two else ("alone",)
+    stages = [Stage.of(context.target, as_dtype(dtype), r, role, batch) for role in roles]
+    if any(stage.blocks(batch) > context.target.max_blocks for stage in stages):
+        raise ValueError(f"a batch of {batch} needs more than a launch's {context.target.max_blocks} blocks; split it")
+    return [(stage, launcher(stage, context)) for stage in stages]
 
 
 def _readable(x: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import gcd
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from ..intrinsics.isa.dtypes import FP32, INT8, INT32, DType, as_dtype
-from ..intrinsics.layout.banks import VECTOR_BYTES
-from ..kernels.problem import Problem
-from .place import Place
+from ..gemm import GemmDesc
+from ..intrinsics.isa import FP32, INT8, INT32, DType, as_dtype
+from ..intrinsics.layout import VECTOR_BYTES
+from ..runtime import DeviceContext
 
 Tensor = torch.Tensor
 _PLAIN = Tensor, torch.nn.Parameter
@@ -50,8 +49,9 @@ def output_dtype(dtype: torch.dtype, wanted: object, original: torch.dtype | Non
     return found
 
 
-def problem_for(place: Place, dtype: DType, out: torch.dtype, **flags: Any) -> Problem:
-    return Problem(place.target, dtype, as_dtype(out), INT32 if dtype is INT8 else FP32, **flags)
+def describe(context: DeviceContext, dtype: DType, out: torch.dtype, n: int, **rest: Any) -> GemmDesc:
+    accum, is_aligned = INT32 if dtype is INT8 else FP32, n * out.itemsize % VECTOR_BYTES == 0
+    return GemmDesc(context.target, dtype, as_dtype(out), accum, c_is_aligned=is_aligned, **rest)
 
 
 def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -96,41 +96,6 @@ def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: tor
         raise TypeError(f"out must be {dtype}, not {out.dtype}; out_dtype chooses another")
     if out.shape != shape or out.device != device:
         raise ValueError(f"out must be {list(shape)} on {device}, not {list(out.shape)} on {out.device}")
-
-
-def refuse_overlap(out: Tensor, **inputs: Tensor | None) -> None:
-    reach = 1
-    for stride, size in (
-        ()
-        if out.is_contiguous()
-        else sorted((stride, size) for stride, size in zip(out.stride(), out.shape, strict=True) if size > 1)
-    ):
-        if stride < reach and out.numel():
-            raise ValueError(f"out overlaps itself, with the strides {list(out.stride())}; give a contiguous tensor")
-        reach += stride * (size - 1)
-    for name, tensor in inputs.items():
-        if tensor is not None and _may_overlap(out, tensor):
-            raise ValueError(f"out overlaps {name} in memory; give the output a tensor of its own")
-
-
-def _may_overlap(left: Tensor, right: Tensor) -> bool:
-    """Exact for separate ranges, and for separate columns of one matrix."""
-    distance = right.data_ptr() - left.data_ptr()
-    earlier = left if distance > 0 else right
-    if (
-        abs(distance) >= (earlier.nbytes if earlier.is_contiguous() else _reach(earlier, 0))
-        or not left.numel() * right.numel()
-    ):
-        return False
-    pitch = gcd(*(stride * x.itemsize for x in (left, right) for stride in x.stride()[:-1]))
-    return not pitch or not _reach(left, -1) <= distance % pitch <= pitch - _reach(right, -1)
-
-
-def _reach(x: Tensor, axis: int) -> int:
-    """The bytes that its axes span, from this one on."""
-    return (
-        1 + sum(stride * (size - 1) for stride, size in zip(x.stride()[axis:], x.shape[axis:], strict=True))
-    ) * x.itemsize
 
 
 def into(out: Tensor | None, result: Tensor) -> Tensor:

@@ -8,10 +8,19 @@ from math import prod
 import numpy as np
 import tilelang.language as T
 
-from ..intrinsics.emit.operand import tile_layout
-from ..intrinsics.layout.banks import VECTOR_BYTES, Access, Banks
-from ..intrinsics.layout.bits import Index, powers
-from ..intrinsics.layout.swizzle import CORE_ROWS, HARDWARE_SPANS, Swizzle, hardware_swizzle, solve
+from ..intrinsics.emit import tile_layout
+from ..intrinsics.layout import (
+    CORE_ROWS,
+    HARDWARE_SPANS,
+    VECTOR_BYTES,
+    Access,
+    Banks,
+    Index,
+    Swizzle,
+    hardware_swizzle,
+    powers,
+    solve,
+)
 from .traffic import IDLE, WORD_BYTES, Instruction
 
 

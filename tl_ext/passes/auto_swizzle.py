@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from ..compiler._tilelang import PrimFunc, dtype_bytes, nodes, tir, with_layout
 from ..intrinsics.device import resolve_target
-from ..intrinsics.emit.operand import tile_layout
-from ..intrinsics.isa.targets import Target
+from ..intrinsics.emit import tile_layout
+from ..intrinsics.isa import Target
+from ..runtime._tilelang import PrimFunc, dtype_bytes, nodes, tir, with_layout
 from .arrangements import arrangements, piece_bytes
 from .explained import ExplainedPass, Outcome
 from .traffic import Instruction, slowdown, traffic

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from ..compiler._tilelang import PrimFunc, guards_global_reads, indexes_from_the_end, is_prim_func, tir, torch_dtype
-from ..compiler.program import NEEDS_GUARDS, with_hint
 from ..intrinsics.device import resolve_target
-from ..intrinsics.isa import weight_order
-from ..intrinsics.isa.targets import Target
+from ..intrinsics.isa import Target, weight_order
+from ..runtime._tilelang import PrimFunc, guards_global_reads, indexes_from_the_end, is_prim_func, tir, torch_dtype
+from ..runtime.program import NEEDS_GUARDS, with_hint
 from ..weights.shuffle import shuffle_weight
 from .explained import ExplainedPass, Outcome
 from .gemm_tiles import tiles_of_k_by_n, turned

@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..compiler._tilelang import Node, PrimFunc, children, dtype_bytes, intrinsic, lower, nodes, tir
-from ..intrinsics.isa.targets import Target
-from ..intrinsics.layout.banks import VECTOR_BYTES
+from ..intrinsics.isa import Target
+from ..intrinsics.layout import VECTOR_BYTES
+from ..runtime._tilelang import Node, PrimFunc, children, dtype_bytes, intrinsic, lower, nodes, tir
 from .samples import Samples, Values
 
 WORD_BYTES = 4

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..intrinsics.layout.bits import ceil_div
+from ..intrinsics.layout import ceil_div
 from .dense import require_dense
 
 Tensor = torch.Tensor

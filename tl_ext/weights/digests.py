@@ -12,7 +12,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from .ranges import has_values
+from ..formats.ranges import has_values
 
 Tensor = torch.Tensor
 Piece = NDArray[np.uint8]

@@ -4,20 +4,31 @@ from collections.abc import Sequence
 
 import torch
 
-from ..intrinsics.emit.emitter import positive_ints
-from ..intrinsics.layout.bits import ceil_div
-from ..intrinsics.layout.preshuffle import Preshuffle
-from ..schemes import BLOCK
+from ..formats.fp8_block import BLOCK, Fp8Block
+from ..formats.int4 import Int4
+from ..formats.preshuffle import unshuffled
+from ..formats.w8a8 import Fp8, Int8
+from ..intrinsics.emit import positive_ints
+from ..intrinsics.layout import Preshuffle, ceil_div
 from . import checkpoint as check
 from .header import operand_dtype
 from .packed import PackedWeight, pack
-from .quantised import from_8bit, from_int4
-from .shuffle import unshuffled
+from .quantize import from_parts
 from .zero_points import gptq_zeros, nibbles
 
 Tensor = torch.Tensor
 _WORD = (torch.int32,)
 _E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+
+
+def from_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor, target: str | None) -> PackedWeight:
+    return from_parts(*Int4.from_tensors(codes, scales, zeros, groups), target)
+
+
+def from_8bit(values: Tensor, scales: Tensor, dtype: torch.dtype, target: str | None) -> PackedWeight:
+    """The fp32 scales are [N], or one for each block."""
+    format = Int8 if values.dtype == torch.int8 else Fp8 if scales.dim() == 1 else Fp8Block
+    return from_parts(*format.from_tensors(values, scales, dtype), target)
 
 
 def from_gptq(

@@ -10,14 +10,13 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
+from ..formats import PLAIN, Header
+from ..formats.ranges import has_values, narrowed, require_range
 from ..intrinsics.device import resolve_target
-from ..intrinsics.isa.dtypes import as_dtype
-from ..intrinsics.isa.targets import Target
+from ..intrinsics.isa import FP32, Target, as_dtype
 from .dense import require_dense
 from .encoding import repacked, to_bytes, unpacked
-from .groups import examined
-from .header import Header, QuantisedHeader, layout_on, operand_dtype, parse
-from .ranges import has_values, narrowed, require_range
+from .header import operand_dtype, parse
 from .seals import opened, sealed
 
 FROZEN = "a packed weight is frozen and has no gradient; train the plain weight, and pack it again"
@@ -31,7 +30,7 @@ def pack(weight: torch.Tensor, *, target: str | None = None) -> "PackedWeight":
     """A packed copy of an [N, K] weight, on the same device. `target=None` is its GPU, or else the current one."""
     require_plain(weight)
     dtype = str(operand_dtype(weight.dtype, "the weight"))
-    header = Header(weight.shape[0], weight.shape[1], dtype, layout_on(target_of(weight, target), dtype), 1)
+    header = Header(PLAIN, weight.shape[0], weight.shape[1], dtype).on(target_of(weight, target))
     return PackedWeight(to_bytes(weight, header), header.text)
 
 
@@ -92,7 +91,7 @@ class PackedWeight(torch.nn.Module):
         self._data, self._header = data, fields.text
         self.shape, self.dtype = torch.Size((fields.n, fields.k)), getattr(torch, fields.dtype)
         self.layout, self.version = fields.layout, fields.version
-        self.scheme = fields.format.scheme if fields.format else None
+        self.scheme = fields.format.scheme or None
         if self._plain is not None and (self._plain.device, self._plain.dtype) != (self.device, self.dtype):
             self._stand_for(self._plain)
 
@@ -118,7 +117,7 @@ class PackedWeight(torch.nn.Module):
         if self.scheme and dtype and not dtype.is_floating_point:
             raise TypeError(f"a {self.scheme} weight unpacks to floats, not to {dtype}")
         header = parse(self._header)
-        if dtype is None and header.format and header.format.bits == 8 and self.dtype == torch.float16:
+        if dtype is None and self.scheme and header.format.scale is FP32 and self.dtype == torch.float16:
             name = "the weight, which unpack(torch.float32) gives whole,"  # `to` left its scales in fp32.
             return narrowed(unpacked(self._data, header, torch.float32), self.dtype, name)
         return unpacked(self._data, header, dtype)
@@ -208,11 +207,11 @@ class PackedWeight(torch.nn.Module):
     def _converted(self, fn: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, Header]:
         """The data and the header after a function that moves a tensor, and casts one of this dtype to `dtype`."""
         old = parse(self._header)
-        new, data, seen_as = replace(old, dtype=str(dtype).removeprefix("torch.")), self._data, self.dtype
+        new, data, seen_as = old.cast(str(dtype).removeprefix("torch.")), self._data, self.dtype
         if not self.scheme:
             require_range(data.view(seen_as), dtype, "the packed weight")
         elif new != old:
-            (data, new), seen_as = examined(repacked(data, old, new), new), dtype
+            (data, new), seen_as = new.format.examined(repacked(data, old, new), new), dtype
         return fn(data.view(seen_as)).view(torch.uint8), new
 
     def _refuse_swapping(self, value: object) -> NoReturn:
@@ -277,19 +276,18 @@ class PackedWeight(torch.nn.Module):
     def _adapted(self, other: "PackedWeight") -> "PackedWeight":
         """Another weight, in bytes that lie as this one's."""
         ours, theirs = parse(self._header), parse(other._header)
-        if not isinstance(theirs, QuantisedHeader):
+        if not other.scheme:
             return self._like(other.unpack())
         _require_alike(theirs, ours, "scheme", "group", "columns")
-        assert isinstance(ours, QuantisedHeader)
-        wanted = replace(ours, zeros=ours.zeros or theirs.zeros)
-        data, header = examined(repacked(other._data, theirs, wanted), wanted)
+        wanted = ours.with_zeros(ours.format.zeros or theirs.format.zeros)
+        data, header = wanted.format.examined(repacked(other._data, theirs, wanted), wanted)
         _require_alike(header, ours, "zeros")
         return self._of(data, header)
 
 
 def _require_alike(theirs: Header, ours: Header, *names: str) -> None:
     for name in names:
-        if (given := getattr(theirs, name)) != (held := getattr(ours, name, None)):
+        if (given := theirs.fields[name]) != (held := ours.fields.get(name)):
             raise TypeError(f"the weight has {name}={given}, and this module's {name}={held}; pass assign=True")
 
 

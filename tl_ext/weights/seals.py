@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import xxhash
 
+from ..formats import Header
+from ..formats.ranges import has_values
 from .digests import digest_of
 from .encoding import require_intact
-from .groups import examined, faults_of, may_have_faults
-from .header import STORED_VERSION, Header, QuantisedHeader, fields_of, parse
-from .ranges import has_values
+from .header import STORED_VERSION, fields_of, parse
 
 Tensor = torch.Tensor
 
@@ -25,7 +25,8 @@ def sealed(data: Tensor, header: Header, digest: str | None = None) -> str:
     """Its length does not depend on the data. `ordinary` spares a reader the look at every scale."""
     if _is_within("_legacy_save"):
         raise ValueError("torch.save's legacy format hides a weight's bytes from its checksum; use the default one")
-    fields = header.fields | {"version": STORED_VERSION, "ordinary": int(not faults_of(data, header))}
+    same, examined = header.format.examined(data, header)
+    fields = header.fields | {"version": STORED_VERSION, "ordinary": int(same is data and not examined.excess)}
     return json.dumps(fields | {"checksum": checksum_of(fields, digest or digest_of(data))})
 
 
@@ -44,9 +45,9 @@ def opened(data: Tensor, text: str, digest: str | None = None) -> tuple[Tensor, 
     if is_sealed and (digest or has_values(data)) and checksum != checksum_of(fields, digest or digest_of(data)):
         raise ValueError("the packed weight is damaged: its checksum does not match; copy or save it again")
     require_intact(data, header)
-    if isinstance(header, QuantisedHeader) and may_have_faults(header) and _is_within("_legacy_load"):
+    if header.format.decodes and header.dtype == "bfloat16" and _is_within("_legacy_load"):
         return data, replace(header, excess="was unpickled before its bytes (copy.deepcopy it), and may overflow")
-    return (data, header) if is_ordinary else examined(data, header)
+    return (data, header) if is_ordinary else header.format.examined(data, header)
 
 
 def _is_within(function: str) -> bool:

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from ..formats.preshuffle import shuffled, unshuffled
 from ..intrinsics.device import resolve_target
-from ..intrinsics.emit.emitter import positive_ints
+from ..intrinsics.emit import positive_ints
 from ..intrinsics.isa import weight_order
-from ..intrinsics.layout.preshuffle import Preshuffle
+from ..intrinsics.layout import Preshuffle
 from .dense import require_dense
 
 Layout = tuple[int, int] | None
 
-# Elements move as integers, which every device can index and which keep each NaN's bits.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_IN_A_BLOCK = 2**16
 
 
@@ -53,33 +52,6 @@ def unshuffle_weight(
         )
     weight = unshuffled(B, n, k, order)
     return (weight if is_transpose else weight.T).contiguous()
-
-
-def shuffled(weight: torch.Tensor, order: Preshuffle) -> torch.Tensor:
-    """Of an [N, K] one."""
-    (n, k), bits = weight.shape, _as_integers(weight)
-    padded = torch.nn.functional.pad(bits, (0, -k % order.cols, 0, -n % order.rows))
-    blocks = bits.new_empty(order.shape(n, k))
-    grid, places = _blocks(blocks, order)
-    grid[places] = padded.reshape(grid.shape[0], order.rows, grid.shape[1], order.cols).transpose(1, 2)
-    return blocks.view(weight.dtype)
-
-
-def unshuffled(blocks: torch.Tensor, n: int, k: int, order: Preshuffle) -> torch.Tensor:
-    grid, places = _blocks(_as_integers(blocks), order)
-    padded = grid[places].transpose(1, 2).reshape(grid.shape[0] * order.rows, grid.shape[1] * order.cols)
-    return padded.view(blocks.dtype)[:n, :k]
-
-
-def _as_integers(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().resolve_neg().view(_INTEGERS[x.itemsize])
-
-
-def _blocks(blocks: torch.Tensor, order: Preshuffle) -> tuple[torch.Tensor, tuple[slice | torch.Tensor, ...]]:
-    """A view whose first axes count blocks along N and K, and the index that gives each block as [N, K]."""
-    row, col = (torch.arange(size, device=blocks.device) for size in (order.rows, order.cols))
-    inside = order.index(row[:, None], col)[2:]
-    return blocks if order.k_major else blocks.transpose(0, 1), (slice(None), slice(None), *inside)
 
 
 def _order(x: torch.Tensor, layout: Layout, k_pack: int, is_transpose: bool, target: str | None) -> Preshuffle:

@@ -11,11 +11,11 @@ from safetensors.torch import save as serialised
 from safetensors.torch import save_file
 
 from ..files import replacing
+from ..formats.ranges import has_values
 from .dense import require_dense
 from .digests import copied, digest_of
 from .header import STORED_VERSION, fields_of, parse
 from .packed import PackedWeight
-from .ranges import has_values
 from .seals import checksum_of, opened, sealed
 
 Tensor = torch.Tensor

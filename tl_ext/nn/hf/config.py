@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...schemes import require_scheme
+from ...formats import format_named
 from ..layers import Filter, require_filter
 
 METHOD = "tl_ext"
@@ -26,7 +26,7 @@ class TlExtConfig(QuantizationConfigMixin):
     def __post_init__(self) -> None:
         require_filter(self.filter)
         if self.scheme is not None:
-            require_scheme(self.scheme)
+            format_named(self.scheme)
 
     def to_dict(self) -> dict[str, Any]:
         """A folder needs no more, since each packed weight describes itself."""

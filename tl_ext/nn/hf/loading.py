@@ -12,13 +12,14 @@ import torch
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 
-from ...ops.scaling import require_fit
+from ...formats.ranges import narrowed, require_range
+from ...intrinsics.isa import FP32
+from ...ops.prologue import require_fit
 from ...progress import progress
 from ...weights.configs import Importer
 from ...weights.digests import copied
 from ...weights.header import parse
 from ...weights.packed import PackedWeight, from_state
-from ...weights.ranges import narrowed, require_range
 from ..conversion import convert_with, packer
 from ..layers import HALVES, reason_to_leave, replace_layers, tied_layers, weight_of
 from .checkpoint import HEADER
@@ -123,7 +124,7 @@ class Loading(ConversionOps):
             else:
                 tensors = {member: x.to(stand_in.device, copy=True) for member, x in tensors.items()}
                 weight = self._importer(layer, _with_narrow_scales(tensors, stand_in.dtype), self._config.target)
-            if weight.scheme != "w4a16":  # Casting int4's scales would round them, and it takes either x.
+            if parse(weight._header).format.scale is FP32:  # A cast would round 16-bit scales, which take either x.
                 weight = weight.to(stand_in.dtype)
             require_fit(parse(weight._header), stand_in.dtype, "pass dtype=torch.bfloat16")
         except (ValueError, TypeError) as error:

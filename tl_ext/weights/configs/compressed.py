@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from ...schemes import BLOCK
+from ...formats.fp8_block import BLOCK
 from ..checkpoint import group_count
 from ..importers import compressed_shape, from_compressed_tensors, from_scaled
 from ..packed import PackedWeight

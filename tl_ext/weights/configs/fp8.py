@@ -2,10 +2,9 @@
 
 import torch
 
-from ...schemes import BLOCK
-from ..importers import block_scales
+from ...formats.fp8_block import BLOCK
+from ..importers import block_scales, from_8bit
 from ..packed import PackedWeight
-from ..quantised import from_8bit
 from .section import Importers, Section
 
 Tensor = torch.Tensor

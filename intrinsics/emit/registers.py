@@ -1,0 +1,86 @@
+"""What the emitters share whose instructions take an operand from registers."""
+
+from abc import abstractmethod
+from functools import partial
+
+import tilelang.language as T
+
+from ..isa import matrix_copies
+from ..isa.rows import MatrixCopy
+from ..layout.bits import BitLayout
+from ..layout.moves import Moves, plan
+from ._tilelang import Buffer, Expr, constant, macro_method
+from .copies import load_fragment
+from .emitter import Emitter
+from .operand import Operand
+from .view import View
+
+
+class RegisterEmitter(Emitter):
+    """Loads operands a step at a time. The registers hold each repeat's instructions in turn."""
+
+    def alloc_a(self) -> Buffer:
+        """Registers for one step of A."""
+        return T.alloc_local((self.elements(self.a),), self.a.dtype.storage)
+
+    def alloc_b(self) -> Buffer:
+        """Registers for one step of B."""
+        return T.alloc_local((self.elements(self.b),), self.b.dtype.storage)
+
+    def ldmatrix_a(self, a: Buffer, tile: object, step: Expr) -> None:
+        """Loads a step of a shared or global tile, by ldmatrix where that fits. Past a tensor's edges are zeros."""
+        self.load(self.a, a, tile, step)
+
+    def ldmatrix_b(self, b: Buffer, tile: object, step: Expr) -> None:
+        """As `ldmatrix_a`, for B."""
+        self.load(self.b, b, tile, step)
+
+    def load(self, operand: Operand, registers: Buffer, tile: object, step: Expr) -> None:
+        """As `ldmatrix_a`, for either of the `operands`."""
+        self._check_operand(operand, registers, step)
+        self._load_step(operand, registers, operand.view(tile), step)
+
+    def elements(self, operand: Operand) -> int:
+        """Those that a thread holds of one step."""
+        return self.partition.repeats[operand.axis] * self._pack * self._atom(operand).size("reg")
+
+    def fragment(self, operand: Operand) -> BitLayout:
+        """What a warp loads at once, from (lane, register) onto (M or N, K)."""
+        return self._atom(operand).tile(self._pack, along="col", by="reg")
+
+    def moves(self, operand: Operand, vector: int, shared: bool) -> Moves[MatrixCopy]:
+        """The loads of a fragment, from a tile that allows accesses of `vector` elements."""
+        fragment = self.fragment(operand)
+        instructions = matrix_copies(self.target, stores=False) if shared else ()
+        return plan(fragment if operand.k_major else fragment.transpose(), operand.dtype.itemsize, vector, instructions)
+
+    @abstractmethod
+    def _atom(self, operand: Operand) -> BitLayout:
+        """A warp's part of one instruction's operand."""
+
+    def _first_row(self, operand: Operand) -> tuple[Expr, int]:
+        """Of the warp's first fragment, and the rows from one fragment to the next."""
+        return self.partition.unit_origin(T.get_thread_binding())[operand.axis], self.fragment(operand).shape[0]
+
+    def _register(self, operand: Operand, repeat: Expr, packed: Expr) -> Expr:
+        """Where an instruction's operand starts."""
+        return (repeat * self._pack + packed) * self._atom(operand).size("reg")
+
+    @macro_method
+    def _load_step(self, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
+        size, moves = self.fragment(operand).size("reg"), self.moves(operand, tile.vector, tile.is_shared)
+        start, stride = self._first_row(operand)
+        for part in T.unroll(self.elements(operand) // size):
+            locate = partial(_locate, operand, start + part * stride, step * self.step_depth)
+            load_fragment(registers, part * size, tile, locate, moves)
+
+    def _check_operand(self, operand: Operand, registers: Buffer, step: Expr = 0) -> None:
+        what, maker = f"the registers of {operand.name}", f"alloc_{operand.name.lower()}"
+        self._check_registers(registers, what, maker, (self.elements(operand),), operand.dtype.storage)
+        if not 0 <= (constant(step) or 0) < self.k_steps:
+            raise ValueError(f"the tile has {self.k_steps} steps, so there is no step {step}")
+
+
+def _locate(operand: Operand, mn: Expr, k: Expr, row: Expr, col: Expr) -> tuple[Expr, ...]:
+    down, along = (row, col) if operand.k_major else (col, row)
+    return operand.index(mn + down, k + along)

@@ -1,1 +1,0 @@
-"""From a PrimFunc to source, assembly and something to call."""

@@ -1,0 +1,87 @@
+"""fp8 with a scale for each block of 128 by 128. Each partial sum is scaled as it is promoted to fp32."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import gcd
+from typing import Any
+
+import tilelang.language as T
+import torch
+from torch import Tensor
+
+from ..intrinsics.emit import Buffer, Expr, View, load_vector, named
+from ..intrinsics.isa import DType, Target
+from .base import MainloopStep, Parts, Tile, WeightFormat
+from .header import Header
+from .w8a8 import Fp8
+
+BLOCK = 128
+
+
+class Fp8Block(Fp8):
+    scheme, groups = "w8a8_fp8_block", (BLOCK,)
+
+    def dequantize(self, parts: Parts, header: Header, rows: slice) -> Tensor:
+        down, across = (torch.arange(size, device=parts.scales.device) // BLOCK for size in (header.n, header.k))
+        return parts.values[rows].float() * parts.scales[down[rows]][:, across]
+
+    def slice_unit(self, parts: Parts, header: Header, axis: int) -> int:
+        return BLOCK
+
+    def sliced(self, parts: Parts, header: Header, axis: int, run: slice) -> tuple[Parts, Header]:
+        cut, header = super().sliced(parts, header, axis, run)
+        return cut if axis else cut._replace(scales=parts.scales[run.start // BLOCK : -(-run.stop // BLOCK)]), header
+
+    def scales_shape(self, n: Expr, k: Expr) -> tuple[Expr, ...]:
+        return (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
+
+    def scale_tiles(self, tile: Tile) -> dict[str, tuple[int, ...]]:
+        (m, n, k), run = tile, gcd(tile[1], BLOCK)
+        return {"A": (m, max(1, k // BLOCK)), "B": ((n - 1 + BLOCK - run) // BLOCK + 1, max(1, k // BLOCK))}
+
+    def rows_per_scale(self, operand: str) -> int:
+        return 1 if operand == "A" else BLOCK
+
+    def step(self, target: Target, dtype: DType) -> type[MainloopStep]:
+        return _BlockStep
+
+
+class _BlockStep(MainloopStep):
+    """A thread keeps a scale for each of its rows of A, and for each run of B's rows that stays within a block."""
+
+    def __init__(self, emitter: Any, format: WeightFormat, start: Expr, n: Expr) -> None:
+        super().__init__(emitter, format, start, n)
+        self.partition, self.groups = emitter.partition, max(1, emitter.tile[2] // BLOCK)
+        (self.height, width), self.run = self.partition.unit_shape, gcd(self.partition.unit_shape[1], BLOCK)
+        self.runs = width // self.run
+        self.a = named("a_scales", T.alloc_local((self.groups * self.height,), "float32"))  # nvcc drops the unused.
+        self.b = named("b_scales", T.alloc_local((self.groups * self.runs,), "float32"))
+        self.rows = sorted({self.partition.element(0, r)[0] for r in range(self.partition.registers)})
+        if emitter.unit != "warp":  # Its first promotion is of zeros.
+            for registers, place, _, _ in self._scales():
+                T.buffer_store(registers, T.float32(0), [place])
+
+    def load_scales(self, tiles: Sequence[View]) -> None:
+        for registers, place, operand, at in self._scales():
+            load_vector(registers, place, tiles[operand], at, 1)
+
+    def mma(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
+        self.emitter.mma(a, b, acc, scale=partial(self._scale, k=step * self.emitter.step_depth))
+
+    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
+        self.emitter.mma(a, b, acc, clear=clear, scale=self._scale, load_scales=partial(self.load_scales, scales))
+
+    def _scales(self) -> Iterator[tuple[Buffer, int, int, tuple[Expr, Expr]]]:
+        """For each that a thread keeps: its registers and its place there, its operand, and its place in the tile."""
+        thread = T.get_thread_binding()
+        top, left = self.partition.element(thread, 0)[0], self.partition.unit_origin(thread)[1]
+        for group in range(self.groups):
+            for row in self.rows:
+                yield self.a, group * self.height + row, 0, (top + row, group)
+            for run in range(self.runs):
+                block = (self.start % BLOCK + left + run * self.run) // BLOCK
+                yield self.b, group * self.runs + run, 1, (block, group)
+
+    def _scale(self, register: Expr, k: Expr) -> Expr:
+        (row, col), group = self.partition.element(0, register), k // BLOCK
+        return self.a[group * self.height + row] * self.b[group * self.runs + col // self.run]

@@ -1,0 +1,7 @@
+"""A GEMM is a mainloop and three plug-ins: a tile scheduler, a weight format and an epilogue."""
+
+from .activations import ACTIVATIONS, Activation, activation_named, epilogue_with
+from .args import GemmArgs
+from .config import Config, GemmConfig
+from .desc import GemmDesc, Shape
+from .kernels import gemm_kernel

@@ -1,0 +1,89 @@
+"""The epilogues that `linear` knows by name."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import reduce
+from math import sqrt
+from typing import ClassVar
+
+import tilelang.language as T
+from torch import Tensor
+from torch.nn import functional
+
+from ..intrinsics.emit import Buffer, Expr, Position, held, macro_method
+from .args import GemmArgs
+from .epilogue import Bias, EpilogueOp
+
+# Formula 7.1.26 of Abramowitz and Stegun gives erfc within 1.5e-7, with no branch and no device library.
+_ERFC_SCALE = 0.3275911
+_ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(EpilogueOp):
+    """A function of each value. It applies if `args.activation` is its number, so that several can share a kernel."""
+
+    number: int = 1
+    takes_integers: ClassVar[bool] = False
+
+    @abstractmethod
+    def function(self, x: Expr) -> Expr: ...
+
+    @abstractmethod
+    def reference(self, x: Tensor) -> Tensor:
+        """The same in torch, for gradients and for a product with nothing to multiply."""
+
+    @macro_method
+    def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
+        if args.activation == self.number if self.takes_integers or "float" in str(values.dtype) else False:
+            for i in T.unroll(values.shape[0]):
+                values[i] = self.function(values[i])
+
+
+class Relu(Activation):
+    takes_integers = True
+
+    def function(self, x: Expr) -> Expr:
+        return T.Select(x < 0, T.cast(0, x.dtype), x)  # Unlike max, it keeps a NaN.
+
+    def reference(self, x: Tensor) -> Tensor:
+        return x.relu()
+
+
+class Gelu(Activation):
+    def function(self, x: Expr) -> Expr:
+        t = held("t", _reciprocal(1 + _ERFC_SCALE / sqrt(2) * T.abs(x)))
+        tail = held("tail", reduce(lambda total, term: (total + term / 2) * t, _ERFC_TERMS, 0.0) * T.exp(-0.5 * x * x))
+        return x * T.Select(x < 0, tail, 1 - tail)
+
+    def reference(self, x: Tensor) -> Tensor:
+        return functional.gelu(x)
+
+
+class Silu(Activation):
+    def function(self, x: Expr) -> Expr:
+        return x * _reciprocal(1 + T.exp(-x))
+
+    def reference(self, x: Tensor) -> Tensor:
+        return functional.silu(x)
+
+
+ACTIVATIONS: dict[str, Activation] = {"relu": Relu(1), "gelu": Gelu(2), "silu": Silu(3)}
+_IN_EVERY_KERNEL = tuple(ACTIVATIONS.values())
+
+
+def activation_named(name: object) -> Activation | None:
+    if name is not None and not (isinstance(name, str) and name in ACTIVATIONS):
+        raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, not {name!r}")
+    return None if name is None else ACTIVATIONS[name]
+
+
+def epilogue_with(activation: Activation | None = None) -> tuple[EpilogueOp, ...]:
+    """That of `linear`. An activation that is registered later gets kernels of its own."""
+    return (Bias(), *_IN_EVERY_KERNEL) if activation is None or activation in _IN_EVERY_KERNEL else (Bias(), activation)
+
+
+def _reciprocal(x: Expr) -> Expr:
+    """Of a positive number. Dividing would put a subroutine's call beside every element."""
+    root = held("root", T.rsqrt(x))
+    return root * root

@@ -1,0 +1,50 @@
+"""The run-time arguments of a GEMM that serves every shape."""
+
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+from ..intrinsics.isa import DType
+
+Int32 = Annotated[Any, "int32"]
+Int64 = Annotated[Any, "int64"]
+
+
+class GemmArgs(NamedTuple):
+    """Addresses and ints on the host, and variables in the kernel, which leaves out those that it does not use."""
+
+    A: Annotated[Any, "*{a}"] = None
+    B: Annotated[Any, "*{b}"] = None
+    C: Annotated[Any, "*{out}"] = None
+    Partials: Annotated[Any, "*{accum}"] = None
+    """Of split K."""
+    m: Int32 = 0
+    n: Int32 = 0
+    k: Int32 = 0
+    batches: Int32 = 1
+    splits: Int32 = 1
+    a_batches: Int32 = 1
+    """1 if one A serves every batch."""
+    a_batch: Int64 = 1
+    """A's and B's strides count 16-byte vectors. A preshuffled B has none, and no batches."""
+    a_row: Int64 = 1
+    b_batches: Int32 = 1
+    b_batch: Int64 = 1
+    b_row: Int64 = 1
+    c_row: Int64 = 1
+    """In vectors if C is aligned, and else in elements."""
+    AScales: Annotated[Any, "*float32"] = None
+    a_scales_row: Int64 = 0
+    a_scales_group: Int64 = 0
+    BScales: Annotated[Any, "*{scale}"] = None
+    Bias: Annotated[Any, "*{out}"] = None
+    WideBias: Annotated[Any, "*{wide}"] = None
+    bias: Int32 = 0
+    """Which of those two there is, or 0."""
+    activation: Int32 = 0
+    """Which of the epilogue's activations to apply, or 0."""
+
+
+def signature(**dtypes: DType) -> dict[str, str]:
+    """Each argument's type, given the dtypes that the pointers name."""
+    names = {name: dtype.storage for name, dtype in dtypes.items()}
+    hints = get_type_hints(GemmArgs, include_extras=True)
+    return {name: hint.__metadata__[0].format(**names) for name, hint in hints.items()}

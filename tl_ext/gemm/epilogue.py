@@ -1,0 +1,56 @@
+"""What happens to an accumulator before its store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from ..intrinsics.emit import Buffer, Position, macro_method
+from ..runtime._tilelang import buffer_at
+from .args import GemmArgs
+
+
+class EpilogueOp(ABC):
+    """Where K is split, it runs once the partials are added. It is hashable, and equal ones share a kernel."""
+
+    @abstractmethod
+    def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
+        """Changes a thread's fp32 or int32 values. `position(i)` is one's row and column, which may pass C's."""
+
+
+def apply_all(ops: Sequence[EpilogueOp], args: GemmArgs, values: Buffer, position: Position) -> None:
+    for op in ops:
+        op.apply(values, position, args)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(EpilogueOp):
+    """By the format's scales that hold for all of K, [M, 1] of "A" and [N] of "B", and by its mainloop's gain."""
+
+    scales: Mapping[str, Buffer]
+    gain: int
+
+    @macro_method
+    def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
+        # Always true. Without a branch, compilers load the scales of every piece at once, and spill.
+        if args.activation >= 0 if bool(self.scales) else False:
+            for i in T.unroll(values.shape[0]):
+                values[i] *= self.scales["B"][T.min(position(i)[1], args.n - 1)]
+                if "A" in self.scales:
+                    values[i] *= self.scales["A"][T.min(position(i)[0], args.m - 1), 0]
+        if self.gain != 1:
+            for i in T.unroll(values.shape[0]):
+                values[i] *= self.gain
+
+
+@dataclass(frozen=True)
+class Bias(EpilogueOp):
+    """Of the output's dtype, or of 32 bits."""
+
+    @macro_method
+    def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
+        for number, bias in [(1, buffer_at(args.Bias, [args.n])), (2, buffer_at(args.WideBias, [args.n]))]:
+            if args.bias == number:
+                for i in T.unroll(values.shape[0]):
+                    values[i] += T.cast(bias[T.min(position(i)[1], args.n - 1)], values.dtype)

@@ -1,0 +1,25 @@
+"""One mainloop each, with what it needs of a configuration."""
+
+from functools import lru_cache
+from typing import Any
+
+from ..config import GemmConfig, Schedule
+from ..desc import GemmDesc
+from .base import GemmKernel
+from .decode import DecodeKernel
+from .persistent import BlackwellKernel, HopperKernel
+from .tiled import TiledKernel
+
+
+def kernel_type(desc: GemmDesc, schedule: Schedule) -> type[GemmKernel[Any]]:
+    if schedule == "persistent":
+        return BlackwellKernel if "tcgen05" in desc.target.features else HopperKernel
+    return DecodeKernel if schedule == "decode" else TiledKernel
+
+
+@lru_cache(maxsize=2**14)
+def gemm_kernel(desc: GemmDesc, config: GemmConfig) -> GemmKernel[Any]:
+    """Raises ValueError for a configuration that cannot be built."""
+    kernel = kernel_type(desc, config.schedule)(desc, config.built)
+    kernel.validate()
+    return kernel

@@ -1,0 +1,206 @@
+"""What every GEMM kernel has: an emitter, a budget of shared memory, and a way from its arguments to its mainloop."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from math import prod
+from typing import Any, ClassVar, Generic, TypeVar
+
+import tilelang.language as T
+
+from ...formats import MainloopStep
+from ...intrinsics.emit import Buffer, Emitter, Epilogue, Expr, Op, Operand
+from ...intrinsics.isa import FP32, DType, Target
+from ...intrinsics.layout import VECTOR_BYTES, ceil_div
+from ...runtime import Kernel
+from ...runtime._tilelang import buffer_at
+from ..args import GemmArgs, signature
+from ..config import GemmConfig
+from ..desc import CopyPath, GemmDesc, Shape
+from ..epilogue import Scale, apply_all
+from ..reduce import WIDTH, reduce_splits
+from ..scheduler import BatchedScheduler, SplitKScheduler, TileScheduler, WorkTile
+
+E = TypeVar("E", bound=Emitter, covariant=True)
+ALIGNMENT = 1024
+"""Each shared buffer may start at the next multiple of it. The barriers come first."""
+_LITTLE_PROVING = {"arith.z3_rlimit": 100}
+"""No mask on a run-time extent can be proved away, and trying would take most of the build's time."""
+
+
+class SharedMemoryError(ValueError):
+    def __init__(self, kernel: "GemmKernel[Any]") -> None:
+        self.kernel, config, target = kernel, kernel.config, kernel.target
+        self.room = f"{kernel.shared_bytes} bytes of shared memory, and {target} has {target.shared_bytes}"
+        remedy = "take fewer stages or a smaller tile"
+        super().__init__(f"{config.stages} stages of the tile {config.tile} need {self.room}; {remedy}")
+
+
+@dataclass(frozen=True)
+class GemmKernel(Kernel, Generic[E]):
+    desc: GemmDesc
+    config: GemmConfig
+
+    outputs = "C", "Partials"
+    emitter_type: ClassVar[type[Emitter]]
+    avoids_edges = False
+    """Whether the last tile along M or N overlaps its neighbour, rather than pass the tensor's edge."""
+
+    @abstractmethod
+    def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
+        """Launches the blocks, which multiply each of their work tiles, apply the epilogue's `op` and store it."""
+
+    def validate(self) -> None:
+        (_, _, k), group, stages = self.config.tile, self.desc.format.group, self.config.stages
+        self.emitter.require(stages >= 2, "it takes at least 2 stages")
+        self.emitter.require(not group or k % group * (group % k) == 0, f"K must divide, or be a multiple of, {group}")
+        if self.shared_bytes > self.target.shared_bytes:
+            raise SharedMemoryError(self)
+
+    @property
+    def target(self) -> Target:
+        return self.desc.target
+
+    @property
+    def name(self) -> str:
+        config, format = self.config, f"{self.desc.format.scheme}_{self.desc.dtype.spelling}".lstrip("_")
+        return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}" + "_split" * (config.splits > 1)
+
+    @property
+    def plug_ins(self) -> tuple[object, ...]:
+        return self.desc.format, *self.desc.epilogue
+
+    @cached_property
+    def emitter(self) -> E:
+        desc, config = self.desc, self.config
+        options = {name: getattr(desc, name) for name in ("a_transposed", "b_transposed", "k_pack", "b_preshuffle")}
+        options |= {"target": desc.target, "tile": config.tile, "warps": config.warps, "fast_accum": config.fast_accum}
+        options |= self.emitter_options()
+        options |= desc.format.emitter_options(desc.target, desc.dtype, self.emitter_type.unit, config.tile)
+        emitter: E = _emitter(self.emitter_type, desc.dtype, desc.accum, **options)
+        return emitter
+
+    def emitter_options(self) -> dict[str, Any]:
+        """Those that the mainloop adds."""
+        return {}
+
+    @cached_property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.desc.format.operands(self.emitter)
+
+    def path(self, operand: Operand) -> CopyPath:
+        return self.desc.staging[operand.axis]
+
+    def operands_on(self, path: CopyPath) -> list[Operand]:
+        return [operand for operand in self.operands if self.path(operand) == path]
+
+    def stages_of(self, operand: Operand) -> int:
+        """The tiles in its ring."""
+        return ceil_div(self.desc.resident_k, operand.depth) if self.path(operand) == "resident" else self.config.stages
+
+    @cached_property
+    def scale_tiles(self) -> dict[str, tuple[int, ...]]:
+        return self.desc.format.scale_tiles(self.config.tile)
+
+    @property
+    def step_type(self) -> type[MainloopStep]:
+        return self.desc.format.step(self.target, self.desc.dtype)
+
+    def step(self, scheduler: TileScheduler, tile: WorkTile) -> MainloopStep:
+        return self.step_type(self.emitter, self.desc.format, tile.b.start, scheduler.shape.n)
+
+    @property
+    def stored(self) -> DType:
+        """What the mainloop writes."""
+        return self.desc.accum if self.config.splits > 1 else self.desc.out
+
+    def epilogue(self) -> Epilogue:
+        return self.emitter.epilogue(self.stored.itemsize)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return sum(operand.bytes for operand in self.operands_on("streamed"))
+
+    @cached_property
+    def resident_bytes(self) -> int:
+        return sum(self.stages_of(operand) * operand.bytes for operand in self.operands_on("resident"))
+
+    @property
+    def shared_bytes(self) -> int:
+        padding = 0 if self.target.is_amd else 3 * ALIGNMENT
+        return self.resident_bytes + self.config.stages * self.stage_bytes + self.epilogue().shared_bytes + padding
+
+    @property
+    def evicts_weight(self) -> bool:
+        """Whether B should leave L2 to A. Larger tiles are for a large M, which comes back to B."""
+        is_packed, (m, n, _) = self.desc.b_preshuffle and not self.desc.shape, self.config.tile
+        return is_packed and "pdl" in self.target.features and m * n <= 128 * 128
+
+    @property
+    def blocks(self) -> int:
+        return self.config.blocks or self.target.processors
+
+    def grid(self, shape: Shape, work_tiles: Expr) -> Expr:
+        """The blocks that take them. Each resident operand's tiles, or each pair's, have the same number."""
+        if not self.desc.resident_k:
+            return work_tiles
+        counts = zip(self.config.tile_counts(shape), self.desc.staging, strict=False)
+        residents = prod(count for count, path in counts if path == "resident")
+        return min(work_tiles, max(1, self.blocks // residents) * residents)
+
+    @property
+    def pass_configs(self) -> dict[str, Any]:
+        return super().pass_configs | ({} if self.desc.shape else _LITTLE_PROVING)
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        desc = self.desc
+        if desc.shape:
+            (a, b), dtype = desc.operand_shapes(desc.shape), desc.dtype.storage
+            return {"A": T.Tensor(a, dtype), "B": T.Tensor(b, dtype), "C": T.Tensor(desc.shape[:2], desc.out.storage)}
+        wide, stored = desc.out if desc.out.itemsize == 4 else FP32, self.operands[1].dtype
+        return signature(a=desc.dtype, b=stored, out=desc.out, accum=desc.accum, scale=desc.format.scale, wide=wide)
+
+    def body(self, **arguments: Expr) -> None:
+        desc, args = self.desc, GemmArgs(**arguments)
+        if desc.shape:
+            self.mainloop(TileScheduler(self, desc.shape, args.A, args.B, args.C, {}), None)
+            return
+        shape, is_split = Shape(args.m, args.n, args.k), self.config.splits > 1
+        is_batched, scales = not desc.b_preshuffle and not is_split, self._scales(args)
+        (a_shape, b_shape), vector = desc.operand_shapes(shape), VECTOR_BYTES // desc.dtype.itemsize
+        c_vector = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1
+
+        def matrices(at: Expr, vector: int, shape: tuple[Expr, ...], row: Expr, count: Expr, batch: Expr) -> Buffer:
+            """In multiples of `vector`, so that the emitters can prove their accesses aligned."""
+            extents = count, shape[0], ceil_div(shape[1], vector) * vector
+            return buffer_at(at, extents[not is_batched :], (batch * vector, row * vector, 1)[not is_batched :])
+
+        a = matrices(args.A, vector, a_shape, args.a_row, args.a_batches, args.a_batch)
+        c = matrices(args.C, c_vector, shape[:2], args.c_row, args.batches, args.c_row * args.m)
+        if desc.b_preshuffle:
+            b = buffer_at(args.B, b_shape)
+        else:
+            b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
+        scale = Scale({} if desc.format.group else scales, self.step_type.gain)
+        op = partial(apply_all, (scale, *desc.epilogue), args)
+        if is_split:
+            partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
+            self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args.splits), None)
+            reduce_splits(partials, c, op, self.target)
+        elif is_batched:
+            self.mainloop(BatchedScheduler(self, shape, a, b, c, scales, args.batches), op)
+        else:
+            self.mainloop(TileScheduler(self, shape, a, b, c, scales), op)
+
+    def _scales(self, args: GemmArgs) -> dict[str, Buffer]:
+        format, strides = self.desc.format, (args.a_scales_row, args.a_scales_group)
+        groups = ceil_div(args.k, format.group) if format.group else 1
+        of_a = {"A": buffer_at(args.AScales, (args.m, groups), strides)} if format.quantizes_x else {}
+        return of_a | {"B": buffer_at(args.BScales, format.scales_shape(args.n, args.k))} if format.scheme else {}
+
+
+@lru_cache(maxsize=2**12)
+def _emitter(kind: type[Emitter], dtype: DType, accum: DType, **options: Any) -> Any:
+    """Kernels that differ only in their stages or splits share one."""
+    return kind(dtype, accum, **options)

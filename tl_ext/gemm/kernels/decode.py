@@ -1,0 +1,120 @@
+"""For a few rows, where reading the weight is all. Each warp takes its own tiles of K straight to registers."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import tilelang.language as T
+
+from ...formats import MainloopStep
+from ...intrinsics.emit import LOAD_ONCE, Buffer, Expr, Op, WarpEmitter, held, import_source, macro_method
+from ...intrinsics.layout import ceil_div
+from ..loaders import DirectLoader, Loader, PerWarpLoader
+from ..pdl import follow_predecessor, prefetch
+from ..reduce import reduce_warps
+from ..scheduler import TileScheduler, WorkTile
+from .base import GemmKernel
+
+_SMALL_A_BYTES = 2**18
+_WARPS_PER_SM, _SPARE_REGISTERS = 16, 48
+"""The second is for addresses and for values on their way."""
+_QUARTERS = 4
+"""Of an SM, each with registers of its own."""
+
+
+class DecodeKernel(GemmKernel[WarpEmitter]):
+    """It has a warp for each of the configuration's stages."""
+
+    emitter_type = WarpEmitter
+
+    @macro_method
+    def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
+        warps, lanes, format = self.config.stages, self.target.warp_size, self.desc.format
+        with T.Kernel(scheduler.grid, threads=warps * lanes):
+            if self.evicts_weight:
+                T.annotate_min_blocks_per_sm(self.min_blocks_per_sm)
+                import_source(LOAD_ONCE)
+            tile, warp = scheduler.tile(), T.get_thread_binding() // lanes
+            order = _KOrder(scheduler, tile)
+            if self.evicts_weight:
+                order.prefetch_tile(warp)
+            follow_predecessor(self.target)
+            a = (PerWarpLoader if self.stages_a else DirectLoader)(self.emitter, format, tile.a, tile.k_tiles, warps)
+            b = DirectLoader(self.emitter, format, tile.b, tile.k_tiles, warps)
+            acc, step = self.emitter.alloc_acc(local=True), self.step(scheduler, tile)
+            T.clear(acc)
+            for i in T.serial(warp, order.count, warps):
+                _multiply(tile, a, b, step, order[i], acc, is_whole=True)
+            if order.count < tile.k_tiles and warp == order.count % warps:
+                _multiply(tile, a, b, step, order.count, acc, is_whole=False)
+            reduce_warps(self.emitter, warps, acc, tile.c, op)
+
+    def emitter_options(self) -> dict[str, Any]:
+        """Up to 8 rows of A fill NVIDIA's second operand, and would leave half of its first empty."""
+        return {"b_g2l_load": self.desc.b_preshuffle, "swap_operands": self.config.tile[0] == 8}
+
+    def validate(self) -> None:
+        fits = self.config.warps == (1, 1) and self.config.stages * self.target.warp_size <= self.target.max_threads
+        self.emitter.require(fits, "decode takes one warp for each stage, in one block")
+        super().validate()
+
+    @property
+    def stages_a(self) -> bool:
+        """Whether A passes through shared memory. It must if K keeps its order, or A's loads would be short."""
+        return self.desc.format.decodes and "ldmatrix" in self.target.features
+
+    @property
+    def shared_bytes(self) -> int:
+        (m, n, _), (a, _) = self.config.tile, self.operands
+        return self.config.stages * (m * n * self.desc.accum.itemsize + a.bytes * self.stages_a)
+
+    @cached_property
+    def occupancy(self) -> tuple[int, int]:
+        """The blocks that could share an SM, and the registers that a thread needs."""
+        (m, n, _), (a, b), target = self.config.tile, self.operands, self.target
+        held = b.bytes + a.bytes // (self.emitter.k_steps if self.stages_a else 1) + 4 * m * n
+        registers = _SPARE_REGISTERS * target.warp_size + held // 4
+        warps = target.registers // (_QUARTERS * registers) * _QUARTERS
+        room = warps // self.config.stages, target.shared_bytes // self.shared_bytes
+        return max(1, min(room)), registers // target.warp_size
+
+    @property
+    def min_blocks_per_sm(self) -> int:
+        return min(max(1, round(_WARPS_PER_SM / self.config.stages)), self.occupancy[0])
+
+
+class _KOrder:
+    """The order in which a block takes the `count` tiles that lie wholly within K.
+
+    Blocks start at different places, so that they do not all ask for the same lines of A at once.
+    Past a size, they gain more by sharing those lines on the way.
+    """
+
+    def __init__(self, scheduler: TileScheduler, tile: WorkTile) -> None:
+        (m, _, k, _), a, warps = scheduler.shape, tile.a.operand, scheduler.kernel.config.stages
+        self.tile, self.count = tile, held("whole", T.min(tile.k_tiles, k // a.depth - tile.a.first))
+        is_small, rounds = k <= T.truncdiv(_SMALL_A_BYTES // a.dtype.itemsize, m), T.max(1, ceil_div(self.count, warps))
+        self.first = held("first", T.Select(is_small, T.truncmod(T.get_block_binding(), rounds) * warps, 0))
+
+    def __getitem__(self, i: Expr) -> Expr:
+        return held("k_tile", self.first + i - T.Select(self.first + i < self.count, 0, self.count))
+
+    @macro_method
+    def prefetch_tile(self, i: Expr) -> None:
+        if i < self.count:
+            k = self[i]
+            prefetch(replace(self.tile.b[k], is_whole=True))
+            if len(self.tile.scale_tiles) == 1:
+                prefetch(self.tile.scales(k, is_whole=True)[0])
+
+
+@T.macro
+def _multiply(tile: WorkTile, a: Loader, b: Loader, step: MainloopStep, k: Expr, acc: Buffer, is_whole: bool) -> None:
+    """Asks for all of a tile before it waits for any."""
+    for i in list(range(a.emitter.k_steps)):
+        b.refill(k, i, is_whole)
+        a.refill(k, i, is_whole)
+    step.load_scales(tile.scales(k, is_whole))
+    a.complete(k)
+    for i in list(range(a.emitter.k_steps)):
+        step.mma(a.load(k, i), b.load(k, i), acc, i)

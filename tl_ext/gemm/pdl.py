@@ -1,0 +1,37 @@
+"""Programmatic dependent launch: a kernel starts while the one before it in the stream is still running."""
+
+from math import prod
+
+import tilelang.language as T
+
+from ..intrinsics.emit import View
+from ..intrinsics.isa import Target
+from ..intrinsics.layout import ceil_div
+from .pipeline import WARP
+
+_LINE = 128
+
+
+def follow_predecessor(target: Target, holds_next: bool = False) -> None:
+    """Lets the next kernel start to set up, and waits for the last. Until then, global memory may be stale.
+
+    If it `holds_next` until after the wait, the next kernel can rely on all but what this one writes.
+    """
+    if "pdl" in target.features:
+        for action in (T.pdl_sync, T.pdl_trigger) if holds_next else (T.pdl_trigger, T.pdl_sync):
+            T.evaluate(action())
+
+
+@T.macro
+def prefetch(tile: View) -> None:
+    """A warp asks L2 for a tile whose rows are contiguous, or are contiguous blocks.
+
+    That is safe before the wait: L2 also gets what is written later.
+    """
+    rows, size = tile.shape[0], tile.shape[-1]
+    lines, stride = ceil_div(prod(tile.shape[1:]) * tile.itemsize, _LINE), _LINE // tile.itemsize
+    for turn in T.unroll(ceil_div(rows * lines, WARP)):
+        i = turn * WARP + T.get_thread_binding() % WARP
+        at = i // lines, *[i % lines * stride // size] * (len(tile.shape) - 2), i % lines * stride % size
+        if i < rows * lines and tile.contains(at):
+            T.prefetch_l2(tile.buffer[tile.index(at)])

@@ -1,0 +1,115 @@
+"""The warpgroup that fills a persistent kernel's rings: by TMA, from one thread, or else with all its threads."""
+
+from math import prod
+
+import tilelang.language as T
+
+from ..intrinsics.emit import Expr, Operand, TileCopy, View, macro_method, named, tma
+from ..intrinsics.layout import CORE_ROWS
+from .desc import CopyPath
+from .pipeline import WARP, WARPGROUP, Pipeline
+from .scheduler import TileScheduler, WorkTile
+from .tiles import OperandTiles, Ring
+
+BESIDE_BARRIERS = 512
+"""A ring of scales up to this size fits in the gap after them."""
+
+
+class Producer:
+    """It owns the rings and their pipeline, in which a stage is free after this many arrivals of the `consumers`."""
+
+    def __init__(self, scheduler: TileScheduler, consumers: int) -> None:
+        self.scheduler, self.kernel = scheduler, (kernel := scheduler.kernel)
+        self.has_tma = "tma" in kernel.desc.target.features
+        self.rings = {each: Ring.of(kernel.emitter, each, kernel.stages_of(each)) for each in kernel.operands}
+        self.scale_rings = list(map(self._alloc_scale_ring, kernel.scale_tiles))
+        producers = (1 if self.has_tma else WARPGROUP) + WARP * bool(self.scale_rings)
+        self.pipeline = Pipeline("tiles", kernel.config.stages, producers=producers, consumers=consumers)
+        if resident := kernel.operands_on("resident"):
+            self.resident_full = named("resident_full", T.alloc_barrier([producers * kernel.stages_of(resident[0])]))
+
+    def wait_for_resident(self) -> None:
+        """For a consumer, before its first work tile."""
+        if self.kernel.resident_bytes:
+            T.evaluate(T.mbarrier_wait_parity(self.resident_full[0], 0))
+
+    @property
+    def scales(self) -> list[View]:
+        """In the pipeline's stage."""
+        return [ring[self.pipeline.stage] for ring in self.scale_rings]
+
+    def tiles(self, k: Expr) -> tuple[View, View]:
+        """Where A's and B's tile `k` is, once the pipeline has come to it."""
+        a, b = (ring[self._stage(operand, k)] for operand, ring in self.rings.items())
+        return a, b
+
+    @macro_method
+    def run(self) -> None:
+        if T.get_thread_binding() % WARPGROUP >= WARPGROUP - WARP if bool(self.scale_rings) else False:
+            self._load_scales()
+        elif T.shuffle_elect(WARPGROUP) if self.has_tma else True:
+            if self.kernel.resident_bytes > 0:
+                first = self.scheduler.tile()
+                for k in T.serial(first.k_tiles):
+                    self._fill("resident", first, k, self.resident_full[0])
+            for tile in self.scheduler.tiles():
+                for k in T.serial(tile.k_tiles):
+                    self.pipeline.acquire()
+                    self._fill("streamed", tile, k, self.pipeline.full)
+                    self.pipeline.advance()
+
+    @macro_method
+    def _load_scales(self) -> None:
+        """By cp.async, which takes any strides. One warp does it, since a second only delays the consumers."""
+        for tile in self.scheduler.tiles():
+            for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.
+                self.pipeline.acquire()
+                for source, target in zip(tile.scales(k), self.scales, strict=True):
+                    TileCopy(source, target, WARP).start()
+                T.cp_async_barrier_noinc(self.pipeline.full)
+                self.pipeline.advance()
+        T.ptx_commit_group()
+        T.ptx_wait_group(0)
+
+    def _fill(self, path: CopyPath, tile: WorkTile, k: Expr, full: Expr) -> None:
+        """Loads tile `k` of the operands on this path, and arrives at the barrier."""
+        operands, a = self.kernel.operands_on(path), tile.a.operand
+        sources = [tiles for tiles in (tile.a, tile.b) if tiles.operand in operands]
+        if not self.has_tma:
+            for tiles in sources:
+                TileCopy(tiles[k], self.tiles(k)[tiles.operand.axis], WARPGROUP).run(unrolled=False)
+            T.evaluate(T.fence_proxy_async())
+            T.evaluate(T.mbarrier_arrive(full))
+            return
+        # Where M is less than a tile, the ring's other rows hold anything, and give sums that are never stored.
+        is_cut = self.kernel.avoids_edges and a.k_major and a.extent <= tma.MAX_BOX
+        rows = {a: T.min(a.extent, self.scheduler.shape.m)} if is_cut else {}
+        sizes = (each.bytes // each.extent * rows.get(each, each.extent) for each in operands)
+        T.evaluate(T.mbarrier_arrive_expect_tx(full, sum(sizes)))
+        for tiles in sources:
+            self._start_tma(tiles, k, full, rows.get(tiles.operand))
+
+    def _start_tma(self, tiles: OperandTiles, k: Expr, full: Expr, only: Expr) -> None:
+        """Starts loading tile `k`, or `only` its first rows, in as few boxes as TMA allows."""
+        operand, source, stage = tiles.operand, tiles[k], self._stage(tiles.operand, k)
+        (rows, *rest), multiple = operand.shape, 1 if operand.order else CORE_ROWS
+        height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
+        if operand.order:
+            panel, box = prod(rest), tma.Box(source, (height, *rest), None)
+        else:
+            panel = self.kernel.emitter.swizzle_pattern(operand, (rows, rest[0])).panel
+            box = tma.Box(source, (height if only is None else only, panel), panel * source.itemsize)
+        for col in range(0, prod(rest), panel):
+            for row in range(0, rows, height):
+                # TileLang does not apply a buffer's layout to TMA's pointers, so this offset is the physical one.
+                offset = stage * rows * prod(rest) + col * rows + row * panel
+                pointer = self.rings[operand].buffer.access_ptr("w", offset=offset, extent=height * panel)
+                box.load((row, col, *[0] * (len(rest) - 1)), pointer, full)
+
+    def _stage(self, operand: Operand, k: Expr) -> Expr:
+        return k if self.kernel.path(operand) == "resident" else self.pipeline.stage
+
+    def _alloc_scale_ring(self, operand: str) -> Ring:
+        shape, dtype = (self.kernel.config.stages, *self.kernel.scale_tiles[operand]), self.kernel.desc.format.scale
+        scope = "shared" if prod(shape) * dtype.itemsize <= BESIDE_BARRIERS else "shared.dyn"
+        return Ring(named(f"{operand.lower()}_scale_tiles", T.alloc_shared(shape, dtype.storage, scope)))

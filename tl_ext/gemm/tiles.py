@@ -1,0 +1,55 @@
+"""Sequences of tiles: along K in a global tensor, and around a ring in shared memory."""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, View, named
+
+
+@dataclass(frozen=True, eq=False)
+class OperandTiles:
+    """At one `start` along M or N, from tile `first` of K on."""
+
+    operand: Operand
+    tensor: Buffer
+    batch: tuple[Expr, ...]
+    start: Expr
+    first: Expr = 0
+    is_read_once: bool = False
+
+    def __getitem__(self, k: Expr) -> View:
+        down, across, *inside = self.operand.index(self.start, (self.first + k) * self.operand.depth)
+        return View(self.tensor, (*self.batch, down, across, *[0] * len(inside)), self.operand.shape, self.is_read_once)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleTiles:
+    """Those that go with an operand's `tiles`, in a tensor whose first axes run along M or N, and K."""
+
+    tiles: OperandTiles
+    tensor: Buffer
+    top: Expr
+    shape: tuple[int, ...]
+    group: int
+
+    def __getitem__(self, k: Expr) -> View:
+        tile, depth = self.tiles.first + k, self.tiles.operand.depth
+        across = tile * self.shape[1] if depth >= self.group else tile // (self.group // depth)
+        return View(self.tensor, (self.top, across, *[0] * (len(self.shape) - 2)), self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    buffer: Buffer
+
+    @classmethod
+    def of(cls, emitter: Emitter, operand: Operand, stages: int) -> "Ring":
+        """With the emitter's swizzle."""
+        buffer = named(f"{operand.name.lower()}_tiles", T.alloc_shared((stages, *operand.shape), operand.dtype.storage))
+        T.annotate_layout({buffer: emitter.swizzle(operand, buffer)})
+        return cls(buffer)
+
+    def __getitem__(self, stage: Expr) -> View:
+        shape = tuple(map(int, self.buffer.shape[1:]))
+        return View(self.buffer, (stage, *[0] * len(shape)), shape)

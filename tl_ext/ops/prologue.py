@@ -1,0 +1,95 @@
+"""What a quantised weight asks of an activation, and how one gets there."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats import Header
+from ..intrinsics.isa import as_dtype
+from ..intrinsics.layout import VECTOR_BYTES, ceil_div
+from ..kernels.activations import PrologueKernel
+from ..runtime import DeviceContext, launcher
+
+_HALVES = torch.float16, torch.bfloat16
+
+
+def require_dtypes(header: Header, x: torch.dtype, out: torch.dtype) -> None:
+    if not (scheme := header.format.scheme):
+        if x != getattr(torch, header.dtype):
+            raise TypeError(f"x must have the weight's dtype, {header.dtype}, not {x}")
+        return
+    allowed = dict.fromkeys((*_HALVES, *(getattr(torch, dtype.storage) for dtype in header.format.dtypes)))
+    if x not in allowed:
+        raise TypeError(f"a {scheme} weight takes an x of {' or '.join(map(str, allowed))}, not {x}")
+    if not out.is_floating_point:
+        raise ValueError(f"a {scheme} weight gives floats, so out_dtype cannot be {out}")
+
+
+def require_fit(header: Header, x: torch.dtype, remedy: str = "pass x.bfloat16()") -> None:
+    """An int4 weight is multiplied in x's dtype."""
+    if header.excess and x == torch.float16:
+        raise ValueError(
+            f"a group of this bfloat16 int4 weight {header.excess} float16, in which a float16 x is multiplied; "
+            f"{remedy}"
+        )
+
+
+def check_scale(header: Header, x: Tensor, scale: Tensor | None) -> None:
+    """That x has one exactly if it is quantised."""
+    if scale is None:
+        if header.format.quantizes_x and x.itemsize == 1:
+            raise ValueError(f"a {x.dtype} x needs its x_scale; or pass a 16-bit x, which is quantised for you")
+        return
+    if not header.format.quantizes_x or x.itemsize != 1:
+        raise ValueError("x_scale is for an int8 or fp8 x and a w8a8 weight from tl_ext.quantize or an importer")
+    if scale.dtype != torch.float32:
+        raise TypeError(f"x_scale must be float32, not {scale.dtype}")
+    if scale.device != x.device:
+        raise ValueError(f"x is on {x.device}, and x_scale on {scale.device}")
+    rows, m = tuple(x.shape[:-1]), prod(x.shape[:-1])
+    if group := header.format.group:
+        allowed = [(m, ceil_div(header.k, group)), (*rows, ceil_div(header.k, group))]
+    else:
+        allowed = [(), (1,), (m,), (m, 1), (1, 1), rows, (*rows, 1)]
+    if not any(len(shape) == scale.dim() and shape == tuple(scale.shape) for shape in allowed):
+        wanted = list(allowed[0]) if group else f"a scalar, [{m}] or [{m}, 1]"
+        raise ValueError(f"x_scale must be {wanted} for {header.format.scheme}, not {list(scale.shape)}")
+
+
+def prologue_kernel(header: Header, context: DeviceContext, x: torch.dtype) -> PrologueKernel | None:
+    """The one that x must pass first, to be quantised or to have its columns gathered."""
+    dtype, operand = as_dtype(x), header.format.operand_on(context.target, as_dtype(x))
+    group = header.format.group * header.format.quantizes_x
+    return PrologueKernel(context.target, dtype, operand, group) if header.columns or operand is not dtype else None
+
+
+class Prologue:
+    """For a quantised weight, and one shape and dtype of x."""
+
+    def __init__(self, header: Header, context: DeviceContext, m: int, x: torch.dtype) -> None:
+        self._header, self._context, self._m, kernel = header, context, m, prologue_kernel(header, context, x)
+        self._groups = ceil_div(header.k, header.format.group or header.k)
+        self._operand = getattr(torch, kernel.operand.storage) if kernel else x
+        self.run = launcher(kernel, context) if kernel else None
+
+    def __call__(self, x: Tensor, row: int, weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The GEMM's A, and its scales as [M, groups]. x's rows are `row` elements apart."""
+        header, context, m = self._header, self._context, self._m
+        if self.run is None:
+            return x, None if scale is None else scale.resolve_neg().reshape(-1, self._groups).expand(m, -1)
+        length = header.depth + -header.depth % (VECTOR_BYTES // self._operand.itemsize)
+        a = context.empty((m, length), (length, 1), self._operand)
+        scale = None if header.columns else context.empty((m, self._groups), (1, m), torch.float32)
+        side = context.address(weight, header.sections[2]) if scale is None else context.address(scale)
+        self.run(context.address(x), context.address(a), side, m, header.k, length // 8, ceil_div(row, 8))
+        return a, scale
+
+    def args(self, weight: Tensor, scale: Tensor | None) -> dict[str, Any]:
+        """The scales' part of the `GemmArgs`."""
+        args = {"BScales": self._context.address(weight, self._header.sections[1])}
+        if scale is not None:
+            args["AScales"] = self._context.address(scale)
+            args["a_scales_row"], args["a_scales_group"] = scale.stride()
+        return args

@@ -1,0 +1,100 @@
+"""From a kernel in any of TileLang's forms to a PrimFunc that carries its settings, and to its target."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeAlias
+
+from ..intrinsics.device import EMULATED, resolve_target
+from ..intrinsics.isa import Target
+from . import _tilelang
+from ._tilelang import PrimFunc
+from .hazards import refuse_hazards
+from .program import targets_of
+
+KernelLike: TypeAlias = Any
+"""A PrimFunc, a `tilelang.jit` function or a `partial` of one, or a kernel that TileLang compiled."""
+Factory = Callable[..., KernelLike]
+
+
+def _call(factory: Factory) -> KernelLike:
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise TypeError(f"the kernel's function is {error}; pass functools.partial(function, name=value)") from None
+    return factory()
+
+
+def resolve(
+    kernel: KernelLike, target: str | None, call: Callable[[Factory], KernelLike] = _call
+) -> tuple[PrimFunc, Target]:
+    """Refuses a program that would be wrong on its target. `call` gives a jit function its arguments."""
+    asked = None if target is None else resolve_target(target)
+    if _tilelang.is_jit(_bare(kernel)):
+        return _from_jit(kernel, asked, call)
+    if _tilelang.is_compiled(kernel):
+        return _from_compiled(kernel, asked)
+    if _tilelang.is_autotuned(_bare(kernel)):
+        raise TypeError(
+            "an autotuned function is many kernels; pass the one that a call of it returns, "
+            "or functools.partial(function.jit_impl, ...) with one config's values"
+        )
+    if not _tilelang.is_prim_func(kernel):
+        raise TypeError(
+            "the program must be a PrimFunc, a tilelang.jit function or a kernel that TileLang compiled, "
+            f"not {type(kernel).__name__}"
+        )
+    return kernel, _target_of(kernel, asked)
+
+
+def is_kernel(value: object) -> bool:
+    forms = _tilelang.is_prim_func, _tilelang.is_jit, _tilelang.is_compiled, _tilelang.is_autotuned
+    return any(is_form(_bare(value)) for is_form in forms)
+
+
+@contextmanager
+def targeting(target: Target | None) -> Iterator[None]:
+    """In here, our `target=None` and TileLang's "auto" mean this one, or else the emulated one, if there is any."""
+    token = EMULATED.set(name := target.name if target else EMULATED.get())
+    try:
+        with _tilelang.as_default(resolve_target(name)) if name else nullcontext():
+            yield
+    finally:
+        EMULATED.reset(token)
+
+
+def _bare(kernel: KernelLike) -> KernelLike:
+    return kernel.func if isinstance(kernel, partial) else kernel
+
+
+def _from_jit(kernel: KernelLike, asked: Target | None, call: Callable[[Factory], Any]) -> tuple[PrimFunc, Target]:
+    jit, kernel = _bare(kernel), partial(kernel)
+    asked = _tilelang.own_target(jit, asked) or (None if EMULATED.get() else _tilelang.default_target())
+    with targeting(asked):
+        program = call(partial(_tilelang.tracer(jit), *kernel.args, **kernel.keywords))
+    chosen = _target_of(program, asked)
+    _tilelang.own_target(jit, chosen)  # It may name just a vendor.
+    return program, chosen
+
+
+def _from_compiled(kernel: KernelLike, asked: Target | None) -> tuple[PrimFunc, Target]:
+    """Its source is the proof: one from the autotuner's cache may have forgotten settings."""
+    program = _tilelang.program_in(kernel)
+    chosen = _target_of(program, _tilelang.own_target(kernel, asked))
+    if _tilelang.lower(program, chosen).source != kernel.get_kernel_source():
+        raise ValueError(
+            "the compiled kernel's source is not what its program and its settings give now, as happens when "
+            "a callback or the autotuner has changed it; pass the jit function, with the settings that it had"
+        )
+    return program, chosen
+
+
+def _target_of(program: PrimFunc, asked: Target | None) -> Target:
+    made_for = targets_of(program)
+    chosen = resolve_target(asked or (made_for[-1] if made_for else None))
+    for each in made_for:
+        if not each.runs_on(chosen.arch):
+            raise ValueError(f"the program was made for {each}, not for {chosen}; make it again with target='{chosen}'")
+    refuse_hazards(program, chosen)
+    return chosen

@@ -1,0 +1,42 @@
+"""Finds the compilers, or says how to get them."""
+
+import os
+import shutil
+
+from ..intrinsics.isa import Target
+from ._tilelang import find_hipcc, find_nvcc
+
+_CLANG = "clang++-22"
+
+
+def host_compiler() -> str:
+    if path := next(filter(None, map(shutil.which, (os.environ.get("CXX", ""), "g++", "clang++", "c++"))), None):
+        return path
+    raise RuntimeError("no host C++ compiler found: install g++ or clang++")
+
+
+def nvcc() -> str:
+    if path := find_nvcc():
+        return path
+    raise RuntimeError("nvcc not found: run `pip install 'tilelang[nvcc]'`, or set CUDA_HOME to a CUDA toolkit")
+
+
+def hipcc() -> str:
+    if path := find_hipcc():
+        return path
+    raise RuntimeError("hipcc not found: install ROCm, or set ROCM_PATH")
+
+
+def amd_compiler() -> str:
+    """hipcc, or else a bare clang, which builds code objects that cannot be launched."""
+    if path := find_hipcc() or shutil.which(_CLANG):
+        return path
+    raise RuntimeError(f"neither hipcc nor {_CLANG} found: install ROCm, or run `apt-get install clang-22 lld-22`")
+
+
+def require_for_launch(target: Target) -> None:
+    host_compiler()
+    if target.is_amd:
+        hipcc()
+    else:
+        nvcc()

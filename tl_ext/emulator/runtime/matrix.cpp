@@ -44,7 +44,7 @@ struct Operands {
   void* c;
 };
 
-void run_product(void* const* given) {
+[[gnu::flatten]] void run_product(void* const* given) {
   const auto lanes = reinterpret_cast<const Operands* const*>(given);
   const Product& p = *lanes[0]->product;
   for (int lane = 0; p.family == Family::wmma_rdna3 && lane < 16; ++lane) {

@@ -10,5 +10,6 @@ def edited(program, pattern, replacement, count=1):
     kernel = tl_ext.compile(program)
     source, found = re.subn(pattern, replacement, kernel.get_kernel_source(), count=count)
     assert found, f"the source has no {pattern}"
-    kernel.build.lowered = replace(kernel.build.lowered, source=source)
+    build = kernel._build  # noqa: SLF001
+    build.lowered = replace(build.lowered, source=source)
     return kernel

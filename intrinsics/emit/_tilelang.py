@@ -185,6 +185,13 @@ def in_a_loop() -> bool:
     return "ForFrame" in kinds[kinds.index("SBlockFrame") :] or "WhileFrame" in kinds
 
 
+def is_first(use: str) -> bool:
+    """Whether the kernel being built asks for the first time."""
+    notes = [getattr(frame, "annotations", None) or {} for frame in IRBuilder.current().frames]
+    T.sblock_attr({f"tl_ext.{use}": 1})
+    return not any(f"tl_ext.{use}" in note for note in notes)
+
+
 def annotated_layout(buffer: Buffer) -> Any:
     """The one that the buffer has been given so far, if any."""
     notes = (getattr(frame, "annotations", None) or {} for frame in IRBuilder.current().frames)

@@ -112,6 +112,8 @@ class Epilogue:
             T.evaluate(T.tma_store_wait(0))
 
     def _path_to(self, out: View) -> _Send:
+        if out.itemsize != self.itemsize:
+            raise ValueError(f"this epilogue is for elements of {self.itemsize} bytes, not for {out.dtype}")
         if out.is_shared or self.target.is_amd:
             moves = self._moves(out.vector)
             return lambda values, piece, at: _put(values, out, at, moves)

@@ -5,15 +5,16 @@ from functools import partial
 
 import tilelang.language as T
 
-from ..isa import matrix_copies
-from ..isa.rows import MatrixCopy
-from ..layout.bits import BitLayout
+from ..isa import INT32, MatrixCopy, matrix_copies
+from ..layout import BitLayout
 from ..layout.moves import Moves, plan
 from ._tilelang import Buffer, Expr, constant, macro_method
-from .copies import load_fragment
+from .copies import load_fragment, load_vector
 from .emitter import Emitter
 from .operand import Operand
 from .view import View
+
+_WORDS = 4
 
 
 class RegisterEmitter(Emitter):
@@ -38,11 +39,17 @@ class RegisterEmitter(Emitter):
     def load(self, operand: Operand, registers: Buffer, tile: object, step: Expr) -> None:
         """As `ldmatrix_a`, for either of the `operands`."""
         self._check_operand(operand, registers, step)
-        self._load_step(operand, registers, operand.view(tile), step)
+        (self._load_words if operand.dtype is INT32 else self._load_step)(operand, registers, operand.view(tile), step)
 
     def elements(self, operand: Operand) -> int:
         """Those that a thread holds of one step."""
-        return self.partition.repeats[operand.axis] * self._pack * self._atom(operand).size("reg")
+        each = _WORDS if operand.dtype is INT32 else self._pack * self._atom(operand).size("reg")
+        return self.partition.repeats[operand.axis] * each
+
+    def first_row(self, operand: Operand, repeat: Expr) -> Expr:
+        """The row of the operand's tile at which one of the warp's repeats starts."""
+        register = self.partition.register(*((0, repeat) if operand.axis else (repeat, 0)))
+        return self.partition.warp_origin(T.get_thread_binding(), register)[operand.axis]
 
     def fragment(self, operand: Operand) -> BitLayout:
         """What a warp loads at once, from (lane, register) onto (M or N, K)."""
@@ -58,8 +65,8 @@ class RegisterEmitter(Emitter):
     def _atom(self, operand: Operand) -> BitLayout:
         """A warp's part of one instruction's operand."""
 
-    def _first_row(self, operand: Operand) -> tuple[Expr, int]:
-        """Of the warp's first fragment, and the rows from one fragment to the next."""
+    def _fragment_rows(self, operand: Operand) -> tuple[Expr, int]:
+        """The first of the warp's first fragment, and the rows from one fragment to the next."""
         return self.partition.unit_origin(T.get_thread_binding())[operand.axis], self.fragment(operand).shape[0]
 
     def _register(self, operand: Operand, repeat: Expr, packed: Expr) -> Expr:
@@ -69,10 +76,17 @@ class RegisterEmitter(Emitter):
     @macro_method
     def _load_step(self, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
         size, moves = self.fragment(operand).size("reg"), self.moves(operand, tile.vector, tile.is_shared)
-        start, stride = self._first_row(operand)
+        start, stride = self._fragment_rows(operand)
         for part in T.unroll(self.elements(operand) // size):
             locate = partial(_locate, operand, start + part * stride, step * self.step_depth)
             load_fragment(registers, part * size, tile, locate, moves)
+
+    def _load_words(self, operand: Operand, words: Buffer, tile: View, block: Expr) -> None:
+        """Of preshuffled codes, in blocks that are one repeat high and hold a vector for each lane."""
+        assert operand.order is not None
+        for repeat in range(self.partition.repeats[operand.axis]):
+            row, lane = self.first_row(operand, repeat) // operand.order.rows, T.get_thread_binding()
+            load_vector(words, repeat * _WORDS, tile, (row, block, lane * _WORDS % tile.shape[-1]), _WORDS)
 
     def _check_operand(self, operand: Operand, registers: Buffer, step: Expr = 0) -> None:
         what, maker = f"the registers of {operand.name}", f"alloc_{operand.name.lower()}"

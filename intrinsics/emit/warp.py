@@ -6,6 +6,7 @@ from typing import Any, final
 
 import tilelang.language as T
 
+from ..isa import INT32
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import BitLayout, ceil_div, power_of_two_in
 from ..layout.preshuffle import contiguous_k, renumbered
@@ -53,6 +54,8 @@ class WarpEmitter(RegisterEmitter):
         self._check_operand(self.a, a)
         self._check_operand(self.b, b)
         self._check_acc(acc, any_threads=is_local(acc))
+        if scale is not None and self.instruction.accum is INT32:
+            raise ValueError("scale needs a float accumulator; scale int32 sums in stmatrix's epilogue")
         self._multiply(a, b, acc, scale)
 
     def fragment(self, operand: Operand) -> BitLayout:

@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from ..isa import find_mma
 from ..layout.bits import BitLayout
-from ._tilelang import Buffer, Expr, constant, fence, is_local, macro_method
+from ._tilelang import Buffer, Expr, constant, fence, in_a_loop, is_first, is_local, macro_method
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Scale
 from .operand import Operand
@@ -39,6 +39,8 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
     def alloc_acc(self, *, ping_pong: bool = False) -> Buffer:
         """With `ping_pong`, two warpgroups that promote take turns at the tensor cores, if `batches` says they can."""
         acc = super().alloc_acc()
+        if ping_pong and (in_a_loop() or not is_first("ping_pong")):
+            raise ValueError("a kernel has one pair of ping-pong barriers; ask for them once, outside its loops")
         if self.promotes:
             self._promotions[acc] = Promotion(self.batches, acc, ping_pong)
         return acc
@@ -101,8 +103,8 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
         assert atom is not None
         return atom
 
-    def _first_row(self, operand: Operand) -> tuple[Expr, int]:
-        return self.partition.warp_origin(T.get_thread_binding(), 0)[operand.axis], self.instruction.shape[0]
+    def _fragment_rows(self, operand: Operand) -> tuple[Expr, int]:
+        return self.first_row(operand, 0), self.instruction.shape[0]
 
     def _promotion(self, acc: Buffer) -> Promotion:
         if acc not in self._promotions:

@@ -59,6 +59,23 @@ class LeakyRelu(Activation):
     def reference(self, x):
         return torch.nn.functional.leaky_relu(x, 0.25)
 
+    def derivative(self, x):
+        return torch.where(x < 0, 0.25, 1)
+
+
+class AlternateSigns(Activation):
+    """Of the odd columns."""
+
+    def apply(self, values, position, args):
+        for i in range(int(values.shape[0])):
+            T.buffer_store(values, values[i] * (1 - position(i)[1] % 2 * 2), [i])
+
+    def reference(self, x):
+        return x * self.derivative(x)
+
+    def derivative(self, x):
+        return 1 - torch.arange(x.shape[-1]) % 2 * 2
+
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
@@ -104,6 +121,22 @@ def test_a_format_gets_files_shards_and_other_targets_for_nothing(scheme, tmp_pa
     assert loaded.layout != w.layout and torch.equal(loaded.unpack(), w.unpack())
     for axis in (0, 1):
         assert torch.equal(torch.cat([shard(w, axis, rank, 2).unpack() for rank in (0, 1)], axis), w.unpack())
+
+
+@pytest.mark.parametrize(("target", "m"), sampled([("gfx942", 3), ("sm_90a", 300), ("sm_100a", 300)], [("gfx942", 3)]))
+def test_an_epilogue_may_use_positions(target, m, monkeypatch):
+    monkeypatch.setitem(ACTIVATIONS, "signs", op := AlternateSigns())
+    x, weight = random(m, K), random(N, K)
+    with tl_ext.emulation(target):
+        assert_product(op.reference(tl_ext.linear(x, tl_ext.pack(weight), activation="signs")), x, weight.T)
+
+
+def test_a_format_that_does_not_convert_takes_only_its_own_dtype():
+    with tl_ext.emulation("gfx942"):
+        w, x = tl_ext.quantize(varied(N, K), UnitRows.scheme), random(3, K, dtype=torch.float16)
+        with pytest.raises(TypeError, match="must have the weight's dtype, bfloat16"):
+            tl_ext.linear(x, w)
+        assert_product(tl_ext.linear(x, w := w.to(torch.float16)), x, w.unpack(torch.float32).T)
 
 
 def test_only_the_formats_know_their_names():

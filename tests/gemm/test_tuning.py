@@ -82,6 +82,7 @@ def test_a_file_is_written_as_version_1_was():
         ('"version": 1', '"version": 2', "upgrade"),
         ("]}", "", "damaged"),
         ('"tiled"', '"other"', "damaged"),
+        ('"stages": 3', '"stages": 3, "panel": 4', "damaged"),
         ('"m": 64', '"m": []', "damaged"),
     ],
 )

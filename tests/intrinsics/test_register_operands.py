@@ -172,6 +172,8 @@ def traced(emitter, use):
 @pytest.mark.parametrize(
     ("dtype", "use", "message"),
     [
+        ("e4m3", lambda e, tile, acc: [e.alloc_acc(ping_pong=True) for _ in range(2)], "one pair of ping-pong"),
+        ("fp16", lambda e, tile, acc: e.store(e.epilogue(2), acc, T.alloc_shared((64, 64), "float32")), "of 2 bytes"),
         ("fp16", lambda e, tile, acc: e.alloc_b(), "for B, pass swap_operands=True"),
         ("e4m3", lambda e, tile, acc: e.alloc_a(), "pass fast_accum=True"),
         ("fp16", lambda e, tile, acc: e.mma(tile, e.alloc_a(), acc), "for B, pass swap_operands=True"),
@@ -192,6 +194,12 @@ def test_stmatrix_takes_a_local_accumulator_only_from_the_emitters_threads():
     emitter = WarpEmitter("fp16", "float32", tile=(64, 64, 16), warps=(1, 1), target="sm_80")
     with pytest.raises(ValueError, match="first 32 threads"):
         traced(emitter, lambda tile, acc, out: emitter.stmatrix(emitter.alloc_acc(local=True), out))
+
+
+def test_integers_are_not_scaled():
+    e = WarpEmitter("int8", "int32", tile=(64, 64, 32), warps=(2, 2), target="sm_80")
+    with pytest.raises(ValueError, match="needs a float accumulator"):
+        traced(e, lambda tile, acc, out: e.mma(e.alloc_a(), e.alloc_b(), acc, scale=lambda register: 0.25))
 
 
 def test_operands_that_cannot_swap():

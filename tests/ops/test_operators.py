@@ -116,3 +116,12 @@ def test_meta_tensors_need_no_target():
     w = tl_ext.pack(torch.empty(N, K, dtype=BF16, device="meta"), target="sm_80")
     y = tl_ext.linear(torch.empty(2, 3, K, dtype=BF16, device="meta"), w, out_dtype="fp32")
     assert (y.shape, y.dtype, y.device.type) == ((2, 3, N), torch.float32, "meta")
+
+
+@on_one_target
+def test_an_activations_gradient_under_saved_tensor_hooks(place):
+    (_, w), x = layer(), random(3, K).requires_grad_()
+    (expected,) = torch.autograd.grad(tl_ext.linear(x, w, activation="relu").sum(), x)
+    with torch.autograd.graph.save_on_cpu():
+        tl_ext.linear(x, w, activation="relu").sum().backward()
+    assert expected.any() and torch.equal(x.grad, expected)

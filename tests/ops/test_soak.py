@@ -10,7 +10,7 @@ from calls import BF16, assert_product, poisoned, random
 from schemes import FP16, KINDS, assert_linear, by_the_rule, quantised, varied
 
 import tl_ext
-from tl_ext.runtime.launch import launcher
+from tl_ext.runtime import launcher
 
 PLAIN = {"bf16": BF16, "fp16": FP16, "plain int8": torch.int8}
 ROUND = 20

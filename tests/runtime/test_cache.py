@@ -1,12 +1,15 @@
 """The cache of builds, under concurrent, killed and corrupting writers."""
 
+import gc
 import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +21,7 @@ from schemes import ONE_OF_EACH, quantised
 
 import tl_ext
 from tl_ext.files import cached
-from tl_ext.gemm import Activation, GemmConfig, GemmDesc, epilogue_with, gemm_kernel
+from tl_ext.gemm import Activation, GemmConfig, GemmDesc, gemm_kernel
 from tl_ext.intrinsics.isa import BF16, FP32, TARGETS
 from tl_ext.kernels.monarch import Stage
 from tl_ext.ops.layer import layer_of
@@ -113,24 +116,43 @@ def test_a_kernel_is_built_again_only_when_something_changes(builds, monkeypatch
     assert builds(kernel)
 
 
-def test_a_users_program_is_known_by_its_text_and_its_callbacks(builds, request):
+def test_a_users_program_is_known_by_its_text(builds, request, monkeypatch):
     def program(k=32):
         return tl_ext.tl_matmul(16, 16, k, "float16", "float32", "float32", target="sm_80")
 
     assert builds(program()) and not builds(program()) and builds(program(64))
     assert builds(program().with_attr("tilelang_compile_flags", ["-G"]))
+    with monkeypatch.context() as patch:
+        patch.setenv("TILELANG_DISABLE_CACHE", "1")
+        assert builds(program())
     request.addfinalizer(lambda: tilelang.tvm.ffi.remove_global_func("tilelang_callback_cuda_postproc"))
-    for comment in ("// One", "// Two"):
-        tilelang.register_cuda_postproc(lambda source, target, comment=comment: source + comment)
-        assert builds(program()) and not builds(program())
+    tilelang.register_cuda_postproc(lambda source, target: source + "// Edited")
+    assert builds(program()) and builds(program())
+
+
+@pytest.mark.exhaustive
+def test_flags_in_the_environment_reach_the_compiler(folder, monkeypatch):
+    """TileLang has a cache of binaries too."""
+    kernel = gemm_kernel(DESC, CONFIG)
+    Build(kernel, TARGET).function("sm_80")
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "--no-such-flag")
+    with pytest.raises(Exception, match="no-such-flag"):
+        Build(kernel, TARGET).function("sm_80")
+
+
+def test_builds_lower_in_parallel(monkeypatch):
+    meeting = threading.Barrier(2, timeout=20)
+    monkeypatch.setattr(_tilelang, "lower", lambda *given: meeting.wait())
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda program: Build(program, TARGET).lowered, "ab")) == {0, 1}
 
 
 def test_a_plug_in_from_outside_is_known_by_what_it_traces(builds):
     def kernel(factor):
         class Times(Activation):
-            function = reference = staticmethod(lambda x: x * factor)
+            function = reference = derivative = staticmethod(lambda x: x * factor)
 
-        return gemm_kernel(replace(DESC, epilogue=epilogue_with(Times())), CONFIG)
+        return gemm_kernel(replace(DESC, activations=(Times(),)), CONFIG)
 
     assert repr(kernel(2)) == repr(kernel(3))
     assert builds(kernel(2)) and builds(kernel(3)) and not builds(kernel(2))
@@ -171,6 +193,7 @@ def test_the_key_has_all_the_code_that_a_trace_runs_and_little_else():
         kernels += filter(
             None, [gemm_kernel(found.desc, found.choose(m)), prologue_kernel(header, context, torch.bfloat16)]
         )
+    gc.collect()  # Closing a generator runs its code.
     sys.setprofile(lambda frame, *_: ran.add(frame.f_code.co_filename))
     try:
         for kernel in kernels:
@@ -180,6 +203,7 @@ def test_the_key_has_all_the_code_that_a_trace_runs_and_little_else():
     ours = {path for path in map(Path, ran) if path.is_relative_to(PACKAGE)}
     assert len(ours) > 40 and ours <= {*build.KERNEL_SOURCE, Path(_tilelang.__file__)}
     folders = {part for path in build.KERNEL_SOURCE for part in path.relative_to(PACKAGE).parts[:-1]}
+    assert not {"factory", "cost", "header", "int4_range"} & {path.stem for path in build.KERNEL_SOURCE}
     assert folders == {"intrinsics", "emit", "isa", "layout", "formats", "gemm", "kernels", "runtime"}
 
 

@@ -1,6 +1,6 @@
 """One file for each weight format, which owns all of it: its quantiser, its bytes, its slicing and its decoding."""
 
-from .base import FORMATS, PLAIN, MainloopStep, Parts, WeightFormat
+from .base import FORMATS, PLAIN, MainloopStep, Parts, ScaleTile, WeightFormat
 from .fp8_block import Fp8Block
 from .header import Header
 from .int4 import Int4

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, View, WarpEmitter
+from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, View
 from ..intrinsics.isa import TARGETS, Target, Unit, find_mma, mmas_on, require_native, weight_order
 from ..intrinsics.isa.dtypes import BF16, FP8, FP16, FP32, INT8, DType, as_dtype
 from ..intrinsics.layout import Preshuffle
@@ -16,6 +16,8 @@ from .header import Header
 from .preshuffle import shuffled, unshuffled
 
 Tile = tuple[int, int, int]
+ScaleTile = tuple[tuple[int, ...], int]
+"""Its shape, and the operand's rows for each index on its first axis."""
 
 
 class Parts(NamedTuple):
@@ -86,6 +88,16 @@ class WeightFormat:
         """Tuning files hold it."""
         return self.scheme
 
+    @property
+    def has_fp32_scales(self) -> bool:
+        """Then its values may lie outside its own dtype's range."""
+        return bool(self.scheme) and self.scale is FP32
+
+    @property
+    def converts(self) -> bool:
+        """Whether it takes x in either 16-bit dtype, because a kernel decodes the weight or quantises x."""
+        return self.decodes or self.quantizes_x
+
     @classmethod
     def operand_on(cls, target: Target, x: DType) -> DType:
         """The dtype that the tensor cores get, with an x of this one."""
@@ -143,7 +155,7 @@ class WeightFormat:
 
     def allows(self, header: Header) -> bool:
         """Whether it could have written a header that was read from a file."""
-        has_extras = self.zeros or header.columns
+        has_extras = self.zeros or header.columns or header.excess
         return header.stored in map(str, self.dtypes) and self.group in self.groups and not has_extras
 
     def encode(self, parts: Parts, header: Header) -> Tensor:
@@ -169,20 +181,9 @@ class WeightFormat:
         """The tiles of A and B, as they lie in memory."""
         return emitter.operands
 
-    def elements(self, emitter: WarpEmitter, operand: Operand) -> int:
-        """Those that a thread loads for a step of one of these."""
-        return emitter.elements(operand)
-
-    def load(self, emitter: WarpEmitter, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
-        emitter.load(operand, registers, tile, step)
-
-    def scale_tiles(self, tile: Tile) -> dict[str, tuple[int, ...]]:
-        """The shapes of the scales that the mainloop needs with a tile: of "A", of "B", or of both."""
+    def scale_tiles(self, tile: Tile) -> dict[str, ScaleTile]:
+        """The scales that the mainloop needs with a tile: of "A", of "B", or of both."""
         return {}
-
-    def rows_per_scale(self, operand: str) -> int:
-        """The rows of an operand for each index on its scales' first axis."""
-        return 1
 
     def step(self, target: Target, dtype: DType) -> type[MainloopStep]:
         return MainloopStep

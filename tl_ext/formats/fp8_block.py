@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..intrinsics.emit import Buffer, Expr, View, load_vector, named
 from ..intrinsics.isa import DType, Target
-from .base import MainloopStep, Parts, Tile, WeightFormat
+from .base import MainloopStep, Parts, ScaleTile, Tile, WeightFormat
 from .header import Header
 from .w8a8 import Fp8
 
@@ -35,12 +35,10 @@ class Fp8Block(Fp8):
     def scales_shape(self, n: Expr, k: Expr) -> tuple[Expr, ...]:
         return (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
 
-    def scale_tiles(self, tile: Tile) -> dict[str, tuple[int, ...]]:
+    def scale_tiles(self, tile: Tile) -> dict[str, ScaleTile]:
         (m, n, k), run = tile, gcd(tile[1], BLOCK)
-        return {"A": (m, max(1, k // BLOCK)), "B": ((n - 1 + BLOCK - run) // BLOCK + 1, max(1, k // BLOCK))}
-
-    def rows_per_scale(self, operand: str) -> int:
-        return 1 if operand == "A" else BLOCK
+        groups, blocks = max(1, k // BLOCK), (n - 1 + BLOCK - run) // BLOCK + 1
+        return {"A": ((m, groups), 1), "B": ((blocks, groups), BLOCK)}
 
     def step(self, target: Target, dtype: DType) -> type[MainloopStep]:
         return _BlockStep

@@ -75,7 +75,7 @@ class Header:
     def cast(self, dtype: str) -> "Header":
         """For the same weight in another 16-bit dtype."""
         format = self.format.of(dtype, self.format.group, self.format.zeros)
-        return replace(self, format=format, dtype=dtype, stored=self.stored if format.scheme else dtype)
+        return replace(self, format=format, dtype=dtype, stored=self.stored if format.converts else dtype)
 
     def with_zeros(self, zeros: bool = True) -> "Header":
         return replace(self, format=replace(self.format, zeros=zeros))

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..intrinsics import WarpEmitter
 from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, View, held, load_vector, macro_method, named, set_pair
 from ..intrinsics.isa import BF16, FP16, INT32, DType, Target, Unit, as_dtype, find_mma
 from ..intrinsics.layout import Nibbles, Preshuffle, contiguous_k, nibble_blocks, renumbered
-from .base import MainloopStep, Parts, Tile, WeightFormat, joined, split
+from .base import MainloopStep, Parts, ScaleTile, Tile, WeightFormat, joined, split
 from .header import Header
 from .preshuffle import shuffled, unshuffled
 
@@ -94,20 +93,8 @@ class NibbleFormat(WeightFormat):
         emitter.require(emitter.tile[2] % order.cols == 0, f"K must be a multiple of {order.cols}, a block's width")
         return emitter.a, replace(emitter.b, dtype=INT32, order=order)
 
-    def elements(self, emitter: WarpEmitter, operand: Operand) -> int:
-        return emitter.elements(operand) // (_CODES if operand.order else 1)
-
-    def load(self, emitter: WarpEmitter, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
-        if operand.order:
-            _load_words(emitter, registers, tile, step)
-        else:
-            emitter.load(operand, registers, tile, step)
-
-    def scale_tiles(self, tile: Tile) -> dict[str, tuple[int, ...]]:
-        return {"B": self.scales_shape(*tile[1:])}
-
-    def rows_per_scale(self, operand: str) -> int:
-        return ROWS
+    def scale_tiles(self, tile: Tile) -> dict[str, ScaleTile]:
+        return {"B": (self.scales_shape(*tile[1:]), ROWS)}
 
     def step(self, target: Target, dtype: DType) -> type[MainloopStep]:
         return NibbleStep
@@ -132,7 +119,7 @@ class NibbleStep(MainloopStep):
         thread, width = T.get_thread_binding(), self.rows * self.fields
         row = thread % ROWS if self.rows == 1 else thread % 32 // 4
         for group, repeat in product(range(self.groups), range(self.repeats)):
-            at = _block(self.emitter, repeat), group, (row % 8 * 2 + row // 8) * self.fields
+            at = self.emitter.first_row(self.emitter.b, repeat) // ROWS, group, (row % 8 * 2 + row // 8) * self.fields
             load_vector(self.scales, (group * self.repeats + repeat) * width, tiles[0], at, width)
 
     def mma(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
@@ -142,12 +129,13 @@ class NibbleStep(MainloopStep):
 
     def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
         """Each step is decoded while the one before it is being multiplied."""
-        emitter, x = self.emitter, self.emitter.descriptor(self.emitter.a, a)
-        words = [named("words", T.alloc_local((self.repeats * _WORDS,), "int32")) for _ in range(b.shape[1])]
+        emitter, (_, codes) = self.emitter, self.format.operands(self.emitter)
+        x = emitter.descriptor(emitter.a, a)
+        words = [named("words", T.alloc_local((emitter.elements(codes),), "int32")) for _ in range(b.shape[1])]
         weights, count = [named("weights", emitter.alloc_b()) for _ in range(2)], len(words) * _WORDS // emitter.k_steps
         self.load_scales(scales)
         for block, registers in enumerate(words):
-            _load_words(emitter, registers, b, block)
+            emitter.load(codes, registers, b, block)
         for step in range(emitter.k_steps):
             if step:
                 T.evaluate(T.warpgroup_wait(1))
@@ -169,14 +157,3 @@ class NibbleStep(MainloopStep):
                     at = ((group * self.repeats + repeat) * self.rows + pair % self.rows) * self.fields
                     values = self.pair(words[repeat * _WORDS + first % _WORDS + i], pair, at)
                     set_pair(weights, (repeat * count + i) * _CODES + 2 * pair, values)
-
-
-def _block(emitter: Emitter, repeat: int) -> Expr:
-    """The tile's row of blocks that one of the warp's repeats takes."""
-    return emitter.partition.warp_origin(T.get_thread_binding(), emitter.partition.register(0, repeat))[1] // ROWS
-
-
-def _load_words(emitter: Emitter, words: Buffer, tile: View, block: Expr) -> None:
-    for repeat in range(emitter.partition.repeats[1]):
-        at = _block(emitter, repeat), block, T.get_thread_binding() * _WORDS % tile.shape[-1]
-        load_vector(words, repeat * _WORDS, tile, at, _WORDS)

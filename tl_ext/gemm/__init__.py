@@ -1,7 +1,8 @@
 """A GEMM is a mainloop and three plug-ins: a tile scheduler, a weight format and an epilogue."""
 
-from .activations import ACTIVATIONS, Activation, activation_named, epilogue_with
+from .activations import ACTIVATIONS, Activation, activation_named, compiled_with
 from .args import GemmArgs
 from .config import Config, GemmConfig
 from .desc import GemmDesc, Shape
+from .epilogue import Bias
 from .kernels import gemm_kernel

@@ -1,43 +1,40 @@
 """The epilogues that `linear` knows by name."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from functools import reduce
-from math import sqrt
-from typing import ClassVar
+from math import pi, sqrt
 
 import tilelang.language as T
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..intrinsics.emit import Buffer, Expr, Position, held, macro_method
 from .args import GemmArgs
-from .epilogue import Bias, EpilogueOp
+from .epilogue import EpilogueOp
 
 # Formula 7.1.26 of Abramowitz and Stegun gives erfc within 1.5e-7, with no branch and no device library.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 
 
-@dataclass(frozen=True, eq=False)
 class Activation(EpilogueOp):
-    """A function of each value. It applies if `args.activation` is its number, so that several can share a kernel."""
+    """An op that `linear` takes by name. Most give just a `function` of each value."""
 
-    number: int = 1
-    takes_integers: ClassVar[bool] = False
-
-    @abstractmethod
-    def function(self, x: Expr) -> Expr: ...
+    def function(self, x: Expr) -> Expr:
+        raise NotImplementedError
 
     @abstractmethod
     def reference(self, x: Tensor) -> Tensor:
-        """The same in torch, for gradients and for a product with nothing to multiply."""
+        """The same in torch, for a product with nothing to multiply."""
+
+    @abstractmethod
+    def derivative(self, x: Tensor) -> Tensor: ...
 
     @macro_method
     def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
-        if args.activation == self.number if self.takes_integers or "float" in str(values.dtype) else False:
-            for i in T.unroll(values.shape[0]):
-                values[i] = self.function(values[i])
+        for i in T.unroll(values.shape[0]):
+            values[i] = self.function(values[i])
 
 
 class Relu(Activation):
@@ -49,6 +46,9 @@ class Relu(Activation):
     def reference(self, x: Tensor) -> Tensor:
         return x.relu()
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return x > 0
+
 
 class Gelu(Activation):
     def function(self, x: Expr) -> Expr:
@@ -59,6 +59,9 @@ class Gelu(Activation):
     def reference(self, x: Tensor) -> Tensor:
         return functional.gelu(x)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return torch.special.ndtr(x) + x * torch.exp(-x * x / 2) / sqrt(2 * pi)  # type: ignore[no-any-return]
+
 
 class Silu(Activation):
     def function(self, x: Expr) -> Expr:
@@ -67,8 +70,11 @@ class Silu(Activation):
     def reference(self, x: Tensor) -> Tensor:
         return functional.silu(x)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.sigmoid() * (1 + x * (-x).sigmoid())
 
-ACTIVATIONS: dict[str, Activation] = {"relu": Relu(1), "gelu": Gelu(2), "silu": Silu(3)}
+
+ACTIVATIONS: dict[str, Activation] = {"relu": Relu(), "gelu": Gelu(), "silu": Silu()}
 _IN_EVERY_KERNEL = tuple(ACTIVATIONS.values())
 
 
@@ -78,9 +84,9 @@ def activation_named(name: object) -> Activation | None:
     return None if name is None else ACTIVATIONS[name]
 
 
-def epilogue_with(activation: Activation | None = None) -> tuple[EpilogueOp, ...]:
-    """That of `linear`. An activation that is registered later gets kernels of its own."""
-    return (Bias(), *_IN_EVERY_KERNEL) if activation is None or activation in _IN_EVERY_KERNEL else (Bias(), activation)
+def compiled_with(activation: Activation | None) -> tuple[Activation, ...]:
+    """Those of the kernel that applies it. One that is registered later gets kernels of its own."""
+    return _IN_EVERY_KERNEL if activation is None or activation in _IN_EVERY_KERNEL else (activation,)
 
 
 def _reciprocal(x: Expr) -> Expr:

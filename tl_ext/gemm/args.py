@@ -40,7 +40,7 @@ class GemmArgs(NamedTuple):
     bias: Int32 = 0
     """Which of those two there is, or 0."""
     activation: Int32 = 0
-    """Which of the epilogue's activations to apply, or 0."""
+    """Which of the GEMM's `activations` to apply, from 1, or 0."""
 
 
 def signature(**dtypes: DType) -> dict[str, str]:

@@ -8,7 +8,7 @@ from ..formats import PLAIN, WeightFormat
 from ..intrinsics.emit import Expr
 from ..intrinsics.isa import BF16, FLOAT32_REFUSAL, FP16, FP32, DType, Target, find_mma, weight_order
 from ..intrinsics.layout import VECTOR_BYTES
-from .epilogue import EpilogueOp
+from .epilogue import Ops
 
 MAX_EXTENT = 2**31 - 2**12
 """Rows and columns are counted in 32 bits, up to the end of the last tile. Offsets are not limited."""
@@ -48,8 +48,10 @@ class GemmDesc:
     staging: tuple[CopyPath, CopyPath] = "streamed", "streamed"
     format: WeightFormat = PLAIN
     """Of B. A quantised one is preshuffled."""
-    epilogue: tuple[EpilogueOp, ...] = ()
+    epilogue: Ops = ()
     """What follows the format's scales."""
+    activations: Ops = ()
+    """One of them may follow that, as `GemmArgs` says."""
     shape: Shape | None = None
     """Without one, the kernel takes `GemmArgs`, and its operands' rows must be whole vectors, padded with zeros."""
     c_is_aligned: bool = True

@@ -1,7 +1,7 @@
 """What happens to an accumulator before its store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -11,17 +11,28 @@ from ..runtime._tilelang import buffer_at
 from .args import GemmArgs
 
 
+@dataclass(frozen=True, eq=False)
 class EpilogueOp(ABC):
-    """Where K is split, it runs once the partials are added. It is hashable, and equal ones share a kernel."""
+    """Where K is split, it runs once the partials are added. Equal ones share a kernel."""
+
+    takes_integers = False
 
     @abstractmethod
     def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
         """Changes a thread's fp32 or int32 values. `position(i)` is one's row and column, which may pass C's."""
 
 
-def apply_all(ops: Sequence[EpilogueOp], args: GemmArgs, values: Buffer, position: Position) -> None:
+Ops = tuple[EpilogueOp, ...]
+
+
+@T.macro
+def apply_all(ops: Ops, choices: Ops, args: GemmArgs, values: Buffer, position: Position) -> None:
+    """The `ops`, and then the one of the `choices` that `args.activation` counts to."""
     for op in ops:
         op.apply(values, position, args)
+    for number, op in enumerate(choices, 1):
+        if args.activation == number if op.takes_integers or "float" in str(values.dtype) else False:
+            op.apply(values, position, args)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import tilelang.language as T
 
-from ..formats import WeightFormat
 from ..intrinsics.emit import MOST_UNROLLED, Buffer, Expr, TileCopy, View, WarpEmitter, macro_method, named
 from .tiles import OperandTiles, Ring
 
@@ -16,10 +15,8 @@ _WORD = 4
 class Loader(ABC):
     """Of `count` tiles, with room for `stages` of them in shared memory, if it passes through there."""
 
-    def __init__(
-        self, emitter: WarpEmitter, format: WeightFormat, tiles: OperandTiles, count: Expr, stages: int
-    ) -> None:
-        self.emitter, self.format, self.tiles, self.count, self.stages = emitter, format, tiles, count, stages
+    def __init__(self, emitter: WarpEmitter, tiles: OperandTiles, count: Expr, stages: int) -> None:
+        self.emitter, self.tiles, self.count, self.stages = emitter, tiles, count, stages
         self.operand, self.name = tiles.operand, tiles.operand.name.lower()
         self._allocate()
 
@@ -48,11 +45,10 @@ class Loader(ABC):
     def _allocate(self) -> None: ...
 
     def _alloc_step(self) -> Buffer:
-        size = self.format.elements(self.emitter, self.operand)
-        return named(self.name, T.alloc_local((size,), self.operand.dtype.storage))
+        return named(self.name, T.alloc_local((self.emitter.elements(self.operand),), self.operand.dtype.storage))
 
     def _load_step(self, registers: Buffer, tile: View, step: int) -> Buffer:
-        self.format.load(self.emitter, self.operand, registers, tile, step)
+        self.emitter.load(self.operand, registers, tile, step)
         return registers
 
 

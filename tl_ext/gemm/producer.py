@@ -81,9 +81,8 @@ class Producer:
             T.evaluate(T.fence_proxy_async())
             T.evaluate(T.mbarrier_arrive(full))
             return
-        # Where M is less than a tile, the ring's other rows hold anything, and give sums that are never stored.
         is_cut = self.kernel.avoids_edges and a.k_major and a.extent <= tma.MAX_BOX
-        rows = {a: T.min(a.extent, self.scheduler.shape.m)} if is_cut else {}
+        rows = {a: tile.tokens} if is_cut else {}
         sizes = (each.bytes // each.extent * rows.get(each, each.extent) for each in operands)
         T.evaluate(T.mbarrier_arrive_expect_tx(full, sum(sizes)))
         for tiles in sources:
@@ -110,6 +109,6 @@ class Producer:
         return k if self.kernel.path(operand) == "resident" else self.pipeline.stage
 
     def _alloc_scale_ring(self, operand: str) -> Ring:
-        shape, dtype = (self.kernel.config.stages, *self.kernel.scale_tiles[operand]), self.kernel.desc.format.scale
+        shape, dtype = (self.kernel.config.stages, *self.kernel.scale_tiles[operand][0]), self.kernel.desc.format.scale
         scope = "shared" if prod(shape) * dtype.itemsize <= BESIDE_BARRIERS else "shared.dyn"
         return Ring(named(f"{operand.lower()}_scale_tiles", T.alloc_shared(shape, dtype.storage, scope)))

@@ -23,6 +23,8 @@ class WorkTile:
     a: OperandTiles
     b: OperandTiles
     c: View
+    tokens: Expr
+    """The rows of A that need loading. Others give sums that are never stored."""
     k_tiles: Expr
     scale_tiles: Sequence[ScaleTiles]
     wave: Expr
@@ -69,11 +71,11 @@ class TileScheduler:
             "B": OperandTiles(b, self.b, self.batch(self.b, part), self._start(b, col), first, kernel.evicts_weight),
         }
         scales = [
-            ScaleTiles(of[name], self.scales[name], of[name].start // format.rows_per_scale(name), shape, format.group)
-            for name, shape in kernel.scale_tiles.items()
+            ScaleTiles(of[name], self.scales[name], of[name].start // rows, shape, format.group)
+            for name, (shape, rows) in kernel.scale_tiles.items()
         ]
         c = View(self.c, (part, of["A"].start, of["B"].start)[part is None :], kernel.config.tile[:2])
-        return WorkTile(of["A"], of["B"], c, count, scales, wave)
+        return WorkTile(of["A"], of["B"], c, T.min(a.extent, self.shape.m), count, scales, wave)
 
     def k_range(self, part: Expr) -> tuple[Expr, Expr]:
         """A part's first tile of K, and their count."""
@@ -111,7 +113,7 @@ class TileScheduler:
         elif operand.name == "A":
             unit = 1
         else:  # B's rows are the output's columns, which go in vectors. Scales go with runs of them.
-            unit = gcd(operand.extent, max(CORE_ROWS, self.kernel.desc.format.rows_per_scale("B")))
+            unit = gcd(operand.extent, max(CORE_ROWS, self.kernel.scale_tiles.get("B", ((), 1))[1]))
         size, end = operand.extent // unit, ceil_div(self.shape[operand.axis], unit)
         return held("start", T.max(0, T.min(number * size, end - size))) * unit
 

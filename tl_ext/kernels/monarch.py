@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import tilelang.language as T
 
-from ..formats import PLAIN
 from ..gemm.loaders import DirectLoader, PerWarpLoader
 from ..gemm.pdl import follow_predecessor, prefetch
 from ..gemm.tiles import OperandTiles
@@ -135,7 +134,7 @@ def _multiply(stage: Stage, x: Buffer, w: Buffer, y: Buffer, batch: Expr) -> Non
     with T.Kernel(stage.blocks(batch), threads=stage.warps * target.warp_size) as block:
         tile = _WorkTile(stage, block, x, w, y)
         count = ceil_div(stage.r, stage.tile[2])
-        a, b = loader(emitter, PLAIN, tile.a, count, stage.warps), loader(emitter, PLAIN, tile.b, count, stage.warps)
+        a, b = loader(emitter, tile.a, count, stage.warps), loader(emitter, tile.b, count, stage.warps)
         if is_second:
             b.fill(0)
         elif "pdl" in target.features:

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from ..formats import Header
-from ..gemm import Activation, GemmConfig, GemmDesc, Shape, epilogue_with, gemm_kernel
+from ..gemm import Activation, Bias, GemmConfig, GemmDesc, Shape, compiled_with, gemm_kernel
 from ..gemm.heuristics import fastest, shortlist, tuning, with_splits
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
@@ -50,7 +50,8 @@ layer_for = cache(Layer)
 
 def desc_of(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, op: Activation | None) -> GemmDesc:
     dtype = w.format.operand_on(context.target, as_dtype(x))
-    return describe(context, dtype, out, w.n, b_preshuffle=True, format=w.format, epilogue=epilogue_with(op))
+    epilogue = {"epilogue": (Bias(),), "activations": compiled_with(op)}
+    return describe(context, dtype, out, w.n, b_preshuffle=True, format=w.format, **epilogue)
 
 
 def layer_of(header: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype) -> Layer:

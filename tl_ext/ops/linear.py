@@ -11,7 +11,6 @@ import torch
 from ..formats import Header
 from ..gemm import ACTIVATIONS, Shape, activation_named
 from ..intrinsics.device import EMULATED
-from ..intrinsics.isa import FP32
 from ..intrinsics.layout import VECTOR_BYTES
 from ..runtime import context_of, emulation
 from ..runtime.arguments import refuse_overlap
@@ -99,6 +98,7 @@ class _Call:
         require_fit(given, dtype)  # Not in `_check`, whose errors torch.compile would wrap in its own.
         self.context, self.activation = (context := context_of(device, emulated)), activation_named(activation)
         desc = desc_of(given, context, dtype, self.dtype, self.activation)
+        self.args = {"activation": desc.activations.index(self.activation) + 1} if self.activation else {}
         self.header = header = given.on(context.target)
         self.repacks, self.shape, m = header != given, (*shape[:-1], header.n), prod(shape[:-1])
         self.strides = torch.empty(self.shape, device="meta").stride()
@@ -127,12 +127,12 @@ class _Call:
             bias = self._readable(bias)
         if self.padded_launch is None:
             return tensors.into(out, self._without_product(bias))
-        x_row, more = self.row, {"activation": self.activation.number} if self.activation else {}
+        x_row, more = self.row, self.args
         if launch is None or not tensors.starts_well(x):
             x, launch, x_row = tensors.padded(x), self.padded_launch, None
         if self.prologue is not None:
             x, scale = self.prologue(x, x_row or self.header.k, weight, scale)
-            more |= self.prologue.args(weight, scale)
+            more = more | self.prologue.args(weight, scale)
         if out is not None and (row := tensors.writable_row(out, launch.c_unit)):
             launch(x, weight, out, row, bias, more)
             return out
@@ -230,7 +230,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     with emulation(ctx.emulated) if ctx.emulated else nullcontext():
         if ctx.activation:
             before = _operator(x, weight, ctx.header, bias, None, torch.float32, x_scale)
-            (gradient,) = torch.func.vjp(ACTIVATIONS[ctx.activation].reference, before)[1](gradient.float())
+            gradient = ACTIVATIONS[ctx.activation].derivative(before) * gradient
         if ctx.needs_input_grad[0]:
             x_gradient = _times_weight(gradient, weight, ctx.header, ctx.x_dtype).to(ctx.x_dtype)
     if bias is not None and ctx.needs_input_grad[3]:
@@ -240,8 +240,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 def _times_weight(gradient: Tensor, weight: Tensor, header: str, x: torch.dtype) -> Tensor:
     """fp32 scales, or a gradient of another dtype, may not fit float16. Then rows are scaled into it, and back."""
-    format, dtype = parse(header).format, tensors.gradient_dtype(x)
-    is_wide = bool(format.scheme) and format.scale is FP32
+    is_wide, dtype = parse(header).format.has_fp32_scales, tensors.gradient_dtype(x)
     if dtype != torch.float16 or not (is_wide or gradient.dtype != dtype) or not gradient.numel() * weight.numel():
         return matmul(gradient.to(dtype), _unpack(weight, header, dtype if is_wide else None).to(dtype))
     plain, units = tensors.in_float16(_unpack(weight, header, torch.float32 if is_wide else None))

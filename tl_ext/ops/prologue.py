@@ -16,15 +16,13 @@ _HALVES = torch.float16, torch.bfloat16
 
 
 def require_dtypes(header: Header, x: torch.dtype, out: torch.dtype) -> None:
-    if not (scheme := header.format.scheme):
-        if x != getattr(torch, header.dtype):
-            raise TypeError(f"x must have the weight's dtype, {header.dtype}, not {x}")
-        return
-    allowed = dict.fromkeys((*_HALVES, *(getattr(torch, dtype.storage) for dtype in header.format.dtypes)))
-    if x not in allowed:
-        raise TypeError(f"a {scheme} weight takes an x of {' or '.join(map(str, allowed))}, not {x}")
-    if not out.is_floating_point:
-        raise ValueError(f"a {scheme} weight gives floats, so out_dtype cannot be {out}")
+    format = header.format
+    if not format.converts and x != getattr(torch, header.dtype):
+        raise TypeError(f"x must have the weight's dtype, {header.dtype}, not {x}")
+    if x not in (allowed := dict.fromkeys((*_HALVES, *(getattr(torch, dtype.storage) for dtype in format.dtypes)))):
+        raise TypeError(f"a {format.scheme} weight takes an x of {' or '.join(map(str, allowed))}, not {x}")
+    if format.scheme and not out.is_floating_point:
+        raise ValueError(f"a {format.scheme} weight gives floats, so out_dtype cannot be {out}")
 
 
 def require_fit(header: Header, x: torch.dtype, remedy: str = "pass x.bfloat16()") -> None:

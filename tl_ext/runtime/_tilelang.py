@@ -1,21 +1,25 @@
 """Every TileLang and TVM internal that the runtime uses. These move between releases."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, update_wrapper
 from pathlib import Path
 from typing import Any, TypeAlias
+from zlib import crc32
 
 import tilelang
 import tilelang.language as T
 import torch
 from tilelang import tvm
-from tilelang.autotuner.tuner import AutoTuneImpl
+from tilelang.autotuner.tuner import AutoTuneImpl as AutoTuneImpl
 from tilelang.contrib import nvcc, rocm
 from tilelang.engine.lower import extrac_params
 from tilelang.env import TILELANG_TEMPLATE_PATH
-from tilelang.jit import JITImpl, JITKernel, _merge_func_compile_args
+from tilelang.jit import JITImpl as JITImpl
+from tilelang.jit import JITKernel as JITKernel
+from tilelang.jit import _merge_func_compile_args
 from tilelang.jit.abi import prepare_tvm_ffi_callee_allocated_outputs
 from tilelang.jit.adapter import TVMFFIKernelAdapter
 from tilelang.language.eager.builder import Builder, _patch_prim_func_attrs
@@ -34,6 +38,7 @@ Analyzer = tvm.arith.Analyzer
 Range = tvm.ir.Range
 IRModule = tvm.IRModule
 _FLAGS = "tl.device_compile_flags"
+_FLAG_VARIABLES = "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "HIPCC_COMPILE_FLAGS_APPEND"
 
 
 class ModulePass(tvm.transform.ModulePass):  # type: ignore[misc]
@@ -227,6 +232,10 @@ def _before_guards(rewrite: Callable[[PrimFunc], PrimFunc]) -> Any:
 def export(program: PrimFunc, target: Target, arch: str, path: Path) -> None:
     """Builds the program, with the host code that launches it, into a shared library."""
     program, _ = _with_results(program, target)
+    unused = f"-DTL_EXT_SETTINGS={crc32(repr(settings()).encode())}"  # TileLang's cache of binaries ignores them.
+    program = program.with_attr(
+        "tilelang_compile_flags", [*_listed(program.attrs.get("tilelang_compile_flags")), unused]
+    )
     artifact = _artifact(program, _target(target, arch), enable_host_codegen=True, enable_device_compile=True)
     artifact.rt_mod.export_library(str(path))
 
@@ -249,19 +258,15 @@ def _with_results(program: PrimFunc, target: Target) -> Any:
     return prepare_tvm_ffi_callee_allocated_outputs(program, None, supports_callee_allocated_outputs=not target.is_amd)
 
 
-def text_of(program: PrimFunc) -> str:
-    """All of it, with its settings."""
-    return str(program.script(show_meta=True))
+def is_cacheable(ours: bool) -> bool:
+    """Not if a callback edits the generated source. A user's program also follows TileLang's own switch."""
+    is_edited = any(tvm.get_global_func(f"tilelang_callback_{kind}_postproc", True) for kind in ("cuda", "hip"))
+    return not is_edited and (ours or tilelang.env.is_cache_enabled())
 
 
-def has_callbacks() -> bool:
-    """Whether the process has registered any that edits the generated source."""
-    return any(tvm.get_global_func(f"tilelang_callback_{kind}_postproc", True) for kind in ("cuda", "hip"))
-
-
-def default_configs() -> list[tuple[str, Any]]:
-    """Those that the environment sets."""
-    return sorted(normalize_pass_configs(None).items())
+def settings() -> tuple[object, ...]:
+    """Those of the environment that change a build."""
+    return sorted(normalize_pass_configs(None).items()), *map(os.environ.get, _FLAG_VARIABLES)
 
 
 def _artifact(program: PrimFunc, tvm_target: Any, instruments: Sequence[Any] = (), **options: bool) -> Any:
@@ -292,19 +297,6 @@ def _configs(program: PrimFunc) -> dict[str, Any]:
 
 def _listed(flags: Any) -> list[str]:
     return [flags] if isinstance(flags, str) else list(map(str, flags or ()))
-
-
-def is_jit(kernel: object) -> bool:
-    """Whether it is a function under `tilelang.jit`, which gives a program for its arguments."""
-    return isinstance(kernel, JITImpl)
-
-
-def is_autotuned(kernel: object) -> bool:
-    return isinstance(kernel, AutoTuneImpl)
-
-
-def is_compiled(kernel: object) -> bool:
-    return isinstance(kernel, JITKernel)
 
 
 def as_default(target: Target) -> Any:

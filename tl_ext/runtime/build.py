@@ -1,7 +1,6 @@
 """A program's stages on the way to a call, and their keys in the cache."""
 
 import hashlib
-import os
 import pickle
 import platform
 import threading
@@ -9,7 +8,8 @@ from collections.abc import Callable
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 from ..files import cached
 from ..intrinsics.isa import Target
@@ -19,14 +19,12 @@ from .assembly import Assembly, by_hipcc, by_nvcc
 from .emulated import Emulation
 from .kernel import Kernel
 
+Stage = TypeVar("Stage")
 _PACKAGE = Path(__file__).parents[1]
-KERNEL_SOURCE = sorted(
-    {path for folder in ("intrinsics", "formats", "gemm", "kernels") for path in (_PACKAGE / folder).glob("**/*.py")}
-    - {*_PACKAGE.glob("gemm/heuristics/*"), _PACKAGE / "gemm/factory.py"}
-    | {_PACKAGE / "runtime/kernel.py"}
-)
-"""The code that a trace runs."""
-_FLAG_VARIABLES = "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "HIPCC_COMPILE_FLAGS_APPEND"
+_HOST_ONLY = "heuristics/*", "gemm/factory.py", *(f"formats/{name}.py" for name in ("header", "*range*", "preshuffle"))
+_TRACED = "intrinsics/**/*.py", "formats/*.py", "gemm/**/*.py", "kernels/*.py", "runtime/kernel.py"
+KERNEL_SOURCE = sorted(path for each in _TRACED for path in _PACKAGE.glob(each) if not any(map(path.match, _HOST_ONLY)))
+"""The code that a trace can run."""
 _TRACING = threading.Lock()
 
 
@@ -39,33 +37,38 @@ _SOURCE = _digest(*KERNEL_SOURCE)
 _LOWERING = _digest(Path(_tilelang.__file__)), platform.machine(), version("tilelang"), version("apache-tvm-ffi")
 
 
+class _stage(cached_property[Stage]):
+    """Without the lock that Python 3.11 shares among all instances."""
+
+    def __get__(self, build: Any, owner: Any = None) -> Stage:  # type: ignore[override]
+        return vars(build).setdefault(self.attrname, self.func(build))  # type: ignore[no-any-return]
+
+
 class Build:
     """Of a PrimFunc, or of one of our kernels. Each stage is made when it is first asked for."""
 
     def __init__(self, source: Kernel | PrimFunc, target: Target) -> None:
         self.source, self.target = source, target
-        self._is_ours = isinstance(source, Kernel) and all(map(_is_ours, source.plug_ins))
+        parts = (source, *source.plug_ins) if isinstance(source, Kernel) else [source]
+        self._is_ours = all(type(part).__module__.partition(".")[0] == _PACKAGE.name for part in parts)
 
-    @cached_property
+    @_stage
     def program(self) -> PrimFunc:
         with _TRACING:  # TileLang parses Python as it traces, which in two threads at once can fail on Python 3.11.
             return self.source.trace() if isinstance(self.source, Kernel) else self.source
 
-    @cached_property
+    @_stage
     def lowered(self) -> Lowered:
-        def lower(path: Path) -> None:
-            path.write_bytes(pickle.dumps(_tilelang.lower(self.program, self.target)))
-
-        if not self._is_ours or _tilelang.has_callbacks():
+        if not (self._is_ours and _tilelang.is_cacheable(ours=True)):
             return _tilelang.lower(self.program, self.target)
-        lowered: Lowered = pickle.loads(cached("lowered", self._key(), lower).read_bytes())
+        lowered: Lowered = pickle.loads(cached("lowered", self._key(), self._write_lowered).read_bytes())
         return lowered
 
-    @cached_property
+    @_stage
     def assembly(self) -> Assembly:
         return (by_hipcc if self.target.is_amd else by_nvcc)(self.lowered, self.target)
 
-    @cached_property
+    @_stage
     def emulation(self) -> Emulation:
         return Emulation(self.lowered, self.target)
 
@@ -76,15 +79,16 @@ class Build:
             toolchain.require_for_launch(self.target)
             _tilelang.export(self.program, self.target, arch, path)
 
-        flags = [os.environ.get(variable) for variable in _FLAG_VARIABLES]
-        edited = _tilelang.has_callbacks() and self.lowered.source
-        return _tilelang.load(cached("kernels", (self._key(), arch, flags, edited), export, ".so"))
+        if _tilelang.is_cacheable(self._is_ours):
+            return _tilelang.load(cached("kernels", (self._key(), arch), export, ".so"))
+        with TemporaryDirectory(prefix="tl-ext-") as folder:
+            export(path := Path(folder, "kernel.so"))
+            return _tilelang.load(path)
+
+    def _write_lowered(self, path: Path) -> None:
+        path.write_bytes(pickle.dumps(_tilelang.lower(self.program, self.target)))
 
     def _key(self) -> object:
         """Our own kernel's needs no trace. No compiler is in it, so that a machine without one finds the same."""
-        what = (repr(self.source), _SOURCE) if self._is_ours else _tilelang.text_of(self.program)
-        return what, self.target.name, self.target.processors * self._is_ours, _LOWERING, _tilelang.default_configs()
-
-
-def _is_ours(plug_in: object) -> bool:
-    return type(plug_in).__module__.partition(".")[0] == _PACKAGE.name
+        what = (self.source, self.target.processors, _SOURCE) if self._is_ours else self.program.script(show_meta=True)
+        return what, self.target.name, _LOWERING, _tilelang.settings()

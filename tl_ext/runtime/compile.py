@@ -20,7 +20,7 @@ class CompiledKernel:
     """A program built for a target. Call it with GPU tensors; all else about it needs no GPU."""
 
     def __init__(self, program: PrimFunc, target: Target) -> None:
-        self.build, self._stamp = Build(program, target), stamp_of(program)
+        self._build, self._stamp = Build(program, target), stamp_of(program)
         self._parameters, self._results = _tilelang.parameters(program)
         self._launchers: dict[str | None, Callable[..., Any]] = {}
 
@@ -28,7 +28,7 @@ class CompiledKernel:
         """Launches on the current stream of the tensors' GPU."""
         tensors, _ = arguments.check(self._parameters, values, self._stamp)
         detached = (x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in values)
-        return self.launcher(gpu_arch(arguments.gpu_of(tensors)))(*detached)
+        return self._launcher(gpu_arch(arguments.gpu_of(tensors)))(*detached)
 
     def emulate(self, *values: object) -> Any:
         """Runs the kernel's source on the CPU, with CPU tensors. If it finds a fault, it raises and changes none."""
@@ -40,23 +40,23 @@ class CompiledKernel:
         return self._emulate(values)[1]
 
     def get_kernel_source(self) -> str:
-        return self.build.lowered.source
+        return self._build.lowered.source
 
     def get_assembly(self) -> str:
         """PTX for NVIDIA, and machine instructions for AMD."""
-        return self.build.assembly.text
+        return self._build.assembly.text
 
     @property
     def resources(self) -> Resources:
-        return self.build.assembly.resources
+        return self._build.assembly.resources
 
     def _emulate(self, values: tuple[object, ...]) -> tuple[list[torch.Tensor], dict[str, int]]:
         call = Call.of(self._parameters, self._results, values, self._stamp)
-        return list(call.results.values()), self.build.emulation.run(call.tensors, call.values)
+        return list(call.results.values()), self._build.emulation.run(call.tensors, call.values)
 
-    def launcher(self, arch: str | None) -> Callable[..., Any]:
+    def _launcher(self, arch: str | None) -> Callable[..., Any]:
         if arch not in self._launchers:
-            build = self.build
+            build = self._build
             if arch is None or not build.target.runs_on(arch):
                 raise RuntimeError(
                     f"this kernel is for {build.target}, and the GPU is {arch or 'missing'}; "
@@ -75,7 +75,7 @@ def compile(program: KernelLike, target: str | None = None) -> CompiledKernel:
     program, chosen = resolve(program, target)
     kernel = CompiledKernel(program, chosen)
     if (gpu := gpu_arch()) and chosen.runs_on(gpu):
-        kernel.launcher(gpu)
+        kernel._launcher(gpu)  # noqa: SLF001
     else:
         kernel.get_kernel_source()
     return kernel

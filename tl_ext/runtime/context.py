@@ -1,16 +1,26 @@
-"""Where a call runs: on a GPU, or in the emulator."""
+"""Runs our kernels on a GPU, or in the emulator."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ctypes import c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from math import prod
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
-from ..intrinsics.device import EMULATED, as_installed, resolve_target
+from ..emulator.job import span
+from ..intrinsics.device import EMULATED, as_installed, gpu_arch, resolve_target
 from ..intrinsics.isa import Target, target_named
+from ..progress import progress
+from .build import Build
+from .kernel import Kernel
+
+Launcher = Callable[..., object]
+"""Takes the arguments of a kernel's signature, with each tensor as `DeviceContext.address` gives it, or None."""
 
 
 @contextmanager
@@ -60,3 +70,40 @@ def context_of(device: torch.device, emulated: str | None) -> DeviceContext:
     with torch.cuda.device(device):
         target, name = as_installed(resolve_target(None)), torch.cuda.get_device_name()
     return DeviceContext(target, device, name, torch.cuda.device_count() == 1)
+
+
+@cache
+def launcher(kernel: Kernel, context: DeviceContext) -> Launcher:
+    build, device = Build(kernel, context.target), context.device
+    if device.type != "cuda":
+        build.emulation.build()
+        return partial(_emulate, kernel, build)
+    launch = partial(build.function(str(gpu_arch(device))), torch.empty(0, dtype=torch.uint8, device=device))
+
+    def on_its_gpu(*arguments: object) -> object:
+        if device.index == torch.cuda.current_device():
+            return launch(*arguments)
+        with torch.cuda.device(device):  # The launch makes its GPU the current one, and leaves it so.
+            return launch(*arguments)
+
+    return launch if context.is_only_gpu else on_its_gpu
+
+
+def build_all(jobs: Iterable[tuple[Kernel, DeviceContext]]) -> None:
+    """In parallel, with a progress bar on a terminal."""
+    distinct = list(dict.fromkeys(jobs))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for _ in progress(pool.map(lambda job: launcher(*job), distinct), "Building kernels", len(distinct)):
+            pass
+
+
+def _emulate(kernel: Kernel, build: Build, *arguments: torch.Tensor | int | None) -> None:
+    tensors, values = {}, {}
+    for name, given in zip(kernel.signature, arguments, strict=True):
+        if isinstance(given, int):
+            values[name] = given
+        elif given is None:
+            tensors[name] = torch.empty(0, dtype=torch.uint8)
+        else:  # Inputs may overlap.
+            tensors[name] = given if name in kernel.outputs else span(given).clone().view(given.dtype)
+    build.emulation.run(tensors, values, least_work=prod(values.get(name, 1) for name in ("m", "n", "k", "batches")))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ..intrinsics.device import EMULATED, resolve_target
 from ..intrinsics.isa import Target
 from . import _tilelang
-from ._tilelang import PrimFunc
+from ._tilelang import AutoTuneImpl, JITImpl, JITKernel, PrimFunc
 from .hazards import refuse_hazards
 from .program import targets_of
 
@@ -31,11 +31,11 @@ def resolve(
 ) -> tuple[PrimFunc, Target]:
     """Refuses a program that would be wrong on its target. `call` gives a jit function its arguments."""
     asked = None if target is None else resolve_target(target)
-    if _tilelang.is_jit(_bare(kernel)):
+    if isinstance(_bare(kernel), JITImpl):
         return _from_jit(kernel, asked, call)
-    if _tilelang.is_compiled(kernel):
+    if isinstance(kernel, JITKernel):
         return _from_compiled(kernel, asked)
-    if _tilelang.is_autotuned(_bare(kernel)):
+    if isinstance(_bare(kernel), AutoTuneImpl):
         raise TypeError(
             "an autotuned function is many kernels; pass the one that a call of it returns, "
             "or functools.partial(function.jit_impl, ...) with one config's values"
@@ -49,8 +49,7 @@ def resolve(
 
 
 def is_kernel(value: object) -> bool:
-    forms = _tilelang.is_prim_func, _tilelang.is_jit, _tilelang.is_compiled, _tilelang.is_autotuned
-    return any(is_form(_bare(value)) for is_form in forms)
+    return isinstance(_bare(value), (_tilelang.tir.PrimFunc, JITImpl, JITKernel, AutoTuneImpl))
 
 
 @contextmanager

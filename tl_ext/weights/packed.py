@@ -13,7 +13,7 @@ import torch
 from ..formats import PLAIN, Header
 from ..formats.ranges import has_values, narrowed, require_range
 from ..intrinsics.device import resolve_target
-from ..intrinsics.isa import FP32, Target, as_dtype
+from ..intrinsics.isa import Target, as_dtype
 from .dense import require_dense
 from .encoding import repacked, to_bytes, unpacked
 from .header import operand_dtype, parse
@@ -117,7 +117,7 @@ class PackedWeight(torch.nn.Module):
         if self.scheme and dtype and not dtype.is_floating_point:
             raise TypeError(f"a {self.scheme} weight unpacks to floats, not to {dtype}")
         header = parse(self._header)
-        if dtype is None and self.scheme and header.format.scale is FP32 and self.dtype == torch.float16:
+        if dtype is None and header.format.has_fp32_scales and self.dtype == torch.float16:
             name = "the weight, which unpack(torch.float32) gives whole,"  # `to` left its scales in fp32.
             return narrowed(unpacked(self._data, header, torch.float32), self.dtype, name)
         return unpacked(self._data, header, dtype)

@@ -188,10 +188,10 @@ def _spills(kernel: GemmKernel[Any]) -> bool:
         return False
     registers = emitter.partition.registers * desc.accum.itemsize / 4
     for operand, path in zip(kernel.operands, desc.staging, strict=True):  # A direct load has a mask and an address.
-        held = desc.format.elements(emitter, operand) * (1.25 * emitter.k_steps if path == "direct" else 1)
+        held = emitter.elements(operand) * (1.25 * emitter.k_steps if path == "direct" else 1)
         registers += held * max(2 if _is_gathered(kernel, operand) else 1, operand.dtype.itemsize) / 4
     if desc.format.decodes:  # The weights, once decoded.
-        registers += 4 * desc.format.elements(emitter, kernel.operands[1])
+        registers += 4 * emitter.elements(kernel.operands[1])
     if desc.target.is_amd or not desc.rows_are_aligned:  # The next tile, or its narrow copies' addresses.
         registers += kernel.stage_bytes / emitter.threads / 4
     if emitter.promotes or desc.format.group:  # Partial sums in flight, and scales.

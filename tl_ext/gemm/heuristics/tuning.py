@@ -17,6 +17,7 @@ from ..config import GemmConfig, Schedule
 
 VERSION = 1
 MOST_BYTES = 16 * 2**20
+_FIELDS = "schedule", "tile", "warps", "stages"
 
 
 @dataclass(frozen=True, order=True)
@@ -63,13 +64,14 @@ def _winner(layer: dict[str, Any], m: int, recipe: dict[str, Any], splits: int) 
     key, config = Key(**layer), GemmConfig(recipe["schedule"], tile, warps, recipe["stages"], splits)  # type: ignore[arg-type]
     positive_ints([m, splits, key.n, key.k, config.stages], 5, "m, splits, n, k and stages")
     are_named = all(isinstance(name, str) for name in (key.card, key.dtype, key.out))
-    if not are_named or config.schedule not in get_args(Schedule) or recipe.get("is_split", False) is not (splits > 1):
+    is_known = config.schedule in get_args(Schedule) and recipe.keys() <= {*_FIELDS, "is_split"}
+    if not (are_named and is_known) or recipe.get("is_split", False) is not (splits > 1):
         raise ValueError(f"no kernel is {recipe}, in {splits} splits, for {layer}")
     return Winner(key, m, config)
 
 
 def _entry(winner: Winner) -> dict[str, Any]:
-    config = {name: getattr(winner.config, name) for name in ("schedule", "tile", "warps", "stages")}
+    config = {name: getattr(winner.config, name) for name in _FIELDS}
     splits = winner.config.splits
     return {"layer": asdict(winner.key), "m": winner.m, "recipe": config | {"is_split": splits > 1}, "splits": splits}
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import tilelang.language as T
 
-from ...formats import MainloopStep
+from ...formats import MainloopStep, ScaleTile
 from ...intrinsics.emit import Buffer, Emitter, Epilogue, Expr, Op, Operand
 from ...intrinsics.isa import FP32, DType, Target
 from ...intrinsics.layout import VECTOR_BYTES, ceil_div
@@ -68,7 +68,7 @@ class GemmKernel(Kernel, Generic[E]):
 
     @property
     def plug_ins(self) -> tuple[object, ...]:
-        return self.desc.format, *self.desc.epilogue
+        return self.desc.format, *self.desc.epilogue, *self.desc.activations
 
     @cached_property
     def emitter(self) -> E:
@@ -99,7 +99,7 @@ class GemmKernel(Kernel, Generic[E]):
         return ceil_div(self.desc.resident_k, operand.depth) if self.path(operand) == "resident" else self.config.stages
 
     @cached_property
-    def scale_tiles(self) -> dict[str, tuple[int, ...]]:
+    def scale_tiles(self) -> dict[str, ScaleTile]:
         return self.desc.format.scale_tiles(self.config.tile)
 
     @property
@@ -183,7 +183,7 @@ class GemmKernel(Kernel, Generic[E]):
         else:
             b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
         scale = Scale({} if desc.format.group else scales, self.step_type.gain)
-        op = partial(apply_all, (scale, *desc.epilogue), args)
+        op = partial(apply_all, (scale, *desc.epilogue), desc.activations, args)
         if is_split:
             partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
             self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args.splits), None)

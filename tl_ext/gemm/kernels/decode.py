@@ -29,7 +29,7 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
 
     @macro_method
     def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
-        warps, lanes, format = self.config.stages, self.target.warp_size, self.desc.format
+        warps, lanes = self.config.stages, self.target.warp_size
         with T.Kernel(scheduler.grid, threads=warps * lanes):
             if self.evicts_weight:
                 T.annotate_min_blocks_per_sm(self.min_blocks_per_sm)
@@ -39,8 +39,8 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
             if self.evicts_weight:
                 order.prefetch_tile(warp)
             follow_predecessor(self.target)
-            a = (PerWarpLoader if self.stages_a else DirectLoader)(self.emitter, format, tile.a, tile.k_tiles, warps)
-            b = DirectLoader(self.emitter, format, tile.b, tile.k_tiles, warps)
+            a = (PerWarpLoader if self.stages_a else DirectLoader)(self.emitter, tile.a, tile.k_tiles, warps)
+            b = DirectLoader(self.emitter, tile.b, tile.k_tiles, warps)
             acc, step = self.emitter.alloc_acc(local=True), self.step(scheduler, tile)
             T.clear(acc)
             for i in T.serial(warp, order.count, warps):

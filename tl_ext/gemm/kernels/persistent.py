@@ -71,7 +71,7 @@ class _PersistentKernel(GemmKernel[E]):
     def shared_bytes(self) -> int:
         if not self.scale_tiles:
             return super().shared_bytes
-        scales = (prod(shape) * self.desc.format.scale.itemsize for shape in self.scale_tiles.values())
+        scales = (prod(shape) * self.desc.format.scale.itemsize for shape, _ in self.scale_tiles.values())
         rings = [self.config.stages * size for size in (*(operand.bytes for operand in self.operands), *scales)]
         sizes = *(size for size in rings if size > BESIDE_BARRIERS), self.epilogue().shared_bytes
         return ALIGNMENT + sum(size + -size % ALIGNMENT for size in sizes)

@@ -67,8 +67,7 @@ class TiledKernel(GemmKernel[WarpEmitter]):
         return self.desc.staging[0] == "direct" or (self.target.is_amd and "resident" in self.desc.staging)
 
     def _loader(self, tile: WorkTile, tiles: OperandTiles) -> Loader:
-        loader = LOADERS[self.path(tiles.operand)]
-        return loader(self.emitter, self.desc.format, tiles, tile.k_tiles, self.stages_of(tiles.operand))
+        return LOADERS[self.path(tiles.operand)](self.emitter, tiles, tile.k_tiles, self.stages_of(tiles.operand))
 
     @macro_method
     def _issue(self, a: Loader, b: Loader, k: Expr) -> None:

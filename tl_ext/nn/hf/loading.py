@@ -13,7 +13,6 @@ from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 
 from ...formats.ranges import narrowed, require_range
-from ...intrinsics.isa import FP32
 from ...ops.prologue import require_fit
 from ...progress import progress
 from ...weights.configs import Importer
@@ -124,7 +123,7 @@ class Loading(ConversionOps):
             else:
                 tensors = {member: x.to(stand_in.device, copy=True) for member, x in tensors.items()}
                 weight = self._importer(layer, _with_narrow_scales(tensors, stand_in.dtype), self._config.target)
-            if parse(weight._header).format.scale is FP32:  # A cast would round 16-bit scales, which take either x.
+            if not parse(weight._header).format.decodes:  # Such a weight takes either x, and a cast rounds its scales.
                 weight = weight.to(stand_in.dtype)
             require_fit(parse(weight._header), stand_in.dtype, "pass dtype=torch.bfloat16")
         except (ValueError, TypeError) as error:

@@ -13,7 +13,7 @@ import tl_ext
 from tl_ext.intrinsics.isa.dtypes import as_dtype
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.kernels.monarch import Stage
-from tl_ext.runtime import _tilelang, amdgcn, nvcc
+from tl_ext.runtime.build import Build
 
 R = 20
 
@@ -183,8 +183,7 @@ SAMPLE = [("sm_90a", 128, 16, "first"), ("sm_90a", 128, 16, "second"), ("gfx942"
 @pytest.mark.parametrize(("target", "r", "batch", "role"), sampled(BUILDS, SAMPLE))
 def test_it_builds_without_spills_and_permutes_in_vectors(target, r, batch, role):
     target = TARGETS[target]
-    lowered = _tilelang.lower(Stage.of(target, as_dtype(BF16), r, role, batch).trace(), target)
-    assembly = (amdgcn if target.is_amd else nvcc).assemble(lowered, target)
+    assembly = Build(Stage.of(target, as_dtype(BF16), r, role, batch), target).assembly
     assert assembly.resources.spill_bytes == 0
     assert assembly.resources.shared_bytes <= target.shared_bytes
     if r == 128:

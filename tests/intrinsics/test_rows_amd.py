@@ -51,7 +51,7 @@ void show(const char* name, emu::Product p) {
   for (auto operand : operands)
     for (int row = 0; row < operand.rows; ++row)
       for (int col = 0; col < operand.cols; ++col) {
-        const emu::DeviceContext at = emu::place(p, operand.name, row, col);
+        const emu::Place at = emu::place(p, operand.name, row, col);
         printf("%s %c %d %d %d %d\\n", name, operand.name, row, col, at.lane, at.index);
       }
 }

@@ -52,7 +52,8 @@ def _making(kind: type) -> Iterator[None]:
 
 
 def _model_named(name: object) -> Any:
-    kind = getattr(transformers, name, None) if isinstance(name, str) and name in dir(transformers) else None
+    is_exported = name in transformers.__all__  # type: ignore[attr-defined]  # Its dir() takes 0.3 s.
+    kind = getattr(transformers, str(name), None) if is_exported else None
     is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) and kind.config_class
     return kind if is_model else None
 

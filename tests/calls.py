@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cases import sampled
 from torch.nn import functional
 
 import tl_ext
@@ -15,6 +16,12 @@ GPUS = [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("rocm", marks
 on_gpus = pytest.mark.parametrize("place", GPUS, indirect=True)
 on_one_target = pytest.mark.parametrize("place", ["sm_90a", *GPUS], indirect=True)
 """For what no target changes."""
+
+
+def sampled_on(target):
+    """The other emulated targets run only with --all."""
+    emulated = sampled([("sm_80",), ("sm_90a",), ("gfx942",)], [(target,)])
+    return pytest.mark.parametrize("place", [*emulated, *GPUS], indirect=True)
 
 
 def native(name):

@@ -110,9 +110,7 @@ def test_the_torch_calls_kernels_have_no_races(target, monkeypatch, request):
 PLAIN = list(product(["matmul", "softmax", "attention"], ["sm_80", "sm_90a", "gfx942", "gfx1100"]))
 
 
-@pytest.mark.parametrize(
-    ("name", "target"), sampled(PLAIN, [("matmul", "sm_90a"), ("softmax", "gfx942"), ("attention", "sm_80")])
-)
+@pytest.mark.parametrize(("name", "target"), sampled(PLAIN, [("matmul", "sm_90a"), ("softmax", "gfx942")]))
 def test_right_kernels_in_plain_tilelang(name, target):
     assert {finding.kind for finding in tl_ext.check(getattr(plain, name)(), target).findings} <= {"bank_conflict"}
 

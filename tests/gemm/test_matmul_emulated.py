@@ -5,9 +5,9 @@ from cases import CASES, CONFIGURED, EVERY_FLAG, MFMA, STAGED_SAMPLE, pairwise, 
 
 import tl_ext
 
-SAMPLE = [case for target in ("sm_90a", "gfx942") for case in pairwise(target)] + pairwise("sm_100a")[::3]
+SAMPLE = [case for target in ("sm_90a", "gfx942") for case in pairwise(target)] + pairwise("sm_100a")[::5]
 PERSISTENT = [case for case in CONFIGURED if case.config.schedule == "persistent"]
-SAMPLE += MFMA[::2] + STAGED_SAMPLE[::2] + PERSISTENT[::3] + CASES[::90]
+SAMPLE += MFMA[::3] + STAGED_SAMPLE[::2] + PERSISTENT[::3] + CASES[::90]
 # Of all the flags' combinations, each target takes a different fifth.
 REST = CASES + pairwise("sm_100a") + MFMA + STAGED_SAMPLE + PERSISTENT + EVERY_FLAG[::5]
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from calls import BF16, K, N, assert_product, checked_linear, layer, native, on_one_target, poisoned, random
+from calls import BF16, K, N, assert_product, checked_linear, layer, native, on_one_target, poisoned, random, sampled_on
 from cases import one_in
 
 import tl_ext
@@ -38,6 +38,7 @@ def test_an_activation_over_its_whole_range(place, activation):
     assert (((got - expected).abs() <= 2**-20 * z.abs()) | (got == expected) | (got.isnan() & z.isnan())).all()
 
 
+@sampled_on("gfx942")
 @pytest.mark.parametrize(
     ("dtype", "out", "activation"),
     [
@@ -55,6 +56,7 @@ def test_other_dtypes(place, dtype, out, activation):
         checked_linear(random(m, 720, dtype=weight.dtype), weight, w, bias, activation, out)
 
 
+@sampled_on("sm_90a")
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (129, 1001), (7, 4099)])
 def test_odd_sizes(place, n, k):
     weight, w = layer(n, k)
@@ -103,6 +105,7 @@ VIEWS = {
 }
 
 
+@sampled_on("gfx942")
 @pytest.mark.parametrize("m", [4, 150])
 def test_a_view_gives_the_bits_of_its_copy(place, m):
     _, w = layer()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from calls import BF16, assert_product, layer, native, on_one_target, poisoned, random
+from calls import BF16, assert_product, layer, native, on_one_target, poisoned, random, sampled_on
 
 import tl_ext
 from tl_ext.ops import tensors
@@ -20,6 +20,7 @@ def checked(a, b, dtype=BF16):
     assert_product(out, a, b)
 
 
+@sampled_on("sm_90a")
 @pytest.mark.parametrize(
     ("dtype", "a_transposed", "b_transposed"),
     [

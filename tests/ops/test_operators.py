@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from calls import BF16, K, N, assert_product, layer, on_one_target, random
+from calls import BF16, K, N, assert_product, layer, on_one_target, random, sampled_on
 from torch.nn import functional
 
 import tl_ext
@@ -68,6 +68,7 @@ def test_autograd_sees_that_out_has_changed(place):
         loss.backward()
 
 
+@sampled_on("sm_90a")
 def test_opcheck(place):
     _, w = layer()
     x, bias, b = (random(*shape).requires_grad_() for shape in [(2, 4, K), (N,), (K, N)])

@@ -40,7 +40,7 @@ FAULTS = {  # The kind, the buffer, the indices, the threads, and some of the li
 }
 ONLY_ON = {"missing_arrival": "sm_90a", "early_sums": "sm_90a", "early_read": "sm_80", "skipped_barrier": "sm_80"}
 TWINS = [(name, target) for name in FAULTS for target in ([ONLY_ON[name]] if name in ONLY_ON else ["sm_80", "gfx942"])]
-ONE_OF_EACH_KIND = [(name, ONLY_ON.get(name, "sm_80")) for name in list(FAULTS)[:8]]
+ONE_OF_EACH_KIND = [(name, ONLY_ON.get(name, "gfx942" if "grid" in name else "sm_80")) for name in list(FAULTS)[:8]]
 
 
 @pytest.mark.parametrize(("name", "target"), sampled(TWINS, ONE_OF_EACH_KIND))

@@ -56,7 +56,7 @@ FAULTS = {"sm_90a": ON_BOTH | ON_HOPPER, "sm_100a": ON_BLACKWELL | ON_BOTH}
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    one_in(3, [(target, name) for target, faults in FAULTS.items() for name in faults]),
+    one_in(4, [(target, name) for target, faults in FAULTS.items() for name in faults]),
 )
 def test_a_fault_fails(target, name):
     pattern, replacement, message = FAULTS[target][name]

@@ -37,7 +37,7 @@ def built(case):
     return kernel.get_assembly()
 
 
-@pytest.mark.parametrize("case", params(SAMPLE[::2], SAMPLE + EVERY))
+@pytest.mark.parametrize("case", params(SAMPLE[:8:2], SAMPLE + EVERY))
 def test_default_kernels_hold_their_instructions(case):
     assembly, dtype = built(case), SPELLINGS.get(case.dtype, case.dtype)
     if case.target == "sm_90a":

@@ -5,9 +5,10 @@ from cases import CASES, CONFIGURED, EVERY_FLAG, MFMA, STAGED_SAMPLE, pairwise, 
 
 import tl_ext
 
-SAMPLE = [case for target in ("sm_90a", "gfx942") for case in pairwise(target)] + pairwise("sm_100a")[::5]
+# The first two have the same rows, so together they hold every pair, and each meets every value.
+SAMPLE = pairwise("sm_90a")[::2] + pairwise("gfx942")[1::2] + pairwise("sm_100a")[::5]
 PERSISTENT = [case for case in CONFIGURED if case.config.schedule == "persistent"]
-SAMPLE += MFMA[::3] + STAGED_SAMPLE[::2] + PERSISTENT[::3] + CASES[::90]
+SAMPLE += MFMA[::3] + STAGED_SAMPLE[::2] + PERSISTENT[::4] + CASES[::90]
 # Of all the flags' combinations, each target takes a different fifth.
 REST = CASES + pairwise("sm_100a") + MFMA + STAGED_SAMPLE + PERSISTENT + EVERY_FLAG[::5]
 

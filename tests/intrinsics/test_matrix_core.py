@@ -82,7 +82,7 @@ def assert_right(M, N, K, dtype, accum, **options):
     assert torch.equal(c.double(), (a @ b).double())
 
 
-@pytest.mark.parametrize(("k_pack", "b_transposed", "direct"), one_in(3, product([1, 2], [True, False], [False, True])))
+@pytest.mark.parametrize(("k_pack", "b_transposed", "direct"), one_in(7, product([1, 2], [True, False], [False, True])))
 def test_preshuffled_int8(k_pack, b_transposed, direct):
     options = {"k_pack": k_pack, "b_transposed": b_transposed, "direct": direct}
     assert_right(256, 256, 256 * k_pack, "int8", "int32", b_preshuffle=True, **options)

@@ -102,7 +102,7 @@ def assert_right(options, run, device):
     assert not compare(c, a, b.T, dtype, as_dtype(c.dtype), exact=True).wrong
 
 
-@pytest.mark.parametrize("name", sampled(product(CASES), [("bf16",), ("swapped",)]))
+@pytest.mark.parametrize("name", sampled(product(CASES), [("swapped",)]))
 def test_emulated(name):
     assert_right(CASES[name], tl_ext.compile(matmul(**CASES[name])).emulate, "cpu")
 

@@ -15,9 +15,8 @@ def test_on_a_gpu(name, kind, target):
 
 
 def twin(number, name, kind, target):
-    return pytest.param(
-        name, kind, target, marks=[] if name == "example" or number % 23 == 0 else pytest.mark.exhaustive
-    )
+    is_sampled = (name == "example" and (kind, target) != ("warp", "sm_90a")) or number % 23 == 0
+    return pytest.param(name, kind, target, marks=[] if is_sampled else pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(("name", "kind", "target"), [twin(i, *case) for i, case in enumerate(CASES)])

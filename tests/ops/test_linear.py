@@ -142,7 +142,11 @@ def test_an_out_that_overlaps_is_refused_and_one_beside_x_is_not(place):
     assert_product(tl_ext.linear(whole[:, :K], w, out=whole[:, K:]), before[:, :K], weight.T)
 
 
-@pytest.mark.parametrize("place", ["sm_89", "sm_90a", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize(
+    "place",
+    [pytest.param("sm_89", marks=exhaustive), "sm_90a", pytest.param("cuda", marks=pytest.mark.cuda)],
+    indirect=True,
+)
 @pytest.mark.parametrize("m", [1, 80])
 def test_long_positive_fp8_sums_keep_fp32s_bound(place, m):
     x, weight = (torch.rand(rows, 32768).to(native("fp8")) for rows in (m, 32))

@@ -101,7 +101,7 @@ def check_swizzled(program, target, row_of_threads=1024, left=1):
 
 
 CASES = list(product(KERNELS, ("sm_80", "gfx942", "sm_90a")))
-ALWAYS = [("transpose fp32", "gfx942"), ("raw mma", "sm_80")]
+ALWAYS = [("transpose fp32", "gfx942"), ("raw mma", "sm_90a")]
 
 
 @pytest.mark.parametrize(("name", "target"), sampled(CASES, ALWAYS))

@@ -18,9 +18,9 @@ on_one_target = pytest.mark.parametrize("place", ["sm_90a", *GPUS], indirect=Tru
 """For what no target changes."""
 
 
-def sampled_on(target):
+def sampled_on(target, among=("sm_80", "sm_90a", "gfx942")):
     """The other emulated targets run only with --all."""
-    emulated = sampled([("sm_80",), ("sm_90a",), ("gfx942",)], [(target,)])
+    emulated = sampled([(each,) for each in among], [(target,)])
     return pytest.mark.parametrize("place", [*emulated, *GPUS], indirect=True)
 
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from calls import BF16, GPUS, K, N, assert_product, bits, native, on_gpus, on_one_target, poisoned, random
+from calls import BF16, K, N, assert_product, bits, native, on_gpus, on_one_target, poisoned, random, sampled_on
 from cases import sampled
 from checkpoints import IMPORTERS, saved_as
 from schemes import (
@@ -63,9 +63,7 @@ def test_emulated(target, kind, m):
         checked(quantised(kind, 139, 421), m, "gelu")
 
 
-@pytest.mark.parametrize(
-    "place", ["sm_90a", pytest.param("gfx942", marks=pytest.mark.exhaustive), *GPUS], indirect=True
-)
+@sampled_on("sm_90a", among=("sm_90a", "gfx942"))
 @pytest.mark.parametrize("kind", W8A8)
 @pytest.mark.parametrize("k", [K, 4999])
 def test_the_activations_quantiser_follows_the_rule(place, kind, k):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import gpu_mark, skip_unless_runs
+from cases import gpu_mark, sampled, skip_unless_runs
 from user_kernels import CASES, KERNELS, K, M, N
 
 import tl_ext
@@ -14,12 +14,10 @@ def test_on_a_gpu(name, kind, target):
     assert_right(name, target, tl_ext.compile(KERNELS[name](kind, target)), "cuda")
 
 
-def twin(number, name, kind, target):
-    is_sampled = (name == "example" and (kind, target) != ("warp", "sm_90a")) or number % 23 == 0
-    return pytest.param(name, kind, target, marks=[] if is_sampled else pytest.mark.exhaustive)
+EXAMPLES = [case for case in CASES if case[0] == "example" and case[1:] != ("warp", "sm_90a")]
 
 
-@pytest.mark.parametrize(("name", "kind", "target"), [twin(i, *case) for i, case in enumerate(CASES)])
+@pytest.mark.parametrize(("name", "kind", "target"), sampled(CASES, EXAMPLES + CASES[::23]))
 def test_emulated(name, kind, target):
     assert_right(name, target, tl_ext.compile(KERNELS[name](kind, target)).emulate, "cpu")
 

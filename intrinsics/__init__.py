@@ -1,5 +1,6 @@
 """Tensor-core emitters, for people who write TileLang kernels. Only the names in `__all__` are public."""
 
+from .emit.cluster import ClusterReduction
 from .emit.dump import dump_fragment, dump_shape
 from .emit.matrix_core import MatrixCoreIntrinEmitter, MatrixCorePreshuffleIntrinEmitter, make_mfma_swizzle_layout
 from .emit.tmem import TmemEmitter
@@ -7,6 +8,7 @@ from .emit.warp import WarpEmitter
 from .emit.warpgroup import WarpgroupEmitter
 
 __all__ = [
+    "ClusterReduction",
     "MatrixCoreIntrinEmitter",
     "MatrixCorePreshuffleIntrinEmitter",
     "TmemEmitter",

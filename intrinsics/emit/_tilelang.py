@@ -33,6 +33,26 @@ def each(loop: Any) -> Iterator[Expr]:
     yield from Builder.current().ctx_for(loop)
 
 
+def branches(value: Expr, choices: Sequence[int]) -> Iterator[int]:
+    """A branch for each of the ascending `choices`. That of the least which reaches the value runs, or the last."""
+    if len(choices) == 1:
+        yield choices[0]
+        return
+    builder, half = Builder.current(), len(choices) // 2
+    for condition in builder.ctx_if(value <= choices[half - 1]):
+        for _ in builder.ctx_then(condition):
+            yield from branches(value, choices[:half])
+        for _ in builder.ctx_else(condition):
+            yield from branches(value, choices[half:])
+
+
+def alloc_barriers(counts: Sequence[Expr]) -> Buffer:
+    """As `T.alloc_barrier`, whose counts must be constants."""
+    barriers = T.sblock_alloc_buffer((len(counts),), "uint64", scope="shared.barrier")
+    T.sblock_attr({"barrier_init": {barriers.data: [T.int32(0) + count for count in counts]}})
+    return barriers
+
+
 def call(name: str, *arguments: Expr) -> None:
     """Emits one of TileLang's intrinsics that has no function on `T`."""
     T.evaluate(T.call_intrin("handle", _tir.op.Op.get(f"tl.{name}"), *arguments))
@@ -239,16 +259,38 @@ def meet(barrier: Expr, threads: int) -> Expr:
 
 def held(name: str, value: Expr) -> Expr:
     """A variable with this value. TileLang would copy an assigned expression into each use, and simplify it there."""
+    if isinstance(value, int):
+        return value
     variable = named(name, T.alloc_var(value.dtype))
     T.buffer_store(variable, value, [0])
     return variable[0]
 
 
+def quotient(number: Expr, by: Expr) -> Expr:
+    """Of values that are not negative. TileLang cannot prove that of run-time ones, and would test their signs."""
+    return number // by if isinstance(by, int) else T.truncdiv(number, by)
+
+
 def divide(number: Expr, by: Expr) -> tuple[Expr, Expr]:
-    """`divmod` of values that are not negative. TileLang cannot prove that of run-time ones, and would test signs."""
+    """Likewise, `divmod`."""
     if isinstance(by, int):
         return number // by, number % by
     return held("quotient", T.truncdiv(number, by)), held("rest", T.truncmod(number, by))
+
+
+def least(a: Expr, b: Expr) -> Expr:
+    """An int, if both are."""
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else T.min(a, b)
+
+
+def seldom(condition: Expr) -> Expr:
+    """Has the compiler move its branch aside, so that the usual path has no jump into code that is not yet fetched."""
+    return T.call_extern("bool", "__builtin_expect", condition, 0)
+
+
+def select(condition: Expr, if_so: Expr, if_not: Expr) -> Expr:
+    """With no code, if the condition is a bool."""
+    return (if_so if condition else if_not) if isinstance(condition, bool) else T.Select(condition, if_so, if_not)
 
 
 def parameter_count(function: Any) -> int:

@@ -121,16 +121,16 @@ class Emitter(ABC):
         keep_threads_in_place()
         return acc
 
-    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None) -> None:
+    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None, rows: Expr | None = None) -> None:
         """Converts the accumulator to the dtype of `out`, a global or shared tile, and stores what lies inside it.
 
         `epilogue(value)` or `epilogue(value, row, col)` returns what to store instead of each value;
-        `row` and `col` index the last two axes of `out`'s buffer.
+        `row` and `col` index the last two axes of `out`'s buffer. With `rows`, a multiple of 8, it stores only so many.
         """
         self._check_acc(acc)
         view = self._output(out)
         writer = self.epilogue(view.itemsize)
-        self.store(writer, acc, view, epilogue)
+        self.store(writer, acc, view, epilogue, rows=rows)
         writer.drain()
 
     def epilogue(self, itemsize: int) -> Epilogue:
@@ -138,11 +138,11 @@ class Emitter(ABC):
         return Epilogue(self.partition, self.target, itemsize)
 
     def store(
-        self, epilogue: Epilogue, acc: Buffer, out: object, transform: Transform | None = None, op: Op | None = None
+        self, epilogue: Epilogue, acc: Buffer, out: object, transform: Transform | None = None, op: Op | None = None, rows: Expr | None = None
     ) -> None:
         """As `stmatrix`, but the stores may still be running until `epilogue.drain()`."""
         self._check_acc(acc)
-        epilogue.store(acc, self._output(out), transform, op=op)
+        epilogue.store(acc, self._output(out), transform, op=op, rows=rows)
 
     @property
     def operands(self) -> tuple[Operand, Operand]:

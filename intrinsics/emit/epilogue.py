@@ -1,6 +1,7 @@
 """From the accumulator to memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from math import gcd
 
@@ -10,9 +11,10 @@ from ..isa import matrix_copies
 from ..isa.rows import MatrixCopy
 from ..isa.targets import Target
 from ..layout.banks import VECTOR_BYTES
+from ..layout.bits import ceil_div
 from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
-from ..layout.swizzle import Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
+from ..layout.swizzle import CORE_ROWS, Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
 from . import tma
 from ._tilelang import Buffer, Expr, macro_method, meet, named, parameter_count
 from .copies import TileCopy, store_fragment
@@ -31,7 +33,8 @@ _Send = Callable[[Buffer, Expr, Corner], None]
 """Takes a piece's values and its number."""
 _Moves = Moves[MatrixCopy]
 
-_TALL_PIECE = 16
+import os
+_TALL_PIECE = int(os.environ.get("X_TALL", 32))
 _FIRST_BARRIER = 8
 """Of the named barriers that warpgroups meet at. TileLang's own have the lower numbers."""
 
@@ -83,67 +86,83 @@ class Epilogue:
         transform: Transform | None = None,
         fetch: Fetch | None = None,
         op: Op | None = None,
+        rows: Expr | None = None,
     ) -> None:
         """Call `drain` before the block ends or reuses its shared memory.
 
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
         """
-        send, apply = self._path_to(out), _with_position(transform)
+        send, apply = self._path_to(out, rows), _with_position(transform)
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count,), out.dtype) if narrows else values
         for piece in T.unroll(self.pieces):
-            if fetch is not None:
-                fetch(acc, partition.warp_origin(thread, piece * count))
-            for r in T.unroll(count):
-                row, col = partition.element(thread, piece * count + r)
-                held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
-                values[r] = T.cast(apply(acc[held], *out.index((row, col))[-2:]), values.dtype)
-            if op is not None:
-                op(values, partial(self._position, out, piece * count))
-            if narrows:
-                for pair in T.unroll(count // 2):
-                    for v in T.vectorized(2):
-                        converted[pair * 2 + v] = T.cast(values[pair * 2 + v], out.dtype)
-            send(converted, piece, partition.warp_origin(thread, piece * count))
+            if True if rows is None else partition.warp_origin(0, piece * count)[0] < rows:
+                if fetch is not None:
+                    fetch(acc, partition.warp_origin(thread, piece * count))
+                for r in T.unroll(count):
+                    row, col = partition.element(thread, piece * count + r)
+                    held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
+                    values[r] = T.cast(apply(acc[held], *out.index((row, col))[-2:]), values.dtype)
+                if op is not None:
+                    op(values, partial(self._position, out, piece * count))
+                if narrows:
+                    for pair in T.unroll(count // 2):
+                        for v in T.vectorized(2):
+                            converted[pair * 2 + v] = T.cast(values[pair * 2 + v], out.dtype)
+                send(converted, piece, partition.warp_origin(thread, piece * count))
+            if self._stores_pending:  # An empty group too, so that the slots keep their turns.
+                T.tma_store_arrive()
 
     def drain(self) -> None:
         if self._stores_pending:
             T.evaluate(T.tma_store_wait(0))
 
-    def _path_to(self, out: View) -> _Send:
+    def _path_to(self, out: View, rows: Expr | None) -> _Send:
         if out.itemsize != self.itemsize:
             raise ValueError(f"this epilogue is for elements of {self.itemsize} bytes, not for {out.dtype}")
+        if rows is not None and (out.is_shared or not self.partition.runs_down or self.partition.units[0] > 1):
+            raise ValueError("rows is for a global tile, and a WarpgroupEmitter with swap_operands and warps (1, n)")
         if out.is_shared or self.target.is_amd:
             moves = self._moves(out.vector)
             return lambda values, piece, at: _put(values, out, at, moves)
         moves, shape = self._moves(VECTOR_BYTES // self.itemsize), self.staging_shape
         if self._has_tma and tma.addressable(out):
-            self._stores_pending = True
-            box = tma.Box(out, self.slot_shape, self.slot_shape[1] * self.itemsize)
-            return partial(self._by_tma, box, _alloc_staging(hardware_swizzle(shape, self.itemsize), out.dtype), moves)
+            self._stores_pending, (height, width) = True, self.slot_shape
+            box = tma.Box(out, (height if rows is None else CORE_ROWS, width), width * self.itemsize)
+            staging = _alloc_staging(hardware_swizzle(shape, self.itemsize), out.dtype)
+            return partial(self._by_tma, box, staging, moves, rows)
         reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)
         swizzle = solve(shape, self.itemsize, self.target.banks, (moves.access(self.itemsize, writes=True), reader))
-        return partial(self._by_vectors, out, _alloc_staging(swizzle, out.dtype), moves)
+        return partial(self._by_vectors, out, _alloc_staging(swizzle, out.dtype), moves, rows)
 
     @macro_method
-    def _by_tma(self, box: tma.Box, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:
-        slot = self._slot(staging, piece)
+    def _by_tma(
+        self, box: tma.Box, staging: Buffer, moves: _Moves, rows: Expr | None, values: Buffer, piece: Expr, at: Corner
+    ) -> None:
+        """If the slot holds several boxes, the warps share them."""
+        slot, (height, width), lanes = self._slot(staging, piece), box.shape, self.partition.lanes
         T.tma_store_wait(self.slots - 1)
         self._meet()
         _put(values, slot, (0, self._inset), moves)
         T.fence_proxy_async()
         self._meet()
-        if T.shuffle_elect(self.threads):
-            box.store((at[0], at[1] - self._inset), slot.pointer((0, 0), "r", slot.shape[0] * slot.shape[1]))
+        if T.shuffle_elect(lanes):
+            for turn in T.unroll(ceil_div(slot.shape[0] // height, self.threads // lanes)):
+                top = (turn * self.threads + T.get_thread_binding() % self.threads) // lanes * height
+                if top < slot.shape[0] and (True if rows is None else at[0] + top < rows):
+                    box.store((at[0] + top, at[1] - self._inset), slot.pointer((top, 0), "r", height * width))
 
     @macro_method
-    def _by_vectors(self, out: View, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:
+    def _by_vectors(
+        self, out: View, staging: Buffer, moves: _Moves, rows: Expr | None, values: Buffer, piece: Expr, at: Corner
+    ) -> None:
         slot = self._slot(staging, piece)
         self._meet()
         _put(values, slot, (0, self._inset), moves)
         self._meet()
-        TileCopy(slot, out.part((at[0], at[1] - self._inset), slot.shape), self.threads).run()
+        part = out.part((at[0], at[1] - self._inset), slot.shape)
+        TileCopy(slot, part if rows is None else replace(part, rows=rows - at[0]), self.threads).run()
 
     def _position(self, out: View, first: Expr, register: Expr) -> Sequence[Expr]:
         return out.index(self.partition.element(T.get_thread_binding(), first + register))[-2:]

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from ..layout.partition import Partition
-from ._tilelang import Buffer, Expr, fence, held, macro_method, meet, named
+from ._tilelang import Buffer, Expr, fence, macro_method, meet, named
 from .emitter import Scale
 
 SUM_REGISTERS = 192
 """What the accumulator and the partial sums may take together."""
-_PING_PONG = 10
+_PING_PONG = 12
 """The first of two barriers, above the epilogue's."""
 
 Start = Callable[[int, int, Buffer], None]
@@ -24,21 +24,20 @@ class Batches:
 
     partition: Partition
     registers: int
+    starts: tuple[int, ...]
+    """Each piece's first register."""
     parts: int
     depth: int
 
     @property
-    def pieces(self) -> int:
-        return self.partition.registers // self.registers
-
-    @property
     def count(self) -> int:
-        return self.parts * self.pieces
+        return self.parts * len(self.starts)
 
     @property
     def overlap(self) -> bool:
         """Whether one runs while the last is promoted, which takes registers for both."""
-        return self.count % 2 == 0 and self.partition.registers + 2 * self.registers <= SUM_REGISTERS
+        widest = self.partition.registers // len(self.starts)
+        return self.count % 2 == 0 and self.partition.registers + 2 * widest <= SUM_REGISTERS
 
     @property
     def can_ping_pong(self) -> bool:
@@ -46,70 +45,69 @@ class Batches:
 
 
 class Promotion:
-    """The partial sums of one accumulator."""
+    """The partial sums of one accumulator. Its calls may take narrower `batches` than it was made for."""
 
-    def __init__(self, batches: Batches, acc: Buffer, ping_pong: bool) -> None:
-        self._batches, self._acc, self._ping_pong = batches, acc, ping_pong and batches.can_ping_pong
+    def __init__(self, batches: Batches, acc: Buffer, warpgroup: Expr, ping_pong: bool) -> None:
+        self._acc, self._warpgroup, self._ping_pong = acc, warpgroup, ping_pong and batches.can_ping_pong
         self._scale: Scale | None = None
-        # After a shuffle ptxas knows that a warp's lanes agree, and computes descriptors in uniform registers.
-        self.warpgroup = held("warpgroup", T.shfl_sync(T.get_thread_binding() // batches.partition.unit_threads, 0))
         shapes = [(batches.registers,)] * (1 + batches.overlap)
         self._shorts = [named("partial_sum", T.alloc_local(shape, acc.dtype)) for shape in shapes]
         T.evaluate(T.clear(self._short(-1)))
         if self._ping_pong:  # Left alone, two warpgroups would promote at the same time.
-            self._let_the_first_start()
+            self._let_the_first_start(batches.partition.threads)
 
-    def multiply(self, start: Start, clear: Expr, scale: Scale | None, load_scales: Callable[[], None]) -> None:
+    def multiply(
+        self, batches: Batches, start: Start, clear: Expr, scale: Scale | None, load_scales: Callable[[], None]
+    ) -> None:
         """`load_scales` is called once the last call's sums have been promoted, while the tensor cores are busy."""
-        overlap, self._scale = self._batches.overlap, scale
-        for batch in range(self._batches.count):  # The last is left running, to hide the caller's barriers.
+        overlap, self._scale = batches.overlap, scale
+        for batch in range(batches.count):  # The last is left running, to hide the caller's barriers.
             if batch == 0 or not overlap:  # If ptxas must count them across a loop, it serialises them.
                 T.evaluate(T.warpgroup_wait(0))
             if overlap:
-                self._start(start, batch)
+                self._start(batches, start, batch)
                 if batch:
                     T.evaluate(T.warpgroup_wait(1))
-            self._promote(batch - 1, scale)
+            self._promote(batches, batch - 1, scale)
             if batch == 0:
                 self._clear_if(clear)
             if not overlap:
-                self._start(start, batch)
+                self._start(batches, start, batch)
             if batch == 0:
                 load_scales()
 
-    def finish(self) -> None:
+    def finish(self, batches: Batches) -> None:
         """Waits for the batch that was left running, and promotes it."""
         T.evaluate(T.warpgroup_wait(0))
-        self._promote(-1, self._scale)
+        self._promote(batches, -1, self._scale)
         T.evaluate(T.clear(self._short(-1)))
 
     def _short(self, batch: int) -> Buffer:
         """The registers in which the tensor cores sum for a batch."""
         return self._shorts[batch % len(self._shorts)]
 
-    def _start(self, start: Start, batch: int) -> None:
-        threads = self._batches.partition.threads
-        fence(self._short(batch), self._batches.registers)
+    def _start(self, batches: Batches, start: Start, batch: int) -> None:
+        threads = batches.partition.threads
+        fence(self._short(batch), batches.registers)
         if self._ping_pong:
-            T.evaluate(meet(_PING_PONG + self.warpgroup, threads))
-        start(*divmod(batch, self._batches.pieces), self._short(batch))
+            T.evaluate(meet(_PING_PONG + self._warpgroup, threads))
+        start(*divmod(batch, len(batches.starts)), self._short(batch))
         if self._ping_pong:
-            T.evaluate(T.named_barrier_arrive(_PING_PONG + 1 - self.warpgroup, threads))
+            T.evaluate(T.named_barrier_arrive(_PING_PONG + 1 - self._warpgroup, threads))
 
     @macro_method
-    def _promote(self, batch: int, scale: Scale | None) -> None:
-        batches, acc, short, count = self._batches, self._acc, self._short(batch), self._batches.registers
-        part, piece = divmod(batch % batches.count, batches.pieces)
-        fence(short, count)
-        for r in T.unroll(count):
-            at = batches.partition.element(T.get_thread_binding(), piece * count + r)
-            acc[at] += short[r] if scale is None else short[r] * scale(piece * count + r, part * batches.depth)
+    def _promote(self, batches: Batches, batch: int, scale: Scale | None) -> None:
+        acc, short, (part, piece) = self._acc, self._short(batch), divmod(batch % batches.count, len(batches.starts))
+        fence(short, batches.registers)
+        for r in T.unroll(batches.registers):
+            at = batches.partition.element(T.get_thread_binding(), batches.starts[piece] + r)
+            acc[at] += short[r] if scale is None else short[r] * scale(batches.starts[piece] + r, part * batches.depth)
 
     @macro_method
-    def _let_the_first_start(self) -> None:
-        unit = self.warpgroup
+    def _let_the_first_start(self, threads: int) -> None:
+        unit = self._warpgroup
         if unit == 1:
-            T.named_barrier_arrive(_PING_PONG, self._batches.partition.threads)
+            T.named_barrier_arrive(_PING_PONG, threads)
 
     @macro_method
     def _clear_if(self, clear: Expr) -> None:

@@ -36,16 +36,19 @@ class Box:
     shape: tuple[int, ...]
     span: int | None
 
-    def load(self, at: Sequence[Expr], shared: Expr, barrier: Expr) -> None:
-        """Starts loading the piece at `at`, whose bytes the barrier counts as they land."""
+    def load(self, at: Sequence[Expr], shared: Expr, barrier: Expr, ranks: int = 1) -> None:
+        """Starts loading the piece at `at`, whose bytes the barrier counts as they land.
+
+        With several `ranks`, it is multicast to the same place and barrier in the cluster's first so many blocks.
+        """
+        name, *mask = ("tma_load_multicast", 2**ranks - 1) if ranks > 1 else ("tma_load",)
         eviction = _EVICT_FIRST if self.tensor.is_read_once else _EVICT_NORMAL
-        call("tma_load", self._descriptor(), barrier, shared, *self._in_words(self.tensor.index(at)), eviction)
+        call(name, self._descriptor(), barrier, shared, *mask, *self._in_words(self.tensor.index(at)), eviction)
 
     def store(self, at: Sequence[Expr], shared: Expr) -> None:
-        """Starts a store, as a group of its own for `T.tma_store_wait`."""
+        """Starts a store, in the group that the next `T.tma_store_arrive` closes."""
         coordinates = self._in_words(self.tensor.index(at))
         call("tma_store", self._descriptor(), shared, *coordinates, _NO_REDUCTION, _EVICT_NORMAL)
-        T.evaluate(T.tma_store_arrive())
 
     def _in_words(self, indices: Sequence[Expr]) -> list[Expr]:
         """TMA lists the innermost axis first."""

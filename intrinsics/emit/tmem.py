@@ -62,8 +62,8 @@ class TmemEmitter(DescriptorEmitter):
         self._wait(self._states[acc].barrier, self._states[acc].parity)
         self._release_tiles(acc)
 
-    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None) -> None:
-        super().stmatrix(acc, out, epilogue=epilogue)
+    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None, rows: Expr | None = None) -> None:
+        super().stmatrix(acc, out, epilogue=epilogue, rows=rows)
         self._sync()  # The first warp goes on to overwrite the accumulator, or to free it.
 
     @property
@@ -132,6 +132,7 @@ class TmemEmitter(DescriptorEmitter):
         out: object,
         transform: Transform | None = None,
         op: Op | None = None,
+        rows: Expr | None = None,
         stage: Expr = 0,
     ) -> None:
         count = epilogue.piece.size("reg")
@@ -141,7 +142,7 @@ class TmemEmitter(DescriptorEmitter):
             T.evaluate(T.sync_warp())  # The load needs the warp's lanes together.
             call("tcgen05_ld", 32, count, T.bool(False), address, 0, T.access_ptr(registers, "w"))
 
-        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), self._output(out), transform, fetch, op)
+        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), self._output(out), transform, fetch, op, rows)
 
     def _sync(self) -> None:
         """Of the emitter's threads, with the fences that order their use of TMEM."""

@@ -36,6 +36,8 @@ class View:
     """Then NVIDIA's loads ask L2 to drop it first."""
     is_whole: bool = False
     """Says that only its rows can pass an edge. Those then repeat the last one, so that no load needs a condition."""
+    rows: Expr | None = None
+    """If given, a global tile ends after so many, as it would at an edge."""
 
     @classmethod
     def of(cls, source: object, shape: Sequence[int], what: str) -> "View":
@@ -109,4 +111,5 @@ class View:
         """Whether the buffer reaches as far as the tile's element `at`. A shared one always does."""
         if self.is_shared or self.is_whole:
             return True
-        return reduce(T.And, (index < size for index, size in zip(self.index(at), self.buffer.shape, strict=True)))
+        inside = [index < size for index, size in zip(self.index(at), self.buffer.shape, strict=True)]
+        return reduce(T.And, inside if self.rows is None else [*inside, at[0] < self.rows])

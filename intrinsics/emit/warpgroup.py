@@ -1,15 +1,16 @@
 """The emitter for wgmma, which four warps run together, asynchronously, on tiles in shared memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from math import gcd
-from typing import Any, final
+from typing import Any, Self, final
 
 import tilelang.language as T
 
 from ..isa import find_mma
 from ..layout.bits import BitLayout
-from ._tilelang import Buffer, Expr, constant, fence, in_a_loop, is_first, is_local, macro_method
+from ._tilelang import Buffer, Expr, branches, constant, fence, held, in_a_loop, is_first, is_local, macro_method
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Scale
 from .operand import Operand
@@ -27,22 +28,55 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
 
     def __init__(self, in_dtype: object, accum_dtype: object, **options: Any) -> None:
         super().__init__(in_dtype, accum_dtype, **options)
-        partition, (height, _, k) = self.partition, self.instruction.shape
+        partition, height = self.partition, self.instruction.shape[0]
         spare = SUM_REGISTERS - partition.registers if self.promotes else partition.registers
         widths = self._widths(partition.unit_shape[not self.swaps])
         fitting = [width for width in widths if width * height // partition.unit_threads <= spare]
         self.require(bool(fitting), "no registers are left for the partial sums that it promotes")
-        self.width, depth = max(fitting), gcd(self.tile[2], PROMOTED_INSTRUCTIONS * k)
-        self.batches = Batches(partition, self.width * height // partition.unit_threads, self.tile[2] // depth, depth)
+        self.width, self.rows = max(fitting), self.tile[0]
+        """The rows of A that it multiplies."""
+        self._across = partition.unit_shape[not self.swaps] // self.width
+        self._warpgroups: dict[Buffer, Expr] = {}
         self._promotions: dict[Buffer, Promotion] = {}
+
+    @property
+    def batches(self) -> Batches:
+        partition, (height, _, k), down = self.partition, self.instruction.shape, self.partition.repeats[self.swaps]
+        registers, depth = self.width * height // partition.unit_threads, gcd(self.tile[2], PROMOTED_INSTRUCTIONS * k)
+        starts = (i * partition.registers // down + j * registers for i in range(down) for j in range(self._across))
+        return Batches(partition, registers, tuple(starts), self.tile[2] // depth, depth)
+
+    @property
+    def widths(self) -> list[int]:
+        """The counts of A's rows that `at_width` can multiply, in ascending order."""
+        if not (self.swaps and self.a.k_major and self.warps[0] == 1):
+            return [self.tile[0]]
+        return [self._across * width for width in self.instruction.widths if self._across * width <= self.tile[0]]
+
+    def at_width(self, rows: Expr, among: Iterable[int] | None = None) -> Iterator[Self]:
+        """A branch for each of the `widths`, with an emitter that multiplies only so many of A's first rows.
+
+        The narrowest that covers `rows` runs. `among` lists fewer widths, and must cover every value of `rows`.
+        """
+        widths = self.widths if among is None else sorted(set(among))
+        if not widths or not set(widths) <= set(self.widths):
+            raise ValueError(f"among must list some of the widths {self.widths}, not {widths}")
+        for width in branches(rows, widths):
+            narrow = copy(self)
+            if width < self.tile[0]:
+                narrow.rows, narrow.width = width, width // self._across
+            yield narrow
 
     def alloc_acc(self, *, ping_pong: bool = False) -> Buffer:
         """With `ping_pong`, two warpgroups that promote take turns at the tensor cores, if `batches` says they can."""
         acc = super().alloc_acc()
         if ping_pong and (in_a_loop() or not is_first("ping_pong")):
             raise ValueError("a kernel has one pair of ping-pong barriers; ask for them once, outside its loops")
+        # After a shuffle ptxas knows that a warp's lanes agree, and computes descriptors in uniform registers.
+        number = T.get_thread_binding() // self.partition.unit_threads
+        self._warpgroups[acc] = number = held("warpgroup", T.shfl_sync(number, 0))
         if self.promotes:
-            self._promotions[acc] = Promotion(self.batches, acc, ping_pong)
+            self._promotions[acc] = Promotion(self.batches, acc, number, ping_pong)
         return acc
 
     def mma(
@@ -69,12 +103,12 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
         ]
         if isinstance(first, Matrix) and constant(step) != 0:
             raise ValueError("step is for an operand in registers; mma multiplies shared tiles whole")
+        thread = self._warpgroups[acc] * self.partition.unit_threads if acc in self._warpgroups else None
+        grid = _Instructions(self, first, second, T.get_thread_binding() if thread is None else thread, step)
         if self.promotes:
-            promotion = self._promotion(acc)
-            grid = _Instructions(self, first, second, promotion.warpgroup * self.partition.unit_threads)
-            promotion.multiply(grid.start_batch, clear, scale, load_scales)
+            self._promotion(acc).multiply(self.batches, grid.start_batch, clear, scale, load_scales)
         else:
-            _Instructions(self, first, second, T.get_thread_binding(), step).start(acc, clear)
+            grid.start(acc, clear)
 
     def wait(self, acc: Buffer, pending: int = 0) -> None:
         """Waits until at most `pending` of this warpgroup's latest `mma` calls are unfinished."""
@@ -83,7 +117,7 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
             T.evaluate(T.warpgroup_wait(pending))
             fence(acc, self.partition.registers)
         elif not pending:  # Each mma has waited for the one before it.
-            self._promotion(acc).finish()
+            self._promotion(acc).finish(self.batches)
         self._release_tiles(acc)
 
     def _source(self, operand: Operand, source: object, acc: Buffer, step: Expr) -> Matrix | Buffer:
@@ -127,7 +161,7 @@ class _Instructions:
     second: Matrix
     thread: Expr
     """Any of the warpgroup's."""
-    step: Expr = 0
+    step: Expr
 
     @macro_method
     def start(self, acc: Buffer, clear: Expr) -> None:
@@ -138,8 +172,9 @@ class _Instructions:
         T.warpgroup_arrive()
         for p in T.unroll((emitter.step_depth if is_local(self.first) else emitter.tile[2]) // row.shape[2]):
             for i in T.unroll(partition.repeats[emitter.swaps]):
-                for j in T.unroll(self._across):
-                    self._issue(i, j, p, acc, (i * self._across + j) * emitter.batches.registers, T.And(clear, p == 0))
+                for j in T.unroll(emitter._across):
+                    at = i * (partition.registers // partition.repeats[emitter.swaps]) + j * emitter.batches.registers
+                    self._issue(i, j, p, acc, at, T.And(clear, p == 0))
         T.warpgroup_commit_batch()
 
     @macro_method
@@ -147,12 +182,8 @@ class _Instructions:
         count = self.emitter.batches.depth // self.emitter.instruction.shape[2]
         T.warpgroup_arrive()
         for p in T.unroll(count):
-            self._issue(*divmod(piece, self._across), part * count + p, short, 0, p == 0)
+            self._issue(*divmod(piece, self.emitter._across), part * count + p, short, 0, p == 0)
         T.warpgroup_commit_batch()
-
-    @property
-    def _across(self) -> int:
-        return self.emitter.partition.unit_shape[not self.emitter.swaps] // self.emitter.width
 
     def _issue(self, i: Expr, j: Expr, p: Expr, into: Buffer, at: Expr, clear: Expr) -> Expr:
         emitter, first, second, row = self.emitter, self.first, self.second, self.emitter.instruction

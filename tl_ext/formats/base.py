@@ -52,9 +52,9 @@ class MainloopStep:
         """For a warp: one step, from registers."""
         self.emitter.mma(a, b, acc)
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
+    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer) -> None:
         """For a warpgroup: starts a whole tile, from shared memory."""
-        self.emitter.mma(a, b, acc, clear=clear)
+        self.emitter.mma(a, b, acc)
 
 
 @dataclass(frozen=True)

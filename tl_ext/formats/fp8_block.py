@@ -55,6 +55,8 @@ class _BlockStep(MainloopStep):
         self.a = named("a_scales", T.alloc_local((self.groups * self.height,), "float32"))  # nvcc drops the unused.
         self.b = named("b_scales", T.alloc_local((self.groups * self.runs,), "float32"))
         self.rows = sorted({self.partition.element(0, r)[0] for r in range(self.partition.registers)})
+        if emitter.unit != "warp":
+            self.rows = [row for row in self.rows if row < emitter.rows]
         if emitter.unit != "warp":  # Its first promotion is of zeros.
             for registers, place, _, _ in self._scales():
                 T.buffer_store(registers, T.float32(0), [place])
@@ -66,8 +68,8 @@ class _BlockStep(MainloopStep):
     def mma(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
         self.emitter.mma(a, b, acc, scale=partial(self._scale, k=step * self.emitter.step_depth))
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
-        self.emitter.mma(a, b, acc, clear=clear, scale=self._scale, load_scales=partial(self.load_scales, scales))
+    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer) -> None:
+        self.emitter.mma(a, b, acc, scale=self._scale, load_scales=partial(self.load_scales, scales))
 
     def _scales(self) -> Iterator[tuple[Buffer, int, int, tuple[Expr, Expr]]]:
         """For each that a thread keeps: its registers and its place there, its operand, and its place in the tile."""

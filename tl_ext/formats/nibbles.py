@@ -127,7 +127,7 @@ class NibbleStep(MainloopStep):
         self._decode(b, weights, step * _WORDS, _WORDS)
         self.emitter.mma(a, weights, acc)
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, clear: Expr) -> None:
+    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer) -> None:
         """Each step is decoded while the one before it is being multiplied."""
         emitter, (_, codes) = self.emitter, self.format.operands(self.emitter)
         x = emitter.descriptor(emitter.a, a)
@@ -140,7 +140,7 @@ class NibbleStep(MainloopStep):
             if step:
                 T.evaluate(T.warpgroup_wait(1))
             self._decode(words[step * count // _WORDS], weights[step % 2], step * count, count)
-            emitter.mma(x, weights[step % 2], acc, clear=False if step else clear, step=step)
+            emitter.mma(x, weights[step % 2], acc, step=step)
 
     def pair(self, word: Expr, pair: Expr, at: Expr) -> Expr:
         """Two of a word's weights, whose scale is the thread's number `at`."""

@@ -21,6 +21,13 @@ class GemmArgs(NamedTuple):
     k: Int32 = 0
     batches: Int32 = 1
     splits: Int32 = 1
+    row_tiles: Int32 = 1
+    width: Int32 = 0
+    """The tiles along M, and the rows of the widest."""
+    multicast: Int32 = 0
+    """1 for A, 2 for B, or 0."""
+    cluster: Int32 = 1
+    """Its blocks, on Hopper's persistent schedule."""
     a_batches: Int32 = 1
     """1 if one A serves every batch."""
     a_batch: Int64 = 1

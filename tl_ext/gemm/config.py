@@ -1,13 +1,14 @@
 """How a GEMM is done: in full, and in the part that a user may give."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from ..intrinsics.emit import Expr, positive_ints
 from ..intrinsics.layout import ceil_div
 from .desc import Shape
 
 Schedule = Literal["persistent", "tiled", "decode"]
+Multicast = Literal["", "A", "B"]
 _SCHEDULES = "persistent", "tiled"
 
 
@@ -21,7 +22,11 @@ class GemmConfig:
     stages: int
     """The tiles of K that a block has in hand: in shared memory or, in decode, one for each warp."""
     splits: int = 1
-    """The blocks that share a tile's K. A second kernel adds their partials."""
+    """The blocks that share a tile's K: a cluster, if the weight is wgmma's first operand. Else a second kernel adds."""
+    width: int = 0
+    """The most rows of M that a work tile takes there. 0 is all of the tile's."""
+    multicast: Multicast = ""
+    """The operand that pairs of blocks load together, on Hopper."""
     panel: int = 8
     blocks: int = 0
     """0 is one for each SM."""
@@ -29,18 +34,39 @@ class GemmConfig:
 
     def __str__(self) -> str:
         tile, warps = ("x".join(map(str, sizes)) for sizes in (self.tile, self.warps))
-        split = f", split in {self.splits}" * (self.splits > 1)
-        return f"{self.schedule} {tile}, {warps} warps, {self.stages} stages{split}"
+        more = f", {self.width} wide" * bool(self.width) + f", split in {self.splits}" * (self.splits > 1)
+        more += f", multicast {self.multicast}" * bool(self.multicast)
+        return f"{self.schedule} {tile}, {warps} warps, {self.stages} stages{more}"
+
+    @property
+    def swaps(self) -> bool:
+        """Whether the weight is wgmma's first operand, with warpgroups side by side."""
+        return self.schedule == "persistent" and self.warps[0] == 1 and self.warps[1] % 4 == 0
+
+    @property
+    def has_partials(self) -> bool:
+        """In global memory, for a second kernel."""
+        return self.splits > 1 and not self.swaps
 
     @property
     def built(self) -> "GemmConfig":
-        """That of its kernel, which takes the count of splits at run time."""
-        return replace(self, splits=2) if self.splits > 2 else self
+        """That of a kernel which serves every shape, and takes the rest as its `arguments`."""
+        return replace(self, splits=1 + self.has_partials, width=0, multicast="")
+
+    def arguments(self, shape: Shape) -> dict[str, int]:
+        """Its part of the `GemmArgs`."""
+        return {
+            "splits": self.splits,
+            "row_tiles": self.tile_counts(shape)[0],
+            "width": self.width or self.tile[0],
+            "multicast": get_args(Multicast).index(self.multicast),
+            "cluster": 2 if self.multicast else self.splits,
+        }
 
     def tile_counts(self, shape: Shape) -> tuple[Expr, Expr, Expr]:
         """Along M, N and K."""
         m, n, k = self.tile
-        return ceil_div(shape.m, m), ceil_div(shape.n, n), ceil_div(shape.k, k)
+        return ceil_div(shape.m, self.width or m), ceil_div(shape.n, n), ceil_div(shape.k, k)
 
 
 @dataclass(frozen=True, kw_only=True)

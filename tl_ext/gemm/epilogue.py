@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Position, macro_method
+from ..intrinsics.emit import Buffer, Position, macro_method, seldom
 from ..runtime._tilelang import buffer_at
 from .args import GemmArgs
 
@@ -30,9 +30,10 @@ def apply_all(ops: Ops, choices: Ops, args: GemmArgs, values: Buffer, position: 
     """The `ops`, and then the one of the `choices` that `args.activation` counts to."""
     for op in ops:
         op.apply(values, position, args)
-    for number, op in enumerate(choices, 1):
-        if args.activation == number if op.takes_integers or "float" in str(values.dtype) else False:
-            op.apply(values, position, args)
+    if seldom(args.activation > 0) if bool(choices) else False:
+        for number, op in enumerate(choices, 1):
+            if args.activation == number if op.takes_integers or "float" in str(values.dtype) else False:
+                op.apply(values, position, args)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Expr, macro_method, named
+from ..intrinsics.emit import Expr, alloc_barriers, arrive_at, await_cluster, held, macro_method, named, select
 
 WARP, WARPGROUP = 32, 128
 
@@ -10,15 +10,20 @@ WARP, WARPGROUP = 32, 128
 class Pipeline:
     """A `full` and an `empty` barrier for each stage, which count these many arrivals.
 
-    Every thread counts its own way around the ring.
+    Every thread counts its own way around the ring. With several `peers`, a cluster's blocks fill each other's
+    stages, so a stage is empty only once the consumers of all have left it.
     """
 
-    def __init__(self, name: str, stages: int, *, producers: int, consumers: int) -> None:
-        self.stages = stages
+    def __init__(self, name: str, stages: int, *, producers: int, consumers: int, peers: Expr = 1) -> None:
+        self.stages, self.peers = stages, peers
         self._full = named(f"{name}_full", T.alloc_barrier([producers] * stages))
-        self._empty = named(f"{name}_empty", T.alloc_barrier([consumers] * stages))
+        self._empty = named(f"{name}_empty", alloc_barriers([consumers * peers] * stages))
         self._stage = named(f"{name}_stage", T.alloc_var("int32", init=0))
         self._phase = named(f"{name}_phase", T.alloc_var("int32", init=0))
+        self._first_peer = None
+        if not isinstance(peers, int) or peers > 1:
+            self._first_peer = held("first_peer", select(peers > 1, 0, T.block_rank_in_cluster()))
+            await_cluster(peers)
 
     @property
     def stage(self) -> Expr:
@@ -43,8 +48,20 @@ class Pipeline:
     @macro_method
     def release_previous(self) -> None:
         """For a consumer: one arrival, which says that its warp has done with the stage before this one."""
-        if T.get_thread_binding() % WARP == 0:
-            T.mbarrier_arrive(self._empty[T.Select(self.stage == 0, self.stages, self.stage) - 1])
+        lane, previous = T.get_thread_binding() % WARP, T.Select(self.stage == 0, self.stages, self.stage) - 1
+        if lane < self.peers:
+            if self._first_peer is None:
+                T.mbarrier_arrive(self._empty[previous])
+            else:
+                arrive_at(self._empty[previous], self._first_peer + lane)
+
+    @macro_method
+    def drain(self) -> None:
+        """For a producer, at its end: the block must outlast its peers' arrivals."""
+        if self.peers > 1:
+            for _ in T.unroll(self.stages, unroll_factor=1):
+                self.acquire()
+                self.advance()
 
     @macro_method
     def advance(self) -> None:

@@ -1,10 +1,13 @@
-"""The warpgroup that fills a persistent kernel's rings: by TMA, from one thread, or else with all its threads."""
+"""The warpgroup that fills a persistent kernel's rings: by TMA, from a thread for each operand, or else with all its threads."""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Expr, Operand, TileCopy, View, macro_method, named, tma
+from ..intrinsics.emit import Expr, Operand, TileCopy, View, branches, macro_method, named, tma
 from ..intrinsics.layout import CORE_ROWS
 from .desc import CopyPath
 from .pipeline import WARP, WARPGROUP, Pipeline
@@ -23,8 +26,9 @@ class Producer:
         self.has_tma = "tma" in kernel.desc.target.features
         self.rings = {each: Ring.of(kernel.emitter, each, kernel.stages_of(each)) for each in kernel.operands}
         self.scale_rings = list(map(self._alloc_scale_ring, kernel.scale_tiles))
-        producers = (1 if self.has_tma else WARPGROUP) + WARP * bool(self.scale_rings)
-        self.pipeline = Pipeline("tiles", kernel.config.stages, producers=producers, consumers=consumers)
+        producers = (len(self.rings) if self.has_tma else WARPGROUP) + WARP * bool(self.scale_rings)
+        stages, peers = kernel.config.stages, scheduler.peers
+        self.pipeline = Pipeline("tiles", stages, producers=producers, consumers=consumers, peers=peers)
         if resident := kernel.operands_on("resident"):
             self.resident_full = named("resident_full", T.alloc_barrier([producers * kernel.stages_of(resident[0])]))
 
@@ -45,23 +49,50 @@ class Producer:
 
     @macro_method
     def run(self) -> None:
-        if T.get_thread_binding() % WARPGROUP >= WARPGROUP - WARP if bool(self.scale_rings) else False:
-            self._load_scales()
-        elif T.shuffle_elect(WARPGROUP) if self.has_tma else True:
-            if self.kernel.resident_bytes > 0:
-                first = self.scheduler.tile()
-                for k in T.serial(first.k_tiles):
-                    self._fill("resident", first, k, self.resident_full[0])
-            for tile in self.scheduler.tiles():
-                for k in T.serial(tile.k_tiles):
+        """A thread issues an instruction only every few clocks, so each operand has a warp and a bare loop."""
+        warp = T.get_thread_binding() % WARPGROUP // WARP
+        if not self.has_tma:
+            self._load(self.kernel.operands)
+        else:
+            for operand in self.kernel.operands:
+                if warp == operand.axis:
+                    if T.shuffle_elect(WARP):
+                        self._load([operand])
+            if warp == len(self.rings) if bool(self.scale_rings) else False:
+                self._load_scales()
+
+    @macro_method
+    def _load(self, operands: Sequence[Operand]) -> None:
+        if self.kernel.resident_bytes > 0:
+            first = self.scheduler.tile()
+            T.pdl_sync()
+            for k in T.serial(first.k_tiles):
+                self._fill("resident", [first.of(each) for each in operands], k, self.resident_full[0])
+        for tile in self.scheduler.tiles():
+            T.pdl_sync()
+            for sources in self._variants(tile, operands):
+                for k in T.unroll(tile.k_tiles, unroll_factor=1):
                     self.pipeline.acquire()
-                    self._fill("streamed", tile, k, self.pipeline.full)
+                    self._fill("streamed", sources, k, self.pipeline.full)
                     self.pipeline.advance()
+        T.pdl_trigger()  # So late that the next kernel's prefetch fills the gap between the two.
+        self.pipeline.drain()
+
+    def _variants(self, tile: WorkTile, operands: Sequence[Operand]) -> Iterator[list[OperandTiles]]:
+        """A branch for each form that TMA's instruction may take."""
+        if not self.has_tma:
+            yield [tile.a, tile.b]
+            return
+        (operand,), scheduler = operands, self.scheduler
+        for ranks in branches(scheduler.readers(operand), (1, 2)):
+            for is_reused in branches(scheduler.passes(operand), (1, 2)):
+                yield [replace(tile.of(operand), ranks=ranks, is_read_once=is_reused == 1)]
 
     @macro_method
     def _load_scales(self) -> None:
         """By cp.async, which takes any strides. One warp does it, since a second only delays the consumers."""
         for tile in self.scheduler.tiles():
+            T.pdl_sync()
             for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.
                 self.pipeline.acquire()
                 for source, target in zip(tile.scales(k), self.scales, strict=True):
@@ -71,27 +102,31 @@ class Producer:
         T.ptx_commit_group()
         T.ptx_wait_group(0)
 
-    def _fill(self, path: CopyPath, tile: WorkTile, k: Expr, full: Expr) -> None:
-        """Loads tile `k` of the operands on this path, and arrives at the barrier."""
-        operands, a = self.kernel.operands_on(path), tile.a.operand
-        sources = [tiles for tiles in (tile.a, tile.b) if tiles.operand in operands]
+    def _fill(self, path: CopyPath, sources: Sequence[OperandTiles], k: Expr, full: Expr) -> None:
+        """Loads tile `k` of those that are on this path, and arrives at the barrier."""
+        sources = [tiles for tiles in sources if self.kernel.path(tiles.operand) == path]
         if not self.has_tma:
             for tiles in sources:
                 TileCopy(tiles[k], self.tiles(k)[tiles.operand.axis], WARPGROUP).run(unrolled=False)
             T.evaluate(T.fence_proxy_async())
             T.evaluate(T.mbarrier_arrive(full))
             return
-        is_cut = self.kernel.avoids_edges and a.k_major and a.extent <= tma.MAX_BOX
-        rows = {a: tile.tokens} if is_cut else {}
-        sizes = (each.bytes // each.extent * rows.get(each, each.extent) for each in operands)
-        T.evaluate(T.mbarrier_arrive_expect_tx(full, sum(sizes)))
+        T.evaluate(T.mbarrier_arrive_expect_tx(full, sum(self._bytes(tiles.operand) for tiles in sources)))
         for tiles in sources:
-            self._start_tma(tiles, k, full, rows.get(tiles.operand))
+            _in_turn(k, tiles.ranks, partial(self._start_tma, tiles, k, full))
 
-    def _start_tma(self, tiles: OperandTiles, k: Expr, full: Expr, only: Expr) -> None:
-        """Starts loading tile `k`, or `only` its first rows, in as few boxes as TMA allows."""
+    def _rows(self, operand: Operand) -> Expr | None:
+        """Those that TMA loads, if not all."""
+        is_cut = operand.name == "A" and operand.k_major and operand.extent <= tma.MAX_BOX
+        return self.scheduler.tokens if is_cut else None
+
+    def _bytes(self, operand: Operand) -> Expr:
+        return operand.bytes if (rows := self._rows(operand)) is None else operand.bytes // operand.extent * rows
+
+    def _start_tma(self, tiles: OperandTiles, k: Expr, full: Expr) -> None:
+        """Starts loading tile `k`, in as few boxes as TMA allows."""
         operand, source, stage = tiles.operand, tiles[k], self._stage(tiles.operand, k)
-        (rows, *rest), multiple = operand.shape, 1 if operand.order else CORE_ROWS
+        (rows, *rest), multiple, only = operand.shape, 1 if operand.order else CORE_ROWS, self._rows(operand)
         height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
         if operand.order:
             panel, box = prod(rest), tma.Box(source, (height, *rest), None)
@@ -103,7 +138,7 @@ class Producer:
                 # TileLang does not apply a buffer's layout to TMA's pointers, so this offset is the physical one.
                 offset = stage * rows * prod(rest) + col * rows + row * panel
                 pointer = self.rings[operand].buffer.access_ptr("w", offset=offset, extent=height * panel)
-                box.load((row, col, *[0] * (len(rest) - 1)), pointer, full)
+                box.load((row, col, *[0] * (len(rest) - 1)), pointer, full, tiles.ranks)
 
     def _stage(self, operand: Operand, k: Expr) -> Expr:
         return k if self.kernel.path(operand) == "resident" else self.pipeline.stage
@@ -112,3 +147,10 @@ class Producer:
         shape, dtype = (self.kernel.config.stages, *self.kernel.scale_tiles[operand][0]), self.kernel.desc.format.scale
         scope = "shared" if prod(shape) * dtype.itemsize <= BESIDE_BARRIERS else "shared.dyn"
         return Ring(named(f"{operand.lower()}_scale_tiles", T.alloc_shared(shape, dtype.storage, scope)))
+
+
+@T.macro
+def _in_turn(k: Expr, ranks: int, load: Callable[[], None]) -> None:
+    """Blocks that multicast take turns to load for all."""
+    if True if ranks == 1 else (k + T.get_block_binding()) % ranks == 0:
+        load()

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, prod
 from typing import TYPE_CHECKING, Any
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Expr, Operand, View, divide, each, held
+from ..intrinsics.emit import Buffer, Expr, Operand, View, divide, each, held, least, select
 from ..intrinsics.layout import CORE_ROWS, VECTOR_BYTES, ceil_div
+from .args import GemmArgs
 from .desc import Shape
 from .tiles import OperandTiles, ScaleTiles
 
 if TYPE_CHECKING:
     from .kernels.base import GemmKernel
+
+import os
+_FEW_TOKENS = int(os.environ.get("X_FEW", 640))
+"""Up to this M, all the blocks that need a tile of B ask for it at about the same time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +28,16 @@ class WorkTile:
     a: OperandTiles
     b: OperandTiles
     c: View
-    tokens: Expr
-    """The rows of A that need loading. Others give sums that are never stored."""
+    row: Expr
+    """Its number along M."""
+    width: Expr | None
+    """Its rows of A and C, in multiples of 8, if they are not simply the tile's."""
     k_tiles: Expr
     scale_tiles: Sequence[ScaleTiles]
     wave: Expr
+
+    def of(self, operand: Operand) -> OperandTiles:
+        return (self.a, self.b)[operand.axis]
 
     def scales(self, k: Expr, is_whole: bool = False) -> list[View]:
         return [replace(tiles[k], is_whole=is_whole) for tiles in self.scale_tiles]
@@ -35,7 +45,7 @@ class WorkTile:
 
 @dataclass(frozen=True, eq=False)
 class TileScheduler:
-    """For one matrix product. A subclass repeats its tiles for several `parts`, which C's leading axis counts."""
+    """If C has a leading axis, the tiles repeat for each of its parts: batches, of which an operand may have just one."""
 
     kernel: "GemmKernel[Any]"
     shape: Shape
@@ -44,16 +54,39 @@ class TileScheduler:
     c: Buffer
     scales: Mapping[str, Buffer]
     """Of "A" and "B"."""
-    parts: Expr = 1
+    args: GemmArgs
 
     @property
     def count(self) -> Expr:
         """Of work tiles."""
-        return self._tiles * self.parts
+        return prod(self.tile_counts) * (self.c.shape[0] if len(self.c.shape) > 2 else 1)
+
+    @property
+    def tile_counts(self) -> tuple[Expr, Expr]:
+        """Along M and N."""
+        return self.kernel.config.tile_counts(self.shape)[:2]
 
     @property
     def grid(self) -> Expr:
         return self.kernel.grid(self.shape, self.count)
+
+    @property
+    def tokens(self) -> Expr:
+        """The rows of A that a tile must load. Others give sums that are never stored."""
+        return least(self.kernel.config.tile[0], self.shape.m) if self.kernel.avoids_edges else self.kernel.config.tile[0]
+
+    @property
+    def peers(self) -> Expr:
+        """The blocks that load an operand together."""
+        return 1
+
+    def readers(self, operand: Operand) -> Expr:
+        """Those that load this one together."""
+        return 1
+
+    def passes(self, operand: Operand) -> Expr:
+        """1 if its tiles should leave L2 to the other operand's, and 2 if blocks will come back to them."""
+        return 1 if operand.name == "B" and self.kernel.evicts_weight else 2
 
     def waves(self) -> Iterator[Expr]:
         """A loop, with a pass for each of the block's tiles."""
@@ -63,36 +96,36 @@ class TileScheduler:
         return map(self.tile, self.waves())
 
     def tile(self, wave: Expr = 0) -> WorkTile:
-        kernel, format, number = self.kernel, self.kernel.desc.format, wave * self.grid + T.get_block_binding()
-        part, number = divide(number, self._tiles) if len(self.c.shape) > 2 else (None, number)
-        (row, col), (first, count), (a, b) = self._rasterize(number), self.k_range(part), kernel.operands
+        kernel, (a, b) = self.kernel, self.kernel.operands
+        part, (row, col), (first, count) = self.locate(wave * self.grid + T.get_block_binding())
+        (top, width), left = self.rows(row), self._start(b, col)
         of = {
-            "A": OperandTiles(a, self.a, self.batch(self.a, part), self._start(a, row), first),
-            "B": OperandTiles(b, self.b, self.batch(self.b, part), self._start(b, col), first, kernel.evicts_weight),
+            "A": OperandTiles(a, self.a, self._batch(self.a, part), top, first),
+            "B": OperandTiles(b, self.b, self._batch(self.b, part), left, first, kernel.evicts_weight),
         }
         scales = [
-            ScaleTiles(of[name], self.scales[name], of[name].start // rows, shape, format.group)
+            ScaleTiles(of[name], self.scales[name], of[name].start // rows, shape, kernel.desc.format.group)
             for name, (shape, rows) in kernel.scale_tiles.items()
         ]
-        c = View(self.c, (part, of["A"].start, of["B"].start)[part is None :], kernel.config.tile[:2])
-        return WorkTile(of["A"], of["B"], c, T.min(a.extent, self.shape.m), count, scales, wave)
+        c = View(self.c, (part, top, left)[part is None :], kernel.config.tile[:2])
+        return WorkTile(of["A"], of["B"], c, row, width, count, scales, wave)
 
-    def k_range(self, part: Expr) -> tuple[Expr, Expr]:
-        """A part's first tile of K, and their count."""
-        return 0, self.kernel.config.tile_counts(self.shape)[2]
+    def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
+        """A work tile's part, its row and column, and its first tile of K with their count."""
+        part, number = divide(number, prod(self.tile_counts)) if len(self.c.shape) > 2 else (None, number)
+        return part, self._rasterize(number, *self.tile_counts), (0, self.kernel.config.tile_counts(self.shape)[2])
 
-    def batch(self, operand: Buffer, part: Expr) -> tuple[Expr, ...]:
+    def rows(self, row: Expr) -> tuple[Expr, Expr | None]:
+        """A tile's first row of A, and its `width`."""
+        return self._start(self.kernel.operands[0], row), None
+
+    def _batch(self, operand: Buffer, part: Expr) -> tuple[Expr, ...]:
         """A part's indices on an operand's leading axes."""
-        return ()
+        return (T.min(part, operand.shape[0] - 1),) if self.kernel.is_batched else ()
 
-    @property
-    def _tiles(self) -> Expr:
-        rows, cols, _ = self.kernel.config.tile_counts(self.shape)
-        return rows * cols
-
-    def _rasterize(self, number: Expr) -> tuple[Expr, Expr]:
+    def _rasterize(self, number: Expr, rows: Expr, cols: Expr) -> tuple[Expr, Expr]:
         """A tile's row and column. Panels of rows are each walked column by column, and the last may be lower."""
-        desc, (rows, cols, _) = self.kernel.desc, self.kernel.config.tile_counts(self.shape)
+        desc = self.kernel.desc
         panel, chiplets = self.kernel.config.panel, desc.target.chiplets
         if desc.resident_k:  # A block's tiles are a grid apart, so these orders keep it to one resident operand.
             panel, chiplets = rows if desc.staging[0] == "resident" else 1, 1
@@ -118,17 +151,74 @@ class TileScheduler:
         return held("start", T.max(0, T.min(number * size, end - size))) * unit
 
 
-class BatchedScheduler(TileScheduler):
-    """An operand with one batch serves them all."""
-
-    def batch(self, operand: Buffer, part: Expr) -> tuple[Expr, ...]:
-        return (T.min(part, operand.shape[0] - 1),)
-
-
 class SplitKScheduler(TileScheduler):
-    """Its C is the partials."""
+    """Its C is the partials, with a part for each run of K."""
 
-    def k_range(self, part: Expr) -> tuple[Expr, Expr]:
-        _, count = super().k_range(part)
-        each = held("split", T.truncdiv(count + self.parts - 1, self.parts))
-        return held("first", part * each), held("k_tiles", T.min(each, count - part * each))
+    def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
+        part, place, (_, count) = super().locate(number)
+        return part, place, _share(count, self.args.splits, part)
+
+
+class ClusterScheduler(TileScheduler):
+    """For Hopper, where a cluster's blocks either share one work tile's K, or take neighbours with a common operand.
+
+    Where the kernel has several widths, M is cut evenly, in groups of 8 rows.
+    """
+
+    @property
+    def count(self) -> Expr:
+        return super().count * self.splits
+
+    @property
+    def splits(self) -> Expr:
+        return self.args.splits if self.kernel.config.swaps else 1
+
+    @property
+    def tile_counts(self) -> tuple[Expr, Expr]:
+        return self.args.row_tiles, super().tile_counts[1]
+
+    @property
+    def grid(self) -> Expr:
+        """The partials of split K take the place of the stages, so such a block has no second tile."""
+        return select(self.splits > 1, self.count, super().grid)
+
+    @property
+    def tokens(self) -> Expr:
+        return least(self.args.width, self.shape.m) if self.kernel.avoids_edges else self.args.width
+
+    @property
+    def peers(self) -> Expr:
+        return select(self.args.multicast > 0, self.args.cluster, 1)
+
+    def readers(self, operand: Operand) -> Expr:
+        return select(self.args.multicast == operand.axis + 1, 2, 1)
+
+    def passes(self, operand: Operand) -> Expr:
+        return select(self.shape.m <= _FEW_TOKENS, 1, 2) if operand.name == "B" and not self.kernel.desc.resident_k else 2
+
+    def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
+        number, rank = divide(number, self.splits)
+        part, place, (_, count) = super().locate(number)
+        return part, place, _share(count, self.splits, rank)
+
+    def rows(self, row: Expr) -> tuple[Expr, Expr | None]:
+        if len(self.kernel.widths) == 1 and not self.kernel.config.width:
+            return super().rows(row)
+        first, count = _share(ceil_div(self.shape.m, CORE_ROWS), self.args.row_tiles, row)
+        top, width = first * CORE_ROWS, count * CORE_ROWS
+        return held("top", T.max(0, T.min(top, self.shape.m - width))) if self.kernel.avoids_edges else top, width
+
+    def _rasterize(self, number: Expr, rows: Expr, cols: Expr) -> tuple[Expr, Expr]:
+        """Neighbours lie along M, and so have B in common. For A, pairs of columns count as one."""
+        shift = self.readers(self.kernel.operands[0]) - 1
+        row, col = super()._rasterize(number >> shift, rows, cols >> shift)
+        return row, (col << shift) + (number & shift)
+
+
+def _share(total: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:
+    """A part's first item and its count, of as equal runs as can be. The longer ones come last."""
+    if isinstance(parts, int) and parts == 1:
+        return 0, total
+    each, rest = divide(total, parts)
+    longer = part - (parts - rest)
+    return held("first", part * each + T.max(0, longer)), held("count", each + T.Select(longer >= 0, 1, 0))

@@ -17,6 +17,8 @@ class OperandTiles:
     start: Expr
     first: Expr = 0
     is_read_once: bool = False
+    ranks: int = 1
+    """The blocks that each is multicast to."""
 
     def __getitem__(self, k: Expr) -> View:
         down, across, *inside = self.operand.index(self.start, (self.first + k) * self.operand.depth)

@@ -18,9 +18,9 @@ class GemmLaunch:
         self, context: DeviceContext, desc: GemmDesc, config: GemmConfig, shape: Shape, **strides: int
     ) -> None:
         self._context, self._run = context, launcher(gemm_kernel(desc, config), context)
-        self._args = GemmArgs(**shape._asdict(), splits=config.splits, **strides)._asdict()
+        self._args = GemmArgs(**shape._asdict(), **config.arguments(shape), **strides)._asdict()
         size, dtype = config.splits * shape.m * (shape.n + -shape.n % WIDTH), getattr(torch, desc.accum.storage)
-        self._partials = ((size,), (1,), dtype) if config.splits > 1 else None
+        self._partials = ((size,), (1,), dtype) if config.has_partials else None
         self.c_unit = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1
         """C's address and its rows' stride are multiples of this many elements."""
 

@@ -38,6 +38,7 @@ Analyzer = tvm.arith.Analyzer
 Range = tvm.ir.Range
 IRModule = tvm.IRModule
 _FLAGS = "tl.device_compile_flags"
+_CLUSTER = "tl_ext.cluster"
 _FLAG_VARIABLES = "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "HIPCC_COMPILE_FLAGS_APPEND"
 
 
@@ -229,6 +230,37 @@ def _before_guards(rewrite: Callable[[PrimFunc], PrimFunc]) -> Any:
     return Instrument()
 
 
+def cluster_of(blocks: Any) -> int:
+    """The `cluster_dims` for so many blocks, which may be an argument that the kernel uses. TileLang takes constants."""
+    if isinstance(blocks, int):
+        return blocks
+    T.func_attr({_CLUSTER: blocks.name})
+    return 2
+
+
+@tvm.instrument.pass_instrument
+class _RunTimeCluster:
+    """Puts that argument in the launch, in the constant's place."""
+
+    def __init__(self, name: str) -> None:
+        self.argument = name
+
+    def run_after_pass(self, module: Any, info: Any) -> None:
+        def launch(node: Node) -> Node | None:
+            if intrinsic(node) != "tvm_call_packed" or node.args[0].value not in counts:
+                return None
+            arguments = list(node.args)
+            arguments[1 + counts[node.args[0].value]] = next(a for a in arguments if getattr(a, "name", "") == self.argument)
+            return tir.Call(node.dtype, node.op, arguments)
+
+        if info.name == "tl.LowerDeviceKernelLaunch":
+            functions = dict(module.functions.items())
+            counts = {name.name_hint: len(f.params) for name, f in functions.items() if "cluster_dims" in f.attrs}
+            for name, function in functions.items():
+                if name.name_hint not in counts:
+                    module[name] = rewritten(function, launch)
+
+
 def export(program: PrimFunc, target: Target, arch: str, path: Path) -> None:
     """Builds the program, with the host code that launches it, into a shared library."""
     program, _ = _with_results(program, target)
@@ -271,6 +303,8 @@ def settings() -> tuple[object, ...]:
 
 def _artifact(program: PrimFunc, tvm_target: Any, instruments: Sequence[Any] = (), **options: bool) -> Any:
     _keep_freed_memory()
+    if _CLUSTER in program.attrs:
+        instruments = *instruments, _RunTimeCluster(str(program.attrs[_CLUSTER]))
     try:
         context = tvm.transform.PassContext(opt_level=3, config=_configs(program), instruments=list(instruments))
     except AttributeError as error:

@@ -22,7 +22,7 @@ from .kernel import Kernel
 Stage = TypeVar("Stage")
 _PACKAGE = Path(__file__).parents[1]
 _HOST_ONLY = "heuristics/*", "gemm/factory.py", *(f"formats/{name}.py" for name in ("header", "*range*", "preshuffle"))
-_TRACED = "intrinsics/**/*.py", "formats/*.py", "gemm/**/*.py", "kernels/*.py", "runtime/kernel.py"
+_TRACED = "intrinsics/**/*.py", "intrinsics/**/*.h", "formats/*.py", "gemm/**/*.py", "kernels/*.py", "runtime/kernel.py"
 KERNEL_SOURCE = sorted(path for each in _TRACED for path in _PACKAGE.glob(each) if not any(map(path.match, _HOST_ONLY)))
 """The code that a trace can run."""
 _TRACING = threading.Lock()

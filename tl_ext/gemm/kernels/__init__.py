@@ -6,8 +6,9 @@ from typing import Any
 from ..config import GemmConfig, Schedule
 from ..desc import GemmDesc
 from .base import GemmKernel
+from .blackwell import BlackwellKernel
 from .decode import DecodeKernel
-from .persistent import BlackwellKernel, HopperKernel
+from .hopper import HopperKernel
 from .tiled import TiledKernel
 
 
@@ -20,6 +21,7 @@ def kernel_type(desc: GemmDesc, schedule: Schedule) -> type[GemmKernel[Any]]:
 @lru_cache(maxsize=2**14)
 def gemm_kernel(desc: GemmDesc, config: GemmConfig) -> GemmKernel[Any]:
     """Raises ValueError for a configuration that cannot be built."""
-    kernel = kernel_type(desc, config.schedule)(desc, config.built)
+    kernel = kernel_type(desc, config.schedule)(desc, config if desc.shape else config.built)
     kernel.validate()
+    kernel.validate_launch(config)
     return kernel

@@ -19,7 +19,7 @@ from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape
 from ..epilogue import Scale, apply_all
 from ..reduce import WIDTH, reduce_splits
-from ..scheduler import BatchedScheduler, SplitKScheduler, TileScheduler, WorkTile
+from ..scheduler import SplitKScheduler, TileScheduler, WorkTile
 
 E = TypeVar("E", bound=Emitter, covariant=True)
 ALIGNMENT = 1024
@@ -43,6 +43,7 @@ class GemmKernel(Kernel, Generic[E]):
 
     outputs = "C", "Partials"
     emitter_type: ClassVar[type[Emitter]]
+    scheduler_type: ClassVar[type[TileScheduler]] = TileScheduler
     avoids_edges = False
     """Whether the last tile along M or N overlaps its neighbour, rather than pass the tensor's edge."""
 
@@ -57,6 +58,10 @@ class GemmKernel(Kernel, Generic[E]):
         if self.shared_bytes > self.target.shared_bytes:
             raise SharedMemoryError(self)
 
+    def validate_launch(self, config: GemmConfig) -> None:
+        """Refuses what it cannot take of a configuration that it is `built` for."""
+        self.emitter.require(not (config.width or config.multicast), "width and multicast are for Hopper's clusters")
+
     @property
     def target(self) -> Target:
         return self.desc.target
@@ -64,7 +69,7 @@ class GemmKernel(Kernel, Generic[E]):
     @property
     def name(self) -> str:
         config, format = self.config, f"{self.desc.format.scheme}_{self.desc.dtype.spelling}".lstrip("_")
-        return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}" + "_split" * (config.splits > 1)
+        return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}" + "_split" * config.has_partials
 
     @property
     def plug_ins(self) -> tuple[object, ...]:
@@ -106,13 +111,13 @@ class GemmKernel(Kernel, Generic[E]):
     def step_type(self) -> type[MainloopStep]:
         return self.desc.format.step(self.target, self.desc.dtype)
 
-    def step(self, scheduler: TileScheduler, tile: WorkTile) -> MainloopStep:
-        return self.step_type(self.emitter, self.desc.format, tile.b.start, scheduler.shape.n)
+    def step(self, scheduler: TileScheduler, tile: WorkTile, emitter: Emitter | None = None) -> MainloopStep:
+        return self.step_type(emitter or self.emitter, self.desc.format, tile.b.start, scheduler.shape.n)
 
     @property
     def stored(self) -> DType:
         """What the mainloop writes."""
-        return self.desc.accum if self.config.splits > 1 else self.desc.out
+        return self.desc.accum if self.config.has_partials else self.desc.out
 
     def epilogue(self) -> Epilogue:
         return self.emitter.epilogue(self.stored.itemsize)
@@ -135,6 +140,15 @@ class GemmKernel(Kernel, Generic[E]):
         """Whether B should leave L2 to A. Larger tiles are for a large M, which comes back to B."""
         is_packed, (m, n, _) = self.desc.b_preshuffle and not self.desc.shape, self.config.tile
         return is_packed and "pdl" in self.target.features and m * n <= 128 * 128
+
+    @property
+    def is_batched(self) -> bool:
+        return not (self.desc.shape or self.desc.b_preshuffle or self.config.has_partials)
+
+    @property
+    def widths(self) -> list[int]:
+        """The counts of A's rows that it can multiply, in ascending order."""
+        return [self.config.tile[0]]
 
     @property
     def blocks(self) -> int:
@@ -164,10 +178,10 @@ class GemmKernel(Kernel, Generic[E]):
     def body(self, **arguments: Expr) -> None:
         desc, args = self.desc, GemmArgs(**arguments)
         if desc.shape:
-            self.mainloop(TileScheduler(self, desc.shape, args.A, args.B, args.C, {}), None)
+            args = args._replace(**self.config.arguments(desc.shape))
+            self.mainloop(self.scheduler_type(self, desc.shape, args.A, args.B, args.C, {}, args), None)
             return
-        shape, is_split = Shape(args.m, args.n, args.k), self.config.splits > 1
-        is_batched, scales = not desc.b_preshuffle and not is_split, self._scales(args)
+        shape, is_batched, scales = Shape(args.m, args.n, args.k), self.is_batched, self._scales(args)
         (a_shape, b_shape), vector = desc.operand_shapes(shape), VECTOR_BYTES // desc.dtype.itemsize
         c_vector = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1
 
@@ -184,14 +198,12 @@ class GemmKernel(Kernel, Generic[E]):
             b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
         scale = Scale({} if desc.format.group else scales, self.step_type.gain)
         op = partial(apply_all, (scale, *desc.epilogue), desc.activations, args)
-        if is_split:
+        if self.config.has_partials:
             partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
-            self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args.splits), None)
+            self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args), None)
             reduce_splits(partials, c, op, self.target)
-        elif is_batched:
-            self.mainloop(BatchedScheduler(self, shape, a, b, c, scales, args.batches), op)
         else:
-            self.mainloop(TileScheduler(self, shape, a, b, c, scales), op)
+            self.mainloop(self.scheduler_type(self, shape, a, b, c, scales, args), op)
 
     def _scales(self, args: GemmArgs) -> dict[str, Buffer]:
         format, strides = self.desc.format, (args.a_scales_row, args.a_scales_group)

@@ -1,0 +1,161 @@
+"""Thread block clusters, whose blocks reach each other's shared memory."""
+
+from math import prod
+from pathlib import Path
+from typing import NamedTuple, final
+
+import tilelang.language as T
+
+from ..layout import CORE_ROWS, VECTOR_BYTES, ceil_div
+from ._tilelang import (
+    Buffer,
+    Expr,
+    alloc_barriers,
+    call,
+    constant,
+    held,
+    import_source,
+    is_buffer,
+    itemsize,
+    least,
+    macro_method,
+    named,
+    quotient,
+)
+from .warpgroup import WarpgroupEmitter
+
+MAX_CLUSTER = 8
+"""The most blocks that every Hopper GPU takes in a cluster."""
+_HEADER = Path(__file__).with_name("nvidia.h").read_text()
+_LOAD_VECTOR = """\
+#ifndef TL_EXT_LOAD_VECTOR
+#define TL_EXT_LOAD_VECTOR
+TL_DEVICE void load_vector(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
+#endif"""
+_WORDS = 4
+
+
+@T.macro
+def await_cluster(blocks: Expr) -> None:
+    """For all of a block's threads, at its start: waits until the cluster's mbarriers are all initialised."""
+    if blocks > 1:
+        T.cluster_arrive_relaxed()
+        T.cluster_wait()
+
+
+def arrive_at(barrier: Expr, rank: Expr) -> None:
+    """At the mbarrier of any block of the cluster."""
+    call("ptx_arrive_cluster_barrier", barrier, rank)
+
+
+class Rows(NamedTuple):
+    """A run of a tile's rows."""
+
+    first: Expr
+    number: Expr
+
+
+@final
+class ClusterReduction:
+    """Adds up the accumulators of a cluster's `ranks` blocks, which have each multiplied a part of K.
+
+    Every thread of the block makes it, at the kernel's start. It serves once.
+    """
+
+    def __init__(self, emitter: WarpgroupEmitter, ranks: Expr) -> None:
+        emitter.require(self.serves(emitter), "a cluster adds up 32-bit sums, with swap_operands and warps (1, n)")
+        if not 1 <= (1 if constant(ranks) is None else ranks) <= MAX_CLUSTER:
+            raise ValueError(f"a cluster has from 1 to {MAX_CLUSTER} blocks, not {ranks}")
+        self.emitter, self.ranks, self._is_spent = emitter, ranks, False
+        if constant(ranks) != 1:
+            import_source(_HEADER)
+            import_source(_LOAD_VECTOR)
+            warps = emitter.threads // emitter.partition.lanes
+            self._ready = named("partials_ready", alloc_barriers([ranks * warps]))
+            self._landed = named("partials_landed", alloc_barriers([1]))
+            await_cluster(ranks)
+
+    @staticmethod
+    def serves(emitter: WarpgroupEmitter) -> bool:
+        return emitter.swaps and emitter.warps[0] == 1 and emitter.instruction.accum.itemsize == 4
+
+    @staticmethod
+    def scratch_bytes(emitter: WarpgroupEmitter, ranks: Expr, rows: Expr) -> Expr:
+        """Room for every rank's partials of one rank's rows."""
+        return ranks * ceil_div(rows // CORE_ROWS, ranks) * CORE_ROWS * emitter.tile[1] * 4
+
+    def reduce(self, acc: Buffer, scratch: Buffer, rows: Expr | None = None) -> Rows:
+        """Shares the tile's first `rows` among the ranks. This one's totals end up as the first rows of `acc`.
+
+        `scratch` is a shared buffer that the block has done with, such as an operand's stages.
+        """
+        rows = self.emitter.tile[0] if rows is None else rows
+        if not is_buffer(scratch) or not scratch.scope().startswith("shared"):
+            raise TypeError(f"scratch must be a whole shared buffer, not {scratch!r}")
+        if self._is_spent:
+            raise ValueError("a ClusterReduction serves once; make one for each reduce")
+        if constant(self.ranks) == 1:
+            return Rows(0, rows)
+        ranks, most, size = constant(self.ranks), constant(rows), int(prod(scratch.shape)) * itemsize(scratch)
+        if ranks and (needed := self.scratch_bytes(self.emitter, ranks, most or CORE_ROWS)) > size:
+            raise ValueError(f"{ranks} ranks need {needed} bytes of scratch, and {scratch.name} has {size}")
+        self._is_spent, run = True, named("own_rows", T.alloc_local((2,), "int32"))
+        self._reduce(acc, scratch, rows, run)
+        return Rows(run[0], run[1])
+
+    @macro_method
+    def _reduce(self, acc: Buffer, scratch: Buffer, rows: Expr, run: Buffer) -> None:
+        """It counts rows in groups of 8, of which each rank owns a `share`."""
+        run[0], run[1] = 0, rows
+        if self.ranks > 1:
+            thread, rank = T.get_thread_binding(), held("rank", T.block_rank_in_cluster())
+            if thread % self.emitter.partition.lanes < self.ranks:  # This warp has done with the scratch.
+                arrive_at(self._ready[0], thread % self.emitter.partition.lanes)
+            groups = held("groups", rows // CORE_ROWS)
+            share = held("share", quotient(groups + self.ranks - 1, self.ranks))
+            own = held("own", T.max(0, least(share, groups - rank * share)))
+            if thread == 0:
+                T.mbarrier_arrive_expect_tx(self._landed[0], own * self.ranks * CORE_ROWS * self.emitter.tile[1] * 4)
+            T.mbarrier_wait_parity(self._ready[0], 0)
+            self._send(acc, scratch, groups, share, rank)
+            T.mbarrier_wait_parity(self._landed[0], 0)
+            self._add(acc, scratch, own, share)
+            run[0], run[1] = rank * share * CORE_ROWS, own * CORE_ROWS
+
+    @macro_method
+    def _send(self, acc: Buffer, scratch: Buffer, groups: Expr, share: Expr, rank: Expr) -> None:
+        owner, place = T.alloc_var("int32", init=0), T.alloc_var("int32", init=0)
+        words = T.alloc_local((_WORDS,), acc.dtype)
+        for group in T.unroll(self.emitter.partition.repeats[0]):
+            if group < groups:
+                for repeat in T.unroll(self.emitter.partition.repeats[1]):
+                    for i in T.unroll(_WORDS):
+                        words[i] = acc[self._element(group, repeat, i)]
+                    to, sent = self._slot(scratch, rank * share + place, repeat), T.access_ptr(words, "r")
+                    T.call_extern("handle", "tl_ext::store_remote", to, owner, self._landed[0], sent)
+            place += 1
+            owner += T.Select(place == share, 1, 0)
+            place = T.Select(place == share, 0, place)
+
+    @macro_method
+    def _add(self, acc: Buffer, scratch: Buffer, own: Expr, share: Expr) -> None:
+        """In the order of the ranks, so that results repeat bit for bit."""
+        words = T.alloc_local((_WORDS,), acc.dtype)
+        T.clear(acc)
+        for rank in T.unroll(self.ranks, unroll_factor=1):
+            for group in T.unroll(ceil_div(self.emitter.partition.repeats[0], 2)):
+                if group < own:
+                    for repeat in T.unroll(self.emitter.partition.repeats[1]):
+                        source = self._slot(scratch, rank * share + group, repeat)
+                        T.call_extern("handle", "load_vector", T.access_ptr(words, "w"), source)
+                        for i in T.unroll(_WORDS):
+                            acc[self._element(group, repeat, i)] += words[i]
+
+    def _element(self, group: Expr, repeat: Expr, i: Expr) -> tuple[Expr, Expr]:
+        partition = self.emitter.partition
+        return partition.element(T.get_thread_binding(), partition.register(group, repeat) + i)
+
+    def _slot(self, scratch: Buffer, group: Expr, repeat: Expr) -> Expr:
+        """Each thread has a vector for each repeat, beside its neighbours'."""
+        vector = (group * self.emitter.partition.repeats[1] + repeat) * self.emitter.threads + T.get_thread_binding()
+        return T.handle_add_byte_offset(T.access_ptr(scratch, "rw"), vector * VECTOR_BYTES)

@@ -1,0 +1,24 @@
+#ifndef TL_EXT_NVIDIA_H
+#define TL_EXT_NVIDIA_H
+// The instructions that TileLang has no call for, one to a function. The emulator replaces this header.
+namespace tl_ext {
+
+// The address of the same place in another block of the cluster.
+TL_DEVICE unsigned in_block(const void* shared, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(smem_ptr_to_uint(shared)), "r"(rank));
+  return address;
+}
+
+// Sends 16 bytes of registers to that block, whose barrier counts them as they land.
+template <class Barrier> TL_DEVICE void store_remote(void* shared, int rank, Barrier& barrier, const void* words) {
+  const unsigned* word = static_cast<const unsigned*>(words);
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               :
+               : "r"(in_block(shared, rank)), "r"(in_block(&barrier, rank)), "r"(word[0]), "r"(word[1]), "r"(word[2]),
+                 "r"(word[3])
+               : "memory");
+}
+
+}  // namespace tl_ext
+#endif  // TL_EXT_NVIDIA_H

@@ -1,0 +1,160 @@
+"""sm_90a's persistent schedule."""
+
+from functools import cached_property
+from typing import Any
+
+import tilelang.language as T
+
+from ...intrinsics import ClusterReduction, WarpgroupEmitter
+from ...intrinsics.emit import MAX_CLUSTER, Buffer, Op, Operand, macro_method
+from ...intrinsics.layout import CORE_ROWS, ceil_div
+from ...runtime._tilelang import cluster_of
+from ..config import GemmConfig
+from ..pipeline import WARP, WARPGROUP
+from ..producer import Producer
+from ..scheduler import ClusterScheduler, WorkTile
+from .base import ALIGNMENT
+from .persistent import PersistentKernel
+
+_MOST_CONSUMERS = 3
+_PRODUCER_REGISTERS, _FOR_SCALES = 40, 16
+"""The producer leaves the rest of its share to the consumers."""
+_LOOP_REGISTERS = 24
+"""What a consumer needs beside its accumulator."""
+_WIDTH_RANGE = 64
+"""How much narrower than its tile a kernel goes. Each width has a loop of its own, which takes time to build."""
+
+
+class HopperKernel(PersistentKernel[WarpgroupEmitter]):
+    """Consumer warpgroups multiply into their registers, and store them.
+
+    If they lie side by side, the weight is wgmma's first operand, and each work tile has only as many tokens as it needs.
+    """
+
+    emitter_type, scheduler_type = WarpgroupEmitter, ClusterScheduler
+
+    @macro_method
+    def mainloop(self, scheduler: ClusterScheduler, op: Op | None) -> None:
+        emitter, (kept, taken) = self.emitter, self._registers
+        with T.Kernel(scheduler.grid, threads=self.threads, cluster_dims=cluster_of(scheduler.args.cluster)):
+            T.annotate_min_blocks_per_sm(self.occupancy)
+            producer = Producer(scheduler, consumers=emitter.threads // WARP)
+            reduction = ClusterReduction(emitter, scheduler.splits) if self.can_split else None
+            if T.get_thread_binding() >= emitter.threads:
+                if kept < taken:
+                    T.dec_max_nreg(kept)
+                producer.run()
+            else:
+                if kept < taken:
+                    T.inc_max_nreg(taken)
+                self._consume(scheduler, producer, reduction, op)
+
+    @macro_method
+    def _consume(
+        self, scheduler: ClusterScheduler, producer: Producer, reduction: ClusterReduction | None, op: Op | None
+    ) -> None:
+        self.prefetch_weight(scheduler)
+        acc, epilogue = self.emitter.alloc_acc(ping_pong=True), self.epilogue()
+        producer.wait_for_resident()
+        for tile in scheduler.tiles():
+            T.clear(acc)
+            T.pdl_sync()
+            for emitter in self.emitter.at_width(tile.width, self.widths):
+                self._multiply(emitter, scheduler, producer, tile, acc)
+            first, rows = 0, tile.width
+            if reduction is not None:
+                first, rows = reduction.reduce(acc, producer.rings[self._scratch].buffer, tile.width)
+            self.emitter.store(epilogue, acc, tile.c.part((first, 0), tile.c.shape), op=op, rows=rows)
+        epilogue.drain()
+
+    @macro_method
+    def _multiply(
+        self, emitter: WarpgroupEmitter, scheduler: ClusterScheduler, producer: Producer, tile: WorkTile, acc: Buffer
+    ) -> None:
+        step, pipeline = self.step(scheduler, tile, emitter), producer.pipeline
+        for k in T.unroll(tile.k_tiles, unroll_factor=1):
+            pipeline.wait()
+            step.wgmma(*producer.tiles(k), producer.scales, acc)
+            emitter.wait(acc, pending=1)
+            if k > 0:
+                pipeline.release_previous()
+            pipeline.advance()
+        emitter.wait(acc)
+        pipeline.release_previous()
+
+    def emitter_options(self) -> dict[str, Any]:
+        return {"swap_operands": self.config.swaps}
+
+    def validate(self) -> None:
+        emitter = self.emitter
+        emitter.require(emitter.threads <= _MOST_CONSUMERS * WARPGROUP, "the persistent schedule takes at most 12 warps")
+        emitter.require(self._sums + _LOOP_REGISTERS <= self._registers[1], "the accumulator leaves too few registers")
+        super().validate()
+
+    def validate_launch(self, config: GemmConfig) -> None:
+        require, rows = self.emitter.require, config.width or config.tile[0]
+        require(rows in self.widths, f"its widths are {self.widths}, not {config.width}")
+        require(not config.multicast or (self.can_multicast and config.splits == 1), "it cannot multicast")
+        require(config.splits == 1 or self.splits_fit(config.splits, rows), f"it cannot split K in {config.splits}")
+
+    @property
+    def threads(self) -> int:
+        return self.emitter.threads + WARPGROUP
+
+    @cached_property
+    def widths(self) -> list[int]:  # type: ignore[override]
+        """With a shape, those of its widest and its narrowest work tile."""
+        most, config = self.config.tile[0], self.config
+        widths = self.emitter.widths if self._streams_by_tma else [most]
+        if not self.desc.shape:
+            return [width for width in widths if width > most - _WIDTH_RANGE]
+        if not config.width:
+            return [most]
+        narrowest = ceil_div(self.desc.shape.m, CORE_ROWS) // config.tile_counts(self.desc.shape)[0] * CORE_ROWS
+        return [width for width in widths if narrowest <= width <= config.width]
+
+    @cached_property
+    def occupancy(self) -> int:
+        """The blocks that share an SM. A second one can start while the kernel before it is still there."""
+        has_room = 2 * (self.shared_bytes + ALIGNMENT) <= self.target.shared_bytes + ALIGNMENT
+        has_registers = 2 * self._sums <= self.target.registers // (2 * self.threads)
+        return 2 if self.config.swaps and has_room and has_registers else 1
+
+    @property
+    def blocks(self) -> int:
+        return self.config.blocks or self.target.processors * self.occupancy
+
+    @property
+    def can_multicast(self) -> bool:
+        return self._streams_by_tma and not self.config.blocks and self.config.panel % 2 == 0
+
+    @property
+    def can_split(self) -> bool:
+        return self._streams_by_tma and not self.config.blocks and ClusterReduction.serves(self.emitter)
+
+    def splits_fit(self, splits: int, width: int) -> bool:
+        room = self.config.stages * self._scratch.bytes
+        return self.can_split and splits <= MAX_CLUSTER and ClusterReduction.scratch_bytes(self.emitter, splits, width) <= room
+
+    @property
+    def _streams_by_tma(self) -> bool:
+        return "tma" in self.target.features and not self.desc.resident_k
+
+    @property
+    def _scratch(self) -> Operand:
+        """That whose stages hold the partials of split K."""
+        return max(self.operands, key=lambda operand: operand.bytes)
+
+    @property
+    def _sums(self) -> int:
+        """The registers of a thread's accumulator."""
+        return self.emitter.partition.registers * self.desc.accum.itemsize // 4
+
+    @property
+    def _registers(self) -> tuple[int, int]:
+        """Of a producer's thread and of a consumer's. They go in eights."""
+        consumers, each = self.emitter.threads // WARPGROUP, self.target.registers // (self.occupancy * self.threads) // 8 * 8
+        if consumers == 1:
+            return each, each
+        kept = _PRODUCER_REGISTERS + _FOR_SCALES * bool(self.scale_tiles)
+        return kept, each + (each - kept) // consumers // 8 * 8

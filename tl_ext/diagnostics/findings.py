@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["race", "out_of_bounds", "uninitialised", "unwritten", "overwritten", "bank_conflict", "deadlock"]
+Kind = Literal[
+    "race", "out_of_bounds", "uninitialised", "unwritten", "overwritten", "bank_conflict", "deadlock", "lifetime"
+]
 _WIDEST_CODE = 200
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from math import prod
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ _SECONDS, _SECONDS_FOR_THE_DEFAULT_LIMIT = 20, 1200
 _CHECKING = 3
 """A check gets this many times as long."""
 _STOPPED_AT_A_FINDING = 3
+_LARGEST_CLUSTER = 16
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,20 @@ class Launch:
     kernel: str
     grid: tuple[int, ...]
     block: tuple[int, ...]
+    cluster: tuple[int, ...]
     shared_bytes: int
     """Dynamic."""
     arguments: tuple[Argument, ...]
     work: int
     """Its multiply-adds and stores, at most."""
+
+    def __post_init__(self) -> None:
+        if min(self.cluster) < 1 or prod(self.cluster) > _LARGEST_CLUSTER:
+            raise ValueError(
+                f"a cluster has from 1 to {_LARGEST_CLUSTER} blocks, and {self.kernel}'s is {self.cluster}"
+            )
+        if any(blocks % each for blocks, each in zip(self.grid, self.cluster, strict=True)):
+            raise ValueError(f"{self.kernel}'s grid {self.grid} is no multiple of its cluster {self.cluster}")
 
 
 def require_within_limit(work: int) -> None:
@@ -125,7 +136,7 @@ class Job:
             yield int(name in (new or ()))
         yield len(self.launches)
         for launch in self.launches:
-            yield from (self.translation.kernels.index(launch.kernel), *launch.grid, *launch.block)
+            yield from (self.translation.kernels.index(launch.kernel), *launch.grid, *launch.block, *launch.cluster)
             yield from (launch.shared_bytes, len(launch.arguments))
             for argument in launch.arguments:
                 yield from _words(argument, list(spans))

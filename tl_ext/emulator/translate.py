@@ -8,6 +8,8 @@ from itertools import count
 from ..portable import without_includes
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_OWN_HEADER = re.compile(r"^#ifndef TL_EXT_NVIDIA_H$.*?^#endif  // TL_EXT_NVIDIA_H$", re.MULTILINE | re.DOTALL)
+"""It is inline assembly, and hopper.h has the same functions."""
 _EMPTY_ASSEMBLY = re.compile(r'\basm volatile\("" *:[^;]*\)')
 """It holds no instruction, and only keeps the device compiler from moving code."""
 _ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[^"]*"([^"]*)')
@@ -39,6 +41,7 @@ class Translation:
 
 def translate(source: str, parts: Mapping[str, Sequence[Part]]) -> Translation:
     """Each kernel's `parts` come in the order of its source."""
+    source = _OWN_HEADER.sub(lambda found: "\n" * found[0].count("\n"), source)
     source = _EMPTY_ASSEMBLY.sub("", source)
     if found := _ASSEMBLY.search(_COMMENT.sub("", source)):
         instruction = found[1].replace("\\n", " ").replace("\\t", " ").strip()

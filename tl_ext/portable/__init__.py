@@ -5,7 +5,9 @@ from pathlib import Path
 
 HEADERS = Path(__file__).parent
 
-_REPLACED = re.compile(r'^#include [<"](tl_templates/|hip/|cuda|math_constants|mma\.h).*$', re.MULTILINE)
+_REPLACED = re.compile(
+    r'^#include [<"](tl_templates/|hip/|cuda|cooperative_groups|math_constants|mma\.h).*$', re.MULTILINE
+)
 
 
 def without_includes(source: str) -> str:

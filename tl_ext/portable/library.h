@@ -45,8 +45,9 @@ template <class Op, int threads, int scale, int first, class Barrier, int batch,
 };
 
 // Panels `panel` blocks deep along `across`, walked there and back along `along`. Gives (along, across).
-TL_DEVICE uint2 serpentine(uint panel, uint along, uint across) {
-  const uint block = blockIdx.y * gridDim.x + blockIdx.x;
+// Each `cluster` blocks along x count as one.
+TL_DEVICE uint2 serpentine(uint panel, uint along, uint across, uint cluster) {
+  const uint block = (blockIdx.y * gridDim.x + blockIdx.x) / cluster;
   const uint number = block / (panel * along), within = block % (panel * along);
   const uint depth = across - number * panel < panel ? across - number * panel : panel;
   return {number % 2 ? along - 1 - within / depth : within / depth, number * panel + within % depth};
@@ -78,15 +79,18 @@ PORTABLE_REDUCTION(BitAnd, warp_reduce_bitand, x& y)
 PORTABLE_REDUCTION(BitOr, warp_reduce_bitor, x | y)
 PORTABLE_REDUCTION(BitXor, warp_reduce_bitxor, x ^ y)
 
-template <int panel> TL_DEVICE dim3 rasterization2DRow() {
-  const uint2 at = portable::serpentine(panel, gridDim.x, gridDim.y);
-  return {at.x, at.y, blockIdx.z};
+template <int panel, int cluster> TL_DEVICE dim3 rasterization2DRowWithCluster() {
+  const uint2 at = portable::serpentine(panel, gridDim.x / cluster, gridDim.y, cluster);
+  return {at.x * cluster + blockIdx.x % cluster, at.y, blockIdx.z};
 }
 
-template <int panel> TL_DEVICE dim3 rasterization2DColumn() {
-  const uint2 at = portable::serpentine(panel, gridDim.y, gridDim.x);
-  return {at.y, at.x, blockIdx.z};
+template <int panel, int cluster> TL_DEVICE dim3 rasterization2DColumnWithCluster() {
+  const uint2 at = portable::serpentine(panel, gridDim.y, gridDim.x / cluster, cluster);
+  return {at.y * cluster + blockIdx.x % cluster, at.x, blockIdx.z};
 }
+
+template <int panel> TL_DEVICE dim3 rasterization2DRow() { return rasterization2DRowWithCluster<panel, 1>(); }
+template <int panel> TL_DEVICE dim3 rasterization2DColumn() { return rasterization2DColumnWithCluster<panel, 1>(); }
 
 #define PORTABLE_PAIRWISE(name, result)                        \
   template <class Pair> TL_DEVICE Pair name(Pair a, Pair b) {  \

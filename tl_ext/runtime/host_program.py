@@ -53,12 +53,13 @@ class HostProgram:
         kernel = self._lowered.kernels[name.value]
         count = len(kernel.params)
         sizes = dict(zip(map(str, kernel.attrs["tirx.kernel_launch_params"]), arguments[count:], strict=False))
-        grid, block = (
-            tuple(self._value(sizes.get(f"{index}.{axis}", 1)) for axis in "xyz") for index in ("blockIdx", "threadIdx")
+        grid, block, cluster = (
+            tuple(self._value(sizes.get(tag + axis, 1)) for axis in "xyz")
+            for tag in ("blockIdx.", "threadIdx.", "tir.cluster_dim_")
         )
         work = prod(grid) * block_work(kernel, self._values, prod(block), self._warp_size)
         shared = int(kernel.attrs.get("dyn_shared_memory_buf", 0))
-        return Launch(name.value, grid, block, shared, tuple(map(self._argument, arguments[:count])), work)
+        return Launch(name.value, grid, block, cluster, shared, tuple(map(self._argument, arguments[:count])), work)
 
     def _argument(self, expression: Any) -> Argument:
         if expression.dtype == "handle":

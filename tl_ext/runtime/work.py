@@ -29,6 +29,9 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
         if isinstance(statement, tir.IfThenElse):
             taken, other = [*children(statement), None][:2]
             if [variable.name for variable in tir.analysis.undefined_vars(statement.condition)] != [thread]:
+                known = bounds.simplify(substituted(statement.condition, values))
+                if isinstance(known, tir.IntImm):
+                    return work(taken if known.value else other, warps)
                 return max(work(taken, warps), work(other, warps))
             holds = {first: bounds.can_prove(substituted(statement.condition, {thread: first})) for first in warps}
             return work(taken, [w for w in warps if holds[w]]) + work(other, [w for w in warps if not holds[w]])

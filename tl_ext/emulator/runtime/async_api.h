@@ -12,11 +12,25 @@ uint shared_address(const void* pointer);
 // ---- mbarrier.cpp
 
 void init_mbarrier(const void* barrier, int count);
+// A relaxed arrival at the cluster's barrier publishes the inits that come before this.
+void fence_inits();
 void expect_bytes(const void* barrier, int bytes);
 void arrive(const void* barrier);
 void arrive_after_copies(const void* barrier);
 // Until the phase of this parity has completed.
 void wait_mbarrier(const void* barrier, int parity);
+
+// ---- cluster.cpp
+
+int block_rank();
+// The same place in the shared memory of another block, or of this one.
+void* remote(const void* shared, int rank);
+void arrive_at_cluster(bool is_relaxed);
+void wait_for_cluster();
+// The barrier first expects `bytes` more.
+void arrive_remotely(const void* barrier, int rank, int bytes = 0);
+// st.async, of 16 bytes.
+void store_remotely(void* shared, int rank, const void* barrier, const void* words);
 
 // ---- tma.cpp
 
@@ -32,9 +46,15 @@ struct Coordinates {
   int count, at[5];
 };
 
-void load_box(const TensorMap& map, Coordinates corner, const void* shared, const void* barrier);
+// A multicast has a mask, with a bit for each rank that gets the bytes.
+constexpr int no_multicast = -1;
+
+void load_box(const TensorMap& map, Coordinates corner, const void* shared, const void* barrier,
+              int mask = no_multicast);
 void store_box(const TensorMap& map, Coordinates corner, const void* shared);
-void load_bulk(void* shared, const void* global, long bytes, const void* barrier);
+void load_bulk(void* shared, const void* global, long bytes, const void* barrier, int mask = no_multicast);
+// It also arrives at that block's barrier, which then expects the bytes.
+void copy_to_block(void* shared, const void* source, int rank, long bytes, const void* barrier);
 void store_bulk(void* global, const void* shared, long bytes);
 void commit_stores();
 void wait_stores(int pending);

@@ -42,10 +42,12 @@ void tally(Instruction& instruction) {
   for (const int address : addresses) least = address < 0 ? least : std::min(least, address);
   for (int& address : addresses) address -= address < 0 ? 0 : least / widest_line * widest_line;
   Tally& own = tallies[instruction.pattern];
-  if (!own.count++) own = {window.name, 1, instruction.warp, int(first - window.shared_offset) / window.itemsize};
+  if (!own.count++)
+    own = {window.name, 1, instruction.warp % (block_stride / warpSize),
+           int(first - window.shared_offset) / window.itemsize};
 }
 
-const EachBlock banks_of_each_block(nullptr, [] {
+const EachCluster banks_of_each_cluster(nullptr, [] {
   for (auto& [key, instruction] : unfinished) tally(instruction);
   unfinished.clear();
 });
@@ -54,9 +56,9 @@ const EachBlock banks_of_each_block(nullptr, [] {
 
 void note_banks(const void* address, long bytes, Use use, bool is_matrix) {
   const Window* window = checking ? window_of(address) : nullptr;
-  if (!window || window->space != Space::shared || is_in_atomic()) return;
+  if (!window || window->space != Space::shared || is_in_atomic() || owner_of(address) != own_rank) return;
   const int warp = thread() / warpSize, size = std::min(bytes & -bytes, 16L);
-  const long start = static_cast<const char*>(address) - window->start + window->shared_offset;
+  const long start = shared_offset(address);
   for (long offset = start; offset < start + bytes; offset += size) {
     const uint64_t key = mixed(mixed(statement(), warp), uint64_t(window) + 2 * size + (use == Use::write));
     Instruction& own = unfinished[key];

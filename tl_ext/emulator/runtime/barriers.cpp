@@ -10,22 +10,21 @@ struct Barrier {
   Signal signal;
 };
 
-Barrier barriers[16];
-int departed;
+struct Barriers {
+  Barrier numbered[16];
+  int departed;
 
-const EachBlock barriers_of_each_block([] {
-  for (Barrier& barrier : barriers) barrier = {};
-  departed = 0;
-});
+  int expected(const Barrier& barrier) const { return barrier.count ? barrier.count : block_threads - departed; }
 
-int expected(const Barrier& barrier) {
-  return barrier.count ? barrier.count : blockDim.x * blockDim.y * blockDim.z - departed;
-}
+  void open_if_complete(Barrier& barrier) const {
+    if (barrier.arrived && barrier.arrived == expected(barrier))
+      barrier.arrived = 0, ++barrier.generation, barrier.signal.open();
+  }
+};
 
-void open_if_complete(Barrier& barrier) {
-  if (barrier.arrived && barrier.arrived == expected(barrier))
-    barrier.arrived = 0, ++barrier.generation, barrier.signal.open();
-}
+std::vector<Barriers> barriers;
+
+const EachCluster barriers_of_each_cluster([] { barriers.assign(cluster_size, {}); });
 
 struct Exchange {
   void* value;
@@ -56,29 +55,31 @@ void count_votes(void* const* lanes) {
 void barrier(int number, int count, bool wait) {
   if (number < 0 || number >= 16) fail("a block has barriers 0 to 15, not barrier %d", number);
   if (count % warpSize) fail("barrier %d must count whole warps, not %d threads", number, count);
-  Barrier& own = barriers[number];
-  const int before = own.arrived ? expected(own) : 0;
+  Barriers& all = barriers[own_rank];
+  Barrier& own = all.numbered[number];
+  const int before = own.arrived ? all.expected(own) : 0;
   own.count = count;
-  if (before && before != expected(own))
+  if (before && before != all.expected(own))
     stop("deadlock", text("barrier %d", number), "barrier %d counts both %d and %d threads", number, before,
-         expected(own));
+         all.expected(own));
   const long generation = own.generation;
   ++own.arrived, own.signal.release();
-  open_if_complete(own);
+  all.open_if_complete(own);
   if (!wait) return;
   const auto what = [&]() -> Awaited {
     const char* alias = number ? "" : " (__syncthreads)";
     return {text("barrier %d", number),
-            text("barrier %d%s, which %d of %d threads have reached", number, alias, own.arrived, expected(own))};
+            text("barrier %d%s, which %d of %d threads have reached", number, alias, own.arrived, all.expected(own))};
   };
   wait_until([&] { return own.generation != generation; }, std::ref(what));
   own.signal.acquire();
 }
 
 void leave() {
-  ++departed;
-  barriers[0].signal.release();
-  for (Barrier& barrier : barriers) open_if_complete(barrier);
+  Barriers& all = barriers[own_rank];
+  ++all.departed;
+  all.numbered[0].signal.release();
+  for (Barrier& barrier : all.numbered) all.open_if_complete(barrier);
 }
 
 void sync_warp(uint64_t mask) {

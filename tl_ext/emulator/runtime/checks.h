@@ -10,8 +10,10 @@ extern bool checking;
 
 // ---- order.cpp. An event is an actor's epoch, and a clock holds the latest epoch that is known of each actor.
 
-// The threads come first.
-constexpr int tensor_core = most_threads, first_mbarrier = tensor_core + 1;
+// The threads come first. Then each block has one actor whose only event is the block's start, and its tensor core.
+inline int starter(int rank) { return cluster_size * block_stride + rank; }
+inline int tensor_core(int rank) { return starter(cluster_size + rank); }
+inline int first_mbarrier() { return tensor_core(cluster_size); }
 
 struct Event {
   int actor;
@@ -30,11 +32,14 @@ struct Moment {
 };
 
 const Moment& now();
+const Moment& moment_of(int thread);
+// The running thread knows of the event from here on.
+void witness(Event event);
 
 // Passes what some threads know on to others.
 class Signal {
  public:
-  void release();
+  void release(int by = thread());
   void release(Event event);
   // Those that acquire from here on get all that has been released.
   void open();
@@ -47,9 +52,9 @@ class Signal {
 
 // Among the lanes, from thread `first` on, that have operands.
 void share_clocks(int first, void* const* operands);
-// Blocks are unordered, unless this one has read what another's atomic wrote.
-bool follows_other_blocks();
-void follow_other_blocks();
+// Clusters are unordered, unless this one has read what another's atomic wrote.
+bool follows_other_clusters();
+void follow_other_clusters();
 bool is_in_atomic();
 // In an atomic whose value the kernel gets.
 extern bool is_reading_flag;
@@ -90,6 +95,19 @@ void save_patterns();
 // What ends with the barrier's current phase.
 Event phase_of(const void* barrier);
 Signal& signal_of(const void* barrier);
+// Poisons `target`, until a thread needs the barrier to move on. Then `land` gets the event that the write ends with.
+void write_async(void* target, long bytes, const void* barrier, std::function<void(Event)> land);
+// The running thread must know that another block has made this barrier.
+void require_init_seen(const void* barrier);
+// Releases the inits that the running thread knows of, and that a fence has followed.
+void release_inits(Signal& signal);
+
+// ---- cluster.cpp
+
+// As `write_async`, to a `target` in any block, and with that block's `barrier`. The block must outlast the write.
+// So must the sender, if `land` reads a `source` in its shared memory.
+void send(void* target, long bytes, const void* barrier, const char* verb, std::function<void(Event)> land,
+          const void* source = nullptr);
 
 // ---- findings.cpp
 

@@ -12,9 +12,10 @@ struct Copy {
   int bytes;
 };
 
-Groups<Copy> copies[most_threads];
+std::vector<Groups<Copy>> copies;
 
-const EachBlock copies_of_each_block([] {
+const EachCluster copies_of_each_cluster([] {
+  copies.resize(cluster_size * block_stride);
   for (auto& own : copies) own.clear();
 });
 

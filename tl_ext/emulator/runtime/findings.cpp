@@ -22,16 +22,16 @@ std::map<std::pair<std::string, std::string>, Finding> findings;
 
 }  // namespace
 
-std::string thread_name(int thread, int line) { return text("thread %d, at line %d,", thread, line); }
+std::string thread_name(int thread, int line) { return text("thread %d, at line %d,", in_its_block(thread), line); }
 
 void report(const char* kind, const std::string& buffer, const std::vector<long>& indices, int thread, int line,
             const std::function<std::string()>& words) {
   Finding& finding = findings[{kind, buffer}];
   if (!finding.count++) {
-    finding.words = text("in block (%u, %u, %u), ", blockIdx.x, blockIdx.y, blockIdx.z) + words();
+    finding.words = "in " + block_name(thread < 0 ? own_rank : rank_of(thread)) + ", " + words();
     finding.indices = indices, finding.line = line;
   }
-  if (thread >= 0) finding.threads.insert(thread), finding.lines.insert(line);
+  if (thread >= 0) finding.threads.insert(in_its_block(thread)), finding.lines.insert(line);
 }
 
 void report_guard(const char* buffer, bool writes, std::initializer_list<long> indices) {

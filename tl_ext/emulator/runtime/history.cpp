@@ -11,7 +11,7 @@ namespace {
 constexpr uint under_way = -1;
 
 struct Record {
-  uint block;  // Counted from 1, over all launches. 0 is no record.
+  uint cluster;  // Counted from 1, over all launches. 0 is no record.
   uint epoch;
   uint line : 20, window : 12;
   ushort actor, thread : 14, is_atomic : 1, is_read_since : 1;
@@ -40,10 +40,10 @@ struct Doubt {
   std::function<void()> report;
 };
 
-uint block, first_block;
+uint cluster, first_cluster;
 std::vector<Doubt> doubts;
 
-const EachBlock history_of_each_block([] { ++block; });
+const EachCluster history_of_each_cluster([] { ++cluster; });
 
 template <class T> T* zeros(long count) {
   void* pages =
@@ -53,10 +53,10 @@ template <class T> T* zeros(long count) {
 }
 
 Span span_of(const void* address, long bytes) {
-  static Cell* const of_shared = zeros<Cell>(shared_capacity);
+  static Cell* const of_shared = zeros<Cell>(most_blocks * shared_capacity);
   Window* window = window_of(address);
   if (!window || window->space == Space::shared) {
-    const long first = shared_offset(address);
+    const long first = owner_of(address) * shared_capacity + shared_offset(address);
     return {window, of_shared, first, first + bytes};
   }
   if (!window->history) window->history = zeros<Cell>(window->bytes / window->itemsize);
@@ -66,35 +66,43 @@ Span span_of(const void* address, long bytes) {
 }
 
 bool is_current(const Span& span, const Record& record) {
-  return record.block >= (span.is_shared() ? block : first_block);
+  return record.cluster >= (span.is_shared() ? cluster : first_cluster);
 }
 
 bool is_before(const Span& span, const Record& record, const Moment& moment) {
   if (!is_current(span, record) || (record.is_atomic && is_in_atomic())) return true;
-  return record.block == block ? moment.follows(record.event()) : follows_other_blocks();
+  return record.cluster == cluster ? moment.follows(record.event()) : follows_other_clusters();
 }
 
 Record record_of(const Span& span, const Moment& moment, Event event) {
   const uint window = span.window ? number_of(*span.window) : 0;
-  return {block, event.epoch, uint(moment.line), window, ushort(event.actor), ushort(moment.own.actor), is_in_atomic()};
+  return {cluster,       event.epoch, uint(moment.line), window, ushort(event.actor), ushort(moment.own.actor),
+          is_in_atomic()};
 }
 
 void report_at(const char* kind, const Span& span, long cell, const Moment& moment,
                const std::function<std::string()>& words) {
   const Record& write = span.cells[cell].write;
-  const Window& window = span.window            ? *span.window
-                         : write.block == block ? window_number(write.window)
-                                                : shared_window_at(cell);
-  const long element = span.is_shared() ? (cell - window.shared_offset) / window.itemsize : cell;
-  report(kind, window.name, {element}, moment.own.actor, moment.line,
-         [&] { return thread_name(moment.own.actor, moment.line) + " " + words(); });
+  const Window& window = span.window                ? *span.window
+                         : write.cluster == cluster ? window_number(write.window)
+                                                    : shared_window_at(cell % shared_capacity);
+  const long element = span.is_shared() ? (cell % shared_capacity - window.shared_offset) / window.itemsize : cell;
+  report(kind, window.name, {element}, moment.own.actor, moment.line, [&] {
+    std::string said = words();
+    if (const int owner = cell / shared_capacity; span.is_shared() && owner != rank_of(moment.own.actor))
+      said.insert(said.find("{}") + 2, of_block(owner));
+    return thread_name(moment.own.actor, moment.line) + " " + said;
+  });
 }
 
 void report_clash(const char* kind, const Span& span, long cell, const Moment& moment, const char* verb,
                   const Record& other, const char* other_verb) {
   report_at(kind, span, cell, moment, [&] {
-    std::string who =
-        text("thread %d%s, at line %d,", other.thread, other.block == block ? "" : " of another block", other.line);
+    const int rank = rank_of(other.thread);
+    const std::string block = other.cluster != cluster            ? " of another block"
+                              : rank == rank_of(moment.own.actor) ? ""
+                                                                  : of_block(rank);
+    std::string who = text("thread %d%s, at line %d,", in_its_block(other.thread), block.c_str(), other.line);
     if (span.window && other.window != number_of(*span.window) && span.is_shared() && *other_verb == 'w')
       who += " by way of " + window_number(other.window).name + ",";
     if (other.epoch == under_way)
@@ -108,25 +116,25 @@ void read_cell(const Span& span, long index, const Moment& moment, Event done) {
   Cell& cell = span.cells[index];
   if (!is_before(span, cell.write, moment)) {
     report_clash("race", span, index, moment, "reads", cell.write, "writes");
-  } else if (span.is_shared() ? cell.write.block != block : !cell.write.block && span.window->is_new) {
+  } else if (span.is_shared() ? cell.write.cluster != cluster : !cell.write.cluster && span.window->is_new) {
     report_at("uninitialised", span, index, moment, [] { return "reads {}, which nothing has written"; });
   } else if (span.window && span.is_shared() && cell.write.window != number_of(*span.window)) {
     report_at("uninitialised", span, index, moment, [&] {
       return "reads {}, which still holds what was left there of " + window_number(cell.write.window).name;
     });
   }
-  if (!span.is_shared() && !cell.write.block) span.window->is_input = true;
-  if (is_reading_flag && cell.write.is_atomic && cell.write.block != block) follow_other_blocks();
+  if (!span.is_shared() && !cell.write.cluster) span.window->is_input = true;
+  if (is_reading_flag && cell.write.is_atomic && cell.write.cluster != cluster) follow_other_clusters();
   cell.write.is_read_since = true;
   // Better to lose a reader that this one follows, or else one of its own warp.
   Record* slot = nullptr;
   for (Record& old : cell.reads) {
-    if (!is_current(span, old) || (old.block == block && (old.actor == done.actor || moment.follows(old.event()))))
+    if (!is_current(span, old) || (old.cluster == cluster && (old.actor == done.actor || moment.follows(old.event()))))
       slot = &old;
     if (slot) break;
   }
   for (Record& old : cell.reads) {
-    if (!slot && old.block == block && old.actor / warpSize == done.actor / warpSize) slot = &old;
+    if (!slot && old.cluster == cluster && old.actor / warpSize == done.actor / warpSize) slot = &old;
   }
   *(slot ? slot : &cell.reads[std::size(cell.reads) - 1]) = record_of(span, moment, done);
 }
@@ -136,7 +144,7 @@ void write_cell(const Span& span, long index, const Moment& moment, Event done, 
   Cell& cell = span.cells[index];
   const Record last = cell.write;
   const bool is_ordered = is_before(span, last, moment), is_plain = !last.is_atomic && !is_in_atomic();
-  const bool is_anothers = is_current(span, last) && (last.block != block || last.thread != moment.own.actor);
+  const bool is_anothers = is_current(span, last) && (last.cluster != cluster || last.thread != moment.own.actor);
   if (!span.is_shared() && is_plain && is_anothers && !last.is_read_since) {
     report_clash("overwritten", span, index, moment, "writes", last, "writes");
   } else if (!is_ordered && address && last.epoch != under_way) {
@@ -237,7 +245,7 @@ void forget_registers(Window& window, const void* start) {
   if (checking) memset(states_of(window, start), 0, window.bytes * sizeof(ushort));
 }
 
-void begin_launch() { first_block = block + 1; }
+void begin_launch() { first_cluster = cluster + 1; }
 
 void save_writes(int tensors) {
   for (int number = 0; number < tensors; ++number) {

@@ -1,4 +1,4 @@
-// TileLang's calls of mbarriers, TMA and wgmma. Clusters are left out, and so refused by name.
+// TileLang's calls of mbarriers, clusters, TMA and wgmma, and those of our own header.
 #pragma once
 #include "async_api.h"
 
@@ -10,16 +10,48 @@ struct Barrier {
   void init(int count) { emu::init_mbarrier(this, count); }
   void wait(int parity) { emu::wait_mbarrier(this, parity); }
   void arrive() { emu::arrive(this); }
-  void arrive(int, int = 1) { emu::unsupported("clusters"); }
+  void arrive(int rank, uint predicate = 1) {
+    if (predicate) emu::arrive_remotely(this, rank);
+  }
   void expect_transaction(int bytes) { emu::expect_bytes(this, bytes); }
   void arrive_and_expect_tx(int bytes) { expect_transaction(bytes), arrive(); }
+  void arrive_and_expect_tx(int bytes, int rank, uint predicate = 1) {
+    if (predicate == 1) emu::arrive_remotely(this, rank, bytes);
+  }
 };
 
 // One kernel runs at a time.
 inline void cudaTriggerProgrammaticLaunchCompletion() {}
 inline void cudaGridDependencySynchronize() {}
 
+namespace cooperative_groups {
+
+struct cluster_group {
+  template <class T> T* map_shared_rank(T* shared, int rank) const {
+    return static_cast<T*>(emu::remote(shared, rank));
+  }
+};
+inline cluster_group this_cluster() { return {}; }
+
+}  // namespace cooperative_groups
+
+namespace tl_ext {
+
+inline void store_remote(void* shared, int rank, Barrier& barrier, const void* words) {
+  emu::store_remotely(shared, rank, &barrier, words);
+}
+template <class... Index> void prefetch_box(const CUtensorMap&, Index...) {}
+inline void fence_cluster() {}
+
+}  // namespace tl_ext
+
 namespace tl {
+
+inline int block_rank_in_cluster() { return emu::block_rank(); }
+inline void cluster_arrive() { emu::arrive_at_cluster(false); }
+inline void cluster_arrive_relaxed() { emu::arrive_at_cluster(true); }
+inline void cluster_wait() { emu::wait_for_cluster(); }
+inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 // One thread in each run of `threads`, or in the whole block for 0.
 template <int threads> bool tl_shuffle_elect() {
@@ -28,7 +60,7 @@ template <int threads> bool tl_shuffle_elect() {
 
 template <int> void warpgroup_reg_alloc() {}
 template <int> void warpgroup_reg_dealloc() {}
-inline void fence_barrier_init() {}
+inline void fence_barrier_init() { emu::fence_inits(); }
 inline void fence_proxy_async() {}
 inline void prefetch_tma_descriptor(const CUtensorMap&) {}
 inline void mbarrier_cp_async_arrive_noinc(Barrier& barrier) { emu::arrive_after_copies(&barrier); }
@@ -47,6 +79,17 @@ template <CacheHintSm90 = {}> void tma_load(void* shared, const void* global, Ba
 }
 template <CacheHintSm90 = {}> void tma_store(void* global, const void* shared, uint bytes) {
   emu::store_bulk(global, shared, bytes);
+}
+template <CacheHintSm90 = {}, class... Index>
+void tma_load_multicast(const CUtensorMap& map, Barrier& barrier, const void* shared, ushort mask, Index... at) {
+  emu::load_box(map, {sizeof...(at), {int(at)...}}, shared, &barrier, mask);
+}
+template <class Word>
+void tma_load_multicast(void* shared, const void* global, Word& barrier, uint bytes, ushort mask) {
+  emu::load_bulk(shared, global, bytes, &barrier, mask);
+}
+inline void tma_store_cluster(void* shared, const void* source, int rank, uint bytes, Barrier& barrier) {
+  emu::copy_to_block(shared, source, rank, bytes, &barrier);
 }
 inline void tma_store_arrive() { emu::commit_stores(); }
 template <int pending, bool = true> void tma_store_wait() { emu::wait_stores(pending); }

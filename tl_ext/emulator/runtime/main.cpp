@@ -50,7 +50,8 @@ int main() {
   }
   for (int launches = next(); launches; --launches) {
     const int kernel = next();
-    gridDim = next_extents(), blockDim = next_extents();
+    gridDim = next_extents(), blockDim = next_extents(), emu::cluster_dims = next_extents();
+    emu::cluster_size = emu::cluster_dims.x * emu::cluster_dims.y * emu::cluster_dims.z;
     emu::set_shared_bytes(next(), shared_limit);
     std::vector<Argument> values(next());
     std::vector<void*> arguments;

@@ -1,6 +1,7 @@
 // mbarriers. A phase completes when it has all its arrivals and all the bytes that it expects.
 #include <deque>
 #include <map>
+#include <utility>
 
 #include "checks.h"
 
@@ -11,33 +12,46 @@ struct Mbarrier {
   int count, pending;
   long bytes, phase;
   Signal signal;
-  int actor;  // What ends with a phase is an event of the barrier's own.
+  int actor;  // Its init and the end of each phase are events of the barrier's own.
+  int owner;
+  bool is_fenced;
   std::deque<std::function<void()>> deferred;
+
+  Event init() const { return {actor, 1}; }
+  Event end_of_phase() const { return {actor, uint(phase + 2)}; }
 
   void complete_if_done() {
     if (pending || bytes) return;
+    signal.release(end_of_phase()), signal.open();
     pending = count, ++phase;
-    signal.release({actor, uint(phase)}), signal.open();
   }
 
   void run_one_deferred() {
     const auto operation = std::move(deferred.front());
     deferred.pop_front();
+    const int rank = std::exchange(own_rank, owner);
     operation();
+    own_rank = rank;
   }
 };
 
 std::map<uint, Mbarrier> mbarriers;
 int inits;
 
-const EachBlock mbarriers_of_each_block([] { mbarriers.clear(), inits = 0; });
+const EachCluster mbarriers_of_each_cluster([] { mbarriers.clear(), inits = 0; });
+
+uint key_of(const void* barrier) { return owner_of(barrier) * shared_capacity + shared_address(barrier); }
+
+std::string name_of(const void* barrier) {
+  return element_name(barrier) + (owner_of(barrier) == rank_of(thread()) ? "" : of_block(owner_of(barrier)));
+}
 
 Mbarrier& find(const void* barrier) {
   check(barrier, 8, "uses an mbarrier of", Space::shared);
-  const auto found = mbarriers.find(shared_address(barrier));
+  const auto found = mbarriers.find(key_of(barrier));
   if (found == mbarriers.end())
     stop("uninitialised", window_of(barrier)->name, "it uses the mbarrier %s before its init",
-         element_name(barrier).c_str());
+         name_of(barrier).c_str());
   return found->second;
 }
 
@@ -54,16 +68,33 @@ void init_mbarrier(const void* barrier, int count) {
   check(barrier, 8, "inits an mbarrier of", Space::shared);
   if (count < 1 || count >= 1 << 20)
     fail("the mbarrier %s cannot count %d arrivals", element_name(barrier).c_str(), count);
-  mbarriers[shared_address(barrier)] = {.count = count, .pending = count, .actor = first_mbarrier + inits++};
+  Mbarrier& own = mbarriers[key_of(barrier)];
+  own = {.count = count, .pending = count, .actor = first_mbarrier() + inits++, .owner = own_rank};
+  if (cluster_size > 1) witness(own.init());
+}
+
+void fence_inits() {
+  if (!checking || cluster_size == 1) return;
+  for (auto& [key, each] : mbarriers) each.is_fenced |= now().follows(each.init());
+}
+
+void release_inits(Signal& signal) {
+  if (!checking) return;
+  for (const auto& [key, each] : mbarriers) {
+    if (each.is_fenced && now().follows(each.init())) signal.release(each.init());
+  }
+}
+
+void require_init_seen(const void* barrier) {
+  const Mbarrier& own = find(barrier);
+  if (!checking || own.owner == own_rank || now().follows(own.init())) return;
+  report("uninitialised", window_of(barrier)->name, {element_of(barrier)}, thread(), now().line, [&] {
+    return thread_name(thread(), now().line) + " uses the mbarrier {}" + of_block(own.owner) +
+           ", with no cluster barrier after its init, or only a relaxed one and no fence";
+  });
 }
 
 void expect_bytes(const void* barrier, int bytes) { find_open(barrier).bytes += bytes; }
-
-void count_bytes(const void* barrier, long bytes) {
-  Mbarrier& own = find(barrier);
-  own.bytes -= bytes;
-  own.complete_if_done();
-}
 
 void arrive(const void* barrier) { find_open(barrier).signal.release(), count_arrival(barrier); }
 
@@ -71,17 +102,29 @@ void count_arrival(const void* barrier) {
   Mbarrier& own = find_open(barrier);
   if (!own.pending)
     stop("deadlock", window_of(barrier)->name, "the mbarrier %s gets more than its %d arrivals in one phase",
-         element_name(barrier).c_str(), own.count);
+         name_of(barrier).c_str(), own.count);
   --own.pending;
   own.complete_if_done();
 }
 
-Event phase_of(const void* barrier) { return {find(barrier).actor, uint(find(barrier).phase + 1)}; }
+Event phase_of(const void* barrier) { return find(barrier).end_of_phase(); }
 
 Signal& signal_of(const void* barrier) { return find(barrier).signal; }
 
 void defer(const void* barrier, std::function<void()> operation) {
   find(barrier).deferred.push_back(std::move(operation));
+}
+
+void write_async(void* target, long bytes, const void* barrier, std::function<void(Event)> land) {
+  note_start(target, bytes);
+  memset(target, poison, bytes);
+  defer(barrier, [=, land = std::move(land)] {
+    const Event done = phase_of(barrier);
+    note_landing(target, bytes, done), land(done);
+    Mbarrier& own = find(barrier);
+    own.bytes -= bytes;  // Below 0 if they come before the barrier expects them.
+    own.complete_if_done();
+  });
 }
 
 void wait_mbarrier(const void* barrier, int parity) {

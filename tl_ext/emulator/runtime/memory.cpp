@@ -1,9 +1,12 @@
 // Each buffer lies in the middle of a huge, otherwise empty window, so an address says which buffer it was meant for.
-// Shared buffers are windows on one block of memory. The compiler's thread sanitizer reports every access to us.
+// Shared buffers are windows on one piece of memory for each block of the cluster, and these lie far apart.
+// The compiler's thread sanitizer reports every access to us.
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include <algorithm>
 
 #include "checks.h"
 
@@ -11,6 +14,7 @@ namespace emu {
 namespace {
 
 constexpr long window_bytes = 1L << 35;
+constexpr long block_distance = 1021L << 20;  // No likely stray index leads from one block to the next.
 
 char* arena;
 std::vector<Window> windows;
@@ -18,14 +22,27 @@ int first_site, shared_file;
 char* shared_memory;
 long dynamic_bytes, shared_end, shared_limit;
 
-const EachBlock memory_of_each_block([] { memset(shared_memory, poison, shared_limit); });
+const EachCluster memory_of_each_cluster([] {
+  for (int rank = 0; rank < cluster_size; ++rank) memset(shared_memory + rank * block_distance, poison, shared_limit);
+});
 
-char* map(int window, long bytes, int file) {
-  char* middle = arena + window * window_bytes + window_bytes / 2;
+char* map(int window, long bytes, int file, int rank = 0) {
+  char* middle = arena + window * window_bytes + window_bytes / 2 + rank * block_distance;
   const int flags = MAP_FIXED | (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED);
   if (bytes > window_bytes / 2) fail("the emulator takes buffers of up to %ld bytes, not %ld", window_bytes / 2, bytes);
-  if (bytes && mmap(middle, bytes, PROT_READ | PROT_WRITE, flags, file, 0) == MAP_FAILED) fail("cannot map a buffer");
+  if (bytes && mmap(middle, bytes, PROT_READ | PROT_WRITE, flags, file, rank * bytes) == MAP_FAILED)
+    fail("cannot map a buffer");
   return middle;
+}
+
+// Gives the first block's.
+char* map_blocks(int window) {
+  for (int rank = 1; rank < cluster_size; ++rank) map(window, shared_capacity, shared_file, rank);
+  return map(window, shared_capacity, shared_file);
+}
+
+long from_middle(const void* address) {
+  return (static_cast<const char*>(address) - arena) % window_bytes - window_bytes / 2;
 }
 
 // TileLang declares the memory of `full` as `full_mem`.
@@ -36,12 +53,13 @@ std::string without_suffix(const std::string& name) {
 void map_shared(int site, const char* name, long offset, long bytes, int itemsize) {
   if (shared_end > shared_limit)
     fail("the kernel needs %ld bytes of shared memory, and its target has %ld", shared_end, shared_limit);
-  char* start = map(first_site + site, shared_capacity, shared_file) + offset;
+  char* start = map_blocks(first_site + site) + offset;
   windows[first_site + site] = {without_suffix(name), Space::shared, start, bytes, 0, itemsize, offset};
 }
 
 void check_in(const Window& window, const void* address, long bytes, const char* verb) {
-  const long offset = static_cast<const char*>(address) - window.start - window.stride * thread();
+  long offset = static_cast<const char*>(address) - window.start - window.stride * thread();
+  if (cluster_size > 1 && window.space == Space::shared) offset -= owner_of(address) * block_distance;
   if (offset < 0 || offset + bytes > window.bytes) {
     if (checking) {
       report("out_of_bounds", window.name, {offset / window.itemsize}, thread(), now().line, [&] {
@@ -62,7 +80,8 @@ void check_in(const Window& window, const void* address, long bytes, const char*
 
 void on_signal(int number, siginfo_t* info, void*) {
   if (number == SIGVTALRM)
-    stop("deadlock", "", "the kernel does not end; blocks run one at a time here, so none can wait for another");
+    stop("deadlock", "", "the kernel does not end; %s run one at a time here, so none can wait for another",
+         cluster_size > 1 ? "clusters" : "blocks");
   if (number == SIGFPE) fail("it divides an integer by zero");
   check(info->si_addr, 1, "touches");
   stop("out_of_bounds", "", "it crashed (%s) at an address that is in no buffer", strsignal(number));
@@ -90,8 +109,15 @@ const Window& shared_window_at(long offset) {
   return *found;
 }
 
-long shared_offset(const void* address) {
-  return (static_cast<const char*>(address) - arena) % window_bytes - window_bytes / 2;
+int owner_of(const void* address) {
+  if (cluster_size == 1) return 0;
+  return std::clamp<long>((from_middle(address) + block_distance / 2) / block_distance, 0, cluster_size - 1);
+}
+
+long shared_offset(const void* address) { return from_middle(address) - owner_of(address) * block_distance; }
+
+char* in_block(int rank, const void* address) {
+  return const_cast<char*>(static_cast<const char*>(address)) + (rank - owner_of(address)) * block_distance;
 }
 
 void reserve(int tensors, int sites) {
@@ -102,8 +128,7 @@ void reserve(int tensors, int sites) {
   if (arena == MAP_FAILED)
     fail("the emulator needs %ld GiB of address space, but no memory; check `ulimit -v`", bytes >> 30);
   shared_file = memfd_create("shared", 0);
-  if (ftruncate(shared_file, shared_capacity)) fail("cannot make shared memory");
-  shared_memory = map(windows.size(), shared_capacity, shared_file);
+  if (ftruncate(shared_file, most_blocks * shared_capacity)) fail("cannot make shared memory");
 
   static char signal_stack[256 * 1024];
   const stack_t stack{.ss_sp = signal_stack, .ss_size = sizeof(signal_stack)};
@@ -123,6 +148,7 @@ void* map_tensor(int number, const std::string& name, const std::string& file, l
 
 void set_shared_bytes(long dynamic, long limit) {
   dynamic_bytes = shared_end = dynamic, shared_limit = limit;
+  shared_memory = map_blocks(windows.size());
   for (Window& window : windows) {
     if (window.space == Space::shared) window.start = nullptr;  // They are laid out anew.
   }
@@ -135,13 +161,13 @@ void* static_shared(int site, const char* name, long bytes, int itemsize, int al
     shared_end = offset + bytes;
     map_shared(site, name, offset, bytes, itemsize);
   }
-  return windows[first_site + site].start;
+  return windows[first_site + site].start + own_rank * block_distance;
 }
 
 void* dynamic_shared(int site, const char* name, long offset, long bytes, int itemsize) {
   if (!windows[first_site + site].start)
     map_shared(site, name, offset, std::min(bytes, dynamic_bytes - offset), itemsize);
-  return windows[first_site + site].start;
+  return windows[first_site + site].start + own_rank * block_distance;
 }
 
 void* registers(int site, const char* name, long bytes, int itemsize) {
@@ -172,9 +198,14 @@ void count_read(const void* address, long bytes) {
   if (Window* window = window_of(address)) window->bytes_read += bytes;
 }
 
-std::string element_name(const void* address) {
+long element_of(const void* address) {
   const Window& window = *window_of(address);
-  return text("%s[%ld]", window.name.c_str(), (static_cast<const char*>(address) - window.start) / window.itemsize);
+  const char* first = window.space == Space::shared ? in_block(0, address) : static_cast<const char*>(address);
+  return (first - window.start) / window.itemsize;
+}
+
+std::string element_name(const void* address) {
+  return text("%s[%ld]", window_of(address)->name.c_str(), element_of(address));
 }
 
 uint shared_address(const void* pointer) {
@@ -186,13 +217,15 @@ char* shared_at(uint address, long bytes) {
   if (address + bytes > shared_end)
     stop("out_of_bounds", "", "out of bounds: a descriptor reaches byte %u of %ld bytes of shared memory", address,
          shared_end);
-  return shared_memory + address;
+  return shared_memory + own_rank * block_distance + address;
 }
 
 }  // namespace emu
 
 static void on_access(const void* address, long bytes, emu::Use use) {
-  emu::check(address, bytes, use == emu::Use::read ? "reads" : "writes");
+  const char* verb = use == emu::Use::read ? "reads" : "writes";
+  emu::check(address, bytes, verb);
+  if (emu::cluster_size > 1) emu::visit(address, verb);
   if (use == emu::Use::read) emu::count_read(address, bytes);
   if (emu::checking) emu::note(address, bytes, use), emu::note_banks(address, bytes, use);
 }

@@ -6,17 +6,21 @@
 namespace emu {
 namespace {
 
-Moment moments[most_threads];
+std::vector<Moment> moments;
 uint64_t statements[most_threads];
-bool has_followed_blocks;
+bool has_followed_clusters;
 int atomic_depth;
 Signal atomics;
 
-const EachBlock order_of_each_block([] {
+const EachCluster order_of_each_cluster([] {
+  moments.resize(cluster_size * block_stride);
   if (!checking) return;
-  const auto nothing = std::make_shared<Clock>();
-  for (int number = 0; number < most_threads; ++number) moments[number] = {nothing, {number, 1}, 0};
-  has_followed_blocks = false, atomics = {};
+  for (int rank = 0; rank < cluster_size; ++rank) {
+    const auto start = std::make_shared<Clock>(starter(rank) + 1);
+    start->back() = 1;
+    for (int number = rank * block_stride; rank_of(number) == rank; ++number) moments[number] = {start, {number, 1}, 0};
+  }
+  has_followed_clusters = false, atomics = {};
 });
 
 void learn(Clock& clock, Event event) {
@@ -40,9 +44,18 @@ bool Moment::follows(Event event) const {
 
 const Moment& now() { return moments[thread()]; }
 
-void Signal::release() {
+const Moment& moment_of(int thread) { return moments[thread]; }
+
+void witness(Event event) {
   if (!checking) return;
-  Moment& moment = moments[thread()];
+  Clock clock = *now().clock;
+  learn(clock, event);
+  moments[thread()].clock = std::make_shared<Clock>(std::move(clock));
+}
+
+void Signal::release(int by) {
+  if (!checking) return;
+  Moment& moment = moments[by];
   if (moment.clock != last_) learn(released_, *(last_ = moment.clock));
   learn(released_, moment.own);
   ++moment.own.epoch;
@@ -81,9 +94,9 @@ void share_clocks(int first, void* const* operands) {
   }
 }
 
-bool follows_other_blocks() { return has_followed_blocks; }
+bool follows_other_clusters() { return has_followed_clusters; }
 
-void follow_other_blocks() { has_followed_blocks = true; }
+void follow_other_clusters() { has_followed_clusters = true; }
 
 bool is_in_atomic() { return atomic_depth; }
 

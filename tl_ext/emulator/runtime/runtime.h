@@ -13,15 +13,33 @@ namespace emu {
 
 // Ends the process with a message that says which thread, if one is running.
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+[[noreturn]] void fail_in(int thread, const std::string& words);
 // The same for a fault in the kernel, which is a finding of this kind if the kernel is being checked.
 [[noreturn]] void stop(const char* kind, const std::string& buffer, const char* format, ...)
     __attribute__((format(printf, 3, 4)));
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
-constexpr int most_threads = 1024;
+// A kernel without clusters has clusters of one block.
+constexpr int most_blocks = 16, most_block_threads = 1024, most_threads = most_blocks * most_block_threads;
+extern dim3 cluster_dims;
+extern int cluster_size, block_threads;
+// Threads are numbered through the cluster. Each block starts a new warpgroup, `block_stride` after the last block.
+extern int block_stride;
 int thread();
+inline int rank_of(int thread) { return thread / block_stride; }
+inline int in_its_block(int thread) { return thread % block_stride; }
+// The block whose memory an instruction means. It is the running thread's, except while a copy lands.
+extern int own_rank;
 
-// Runs a grid, one block after the other.
+bool has_started(int rank);
+bool has_exited(int rank);
+bool has_ended(int thread);
+// As in "block (1, 0, 0)".
+std::string block_name(int rank);
+// As in " of block (1, 0, 0)", or nothing if it is the only one.
+std::string of_block(int rank);
+
+// Runs a grid, one cluster after the other.
 void launch(int kernel, void* const* arguments);
 
 // Suspends this thread. `what` names the thing that it waits for, should that never come.
@@ -44,10 +62,10 @@ void gather(const Gathering& gathering, void* operands);
 // As `pause`, but those that pause go on first.
 void go_last();
 
-// Declared at namespace scope, it calls `before` and `after` around each block. Either may be null.
-struct EachBlock {
+// Declared at namespace scope, it calls `before` and `after` around each cluster. Either may be null.
+struct EachCluster {
   void (*before)(), (*after)();
-  explicit EachBlock(void (*before)(), void (*after)() = nullptr);
+  explicit EachCluster(void (*before)(), void (*after)() = nullptr);
 };
 
 // ---- memory.cpp
@@ -75,7 +93,10 @@ Window* window_of(const void* address);
 Window& window_number(int number);
 int number_of(const Window& window);
 const Window& shared_window_at(long offset);
+// For an address in shared memory: the rank of its block, its place there, and the same place in another block.
+int owner_of(const void* address);
 long shared_offset(const void* address);
+char* in_block(int rank, const void* address);
 
 void reserve(int tensors, int sites);
 void* map_tensor(int number, const std::string& name, const std::string& file, long bytes, int itemsize);
@@ -87,6 +108,7 @@ void check(const void* address, long bytes, const char* verb, Space space);
 
 void count_read(const void* address, long bytes);
 
+long element_of(const void* address);
 // As in "full[2]".
 std::string element_name(const void* address);
 // The inverse of shared_address.
@@ -98,7 +120,13 @@ char* shared_at(uint address, long bytes);
 void defer(const void* barrier, std::function<void()> operation);
 // An asynchronous unit's arrival.
 void count_arrival(const void* barrier);
-void count_bytes(const void* barrier, long bytes);
+
+// ---- cluster.cpp
+
+// The running thread has reached its end.
+void leave_cluster();
+// The running thread uses this shared memory now. If that is another block's, the block must be running.
+void visit(const void* address, const char* verb);
 
 // ---- tma.cpp
 

@@ -14,6 +14,10 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 int warpSize;
 
 namespace emu {
+
+dim3 cluster_dims;
+int cluster_size = 1, block_threads, block_stride = 1, own_rank;
+
 namespace {
 
 constexpr long stack_bytes = 256 * 1024, guard_bytes = 64 * 1024;
@@ -28,14 +32,21 @@ struct Fiber {
   void* operands;
 };
 
+struct Block {
+  dim3 index;
+  bool has_started;
+  int threads_left;
+};
+
 Fiber fibers[most_threads];
+Block blocks[most_blocks];
 jmp_buf scheduler;
-int running = -1, threads;
+int running = -1;
 int kernel_number;
 void* const* kernel_arguments;
 
-std::vector<const EachBlock*>& hooks() {
-  static std::vector<const EachBlock*> all;
+std::vector<const EachCluster*>& hooks() {
+  static std::vector<const EachCluster*> all;
   return all;
 }
 
@@ -49,6 +60,8 @@ void suspend(decltype(Fiber::state) state) {
 void run_kernels() {
   for (;;) {
     enter(kernel_number, kernel_arguments);
+    --blocks[own_rank].threads_left, fibers[running].state = Fiber::done;
+    leave_cluster();
     suspend(Fiber::done);
   }
 }
@@ -68,7 +81,8 @@ void start_fiber() {
 
 void resume(int number) {
   running = number;
-  threadIdx = {number % blockDim.x, number / blockDim.x % blockDim.y, number / blockDim.x / blockDim.y};
+  const uint own = number - own_rank * block_stride;
+  threadIdx = {own % blockDim.x, own / blockDim.x % blockDim.y, own / blockDim.x / blockDim.y};
   if (!_setjmp(scheduler)) {
     if (fibers[running].started) _longjmp(fibers[running].context, 1);
     start_fiber();
@@ -128,15 +142,18 @@ Awaited awaited_by(const Fiber& fiber) {
     return "waiting for " + awaited_by(fibers[number]).state + (checking ? text(", at line %d", line_of(number)) : "");
   };
   std::string list;
-  for (int first = 0, last = 0; first < threads; first = ++last) {
-    while (last + 1 < threads && doing(last + 1) == doing(first)) ++last;
-    list += first == last ? text("\n  thread %d: ", first) : text("\n  threads %d to %d: ", first, last);
-    list += doing(first);
+  for (int rank = 0; rank < cluster_size; ++rank) {
+    const int base = rank * block_stride;
+    for (int first = 0, last = 0; first < block_threads; first = ++last) {
+      while (last + 1 < block_threads && doing(base + last + 1) == doing(base + first)) ++last;
+      list += first == last ? text("\n  thread %d", first) : text("\n  threads %d to %d", first, last);
+      list += of_block(rank) + ": " + doing(base + first);
+    }
   }
-  if (!checking) fail("deadlock in block (%u, %u, %u):%s", blockIdx.x, blockIdx.y, blockIdx.z, list.c_str());
+  if (!checking) fail("deadlock in %s:%s", cluster_size > 1 ? "a cluster" : block_name(0).c_str(), list.c_str());
   std::string name;
-  for (int number = 0; number < threads; ++number) {
-    if (fibers[number].state == Fiber::done) continue;
+  for (int number = 0; number < cluster_size * block_stride; ++number) {
+    if (has_ended(number)) continue;
     if (name.empty()) name = awaited_by(fibers[number]).name;
     report("deadlock", name, {}, number, line_of(number), [&] { return "no thread can go on:" + list; });
   }
@@ -145,33 +162,52 @@ Awaited awaited_by(const Fiber& fiber) {
 
 bool wake(decltype(Fiber::state) state) {
   bool woke = false;
-  for (int number = 0; number < threads; ++number) {
+  for (int number = 0; number < cluster_size * block_stride; ++number) {
     if (fibers[number].state == state) fibers[number].state = Fiber::ready, woke = true;
   }
   return woke;
 }
 
-void run_block() {
-  for (const EachBlock* hook : hooks()) {
-    if (hook->before) hook->before();
-  }
-  for (int number = 0; number < threads; ++number) fibers[number].state = Fiber::ready;
-  for (bool moved = true; moved;) {
-    moved = false;
-    for (int first = 0; first < threads; first += warpSize) {
-      const int end = std::min(first + warpSize, threads);
+// As far as it can go alone. Gives whether it moved.
+bool run_block(int rank) {
+  own_rank = rank, blockIdx = blocks[rank].index, blocks[rank].has_started = true;
+  const int base = rank * block_stride;
+  for (bool has_moved = false;; has_moved = true) {
+    bool moved = false;
+    for (int first = base; first < base + block_threads; first += warpSize) {
+      const int end = std::min(first + warpSize, base + block_threads);
       while (run_lanes(first, end) || run_gathering(first, end)) moved = true;
     }
-    moved = moved || wake(Fiber::paused) || wake(Fiber::last);
+    if (!moved) return has_moved;
   }
-  if (std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.state != Fiber::done; })) report_deadlock();
-  for (const EachBlock* hook : hooks()) {
+}
+
+void run_cluster(dim3 corner) {
+  for (uint rank = 0; rank < cluster_size; ++rank) {
+    const auto [x, y, z] = cluster_dims;
+    blocks[rank] = {{corner.x + rank % x, corner.y + rank / x % y, corner.z + rank / x / y}, false, block_threads};
+    for (int own = 0; own < block_stride; ++own)
+      fibers[rank * block_stride + own].state = own < block_threads ? Fiber::ready : Fiber::done;
+  }
+  for (const EachCluster* hook : hooks()) {
+    if (hook->before) hook->before();
+  }
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (int rank = 0; rank < cluster_size; ++rank) moved |= run_block(rank);
+    // A block that is alone has nothing more to try.
+    moved = (moved && cluster_size > 1) || wake(Fiber::paused) || wake(Fiber::last);
+  }
+  for (int rank = 0; rank < cluster_size; ++rank) {
+    if (!has_exited(rank)) report_deadlock();
+  }
+  for (const EachCluster* hook : hooks()) {
     if (hook->after) hook->after();
   }
 }
 
 std::string format_text(const char* format, va_list arguments) {
-  char line[4096];
+  static char line[64 * 1024];  // Room for the deadlock of a whole cluster.
   vsnprintf(line, sizeof(line), format, arguments);
   return line;
 }
@@ -189,8 +225,12 @@ std::string text(const char* format, ...) {
 void fail(const char* format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  if (running >= 0) fprintf(stderr, "thread %d of block (%u, %u, %u): ", running, blockIdx.x, blockIdx.y, blockIdx.z);
-  fprintf(stderr, "%s\n", format_text(format, arguments).c_str());
+  fail_in(running, format_text(format, arguments));
+}
+
+void fail_in(int thread, const std::string& words) {
+  if (thread >= 0) fprintf(stderr, "thread %d of %s: ", in_its_block(thread), block_name(rank_of(thread)).c_str());
+  fprintf(stderr, "%s\n", words.c_str());
   fflush(stdout);
   _exit(1);
 }
@@ -208,16 +248,31 @@ void stop(const char* kind, const std::string& buffer, const char* format, ...) 
 
 void unsupported(const char* what) { fail("the emulator does not support %s", what); }
 
-EachBlock::EachBlock(void (*before)(), void (*after)()) : before(before), after(after) { hooks().push_back(this); }
+EachCluster::EachCluster(void (*before)(), void (*after)()) : before(before), after(after) { hooks().push_back(this); }
 
 int thread() { return running; }
 
+bool has_started(int rank) { return blocks[rank].has_started; }
+
+bool has_exited(int rank) { return !blocks[rank].threads_left; }
+
+bool has_ended(int thread) { return fibers[thread].state == Fiber::done; }
+
+std::string block_name(int rank) {
+  const auto [x, y, z] = blocks[rank].index;
+  return text("block (%u, %u, %u)", x, y, z);
+}
+
+std::string of_block(int rank) { return cluster_size > 1 ? " of " + block_name(rank) : ""; }
+
 void launch(int kernel, void* const* arguments) {
-  kernel_number = kernel, kernel_arguments = arguments, threads = blockDim.x * blockDim.y * blockDim.z;
-  if (threads > most_threads) fail("a block may have %d threads, not %d", most_threads, threads);
-  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z) {
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
+  kernel_number = kernel, kernel_arguments = arguments, block_threads = blockDim.x * blockDim.y * blockDim.z;
+  if (block_threads > most_block_threads)
+    fail("a block may have %d threads, not %d", most_block_threads, block_threads);
+  block_stride = (block_threads + 127) / 128 * 128;
+  for (uint z = 0; z < gridDim.z; z += cluster_dims.z) {
+    for (uint y = 0; y < gridDim.y; y += cluster_dims.y) {
+      for (uint x = 0; x < gridDim.x; x += cluster_dims.x) run_cluster({x, y, z});
     }
   }
 }

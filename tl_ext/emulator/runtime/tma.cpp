@@ -1,20 +1,22 @@
-// TMA: boxes of a tensor and runs of bytes, between global and shared memory.
+// TMA: boxes of a tensor and runs of bytes, between global and shared memory, or from one block to another.
 #include "checks.h"
 #include "groups.h"
 
 namespace emu {
 namespace {
 
-Groups<std::function<void()>> stores[most_threads];
+std::vector<Groups<std::function<void()>>> stores;
 
 void require_stores_waited() {
-  for (int number = 0; number < most_threads; ++number) {
-    if (!stores[number].empty())
-      stop("race", "", "thread %d ends without waiting for its TMA store to read shared memory", number);
+  for (int number = 0; number < int(stores.size()); ++number) {
+    if (stores[number].empty()) continue;
+    own_rank = rank_of(number);
+    stop("race", "", "thread %d%s ends without waiting for its TMA store to read shared memory", in_its_block(number),
+         of_block(own_rank).c_str());
   }
 }
 
-const EachBlock stores_of_each_block(nullptr, require_stores_waited);
+const EachCluster stores_of_each_cluster([] { stores.resize(cluster_size * block_stride); }, require_stores_waited);
 
 long box_bytes(const TensorMap& map) {
   long bytes = map.strides[0];
@@ -53,11 +55,25 @@ void store(void* global, const void* shared, long bytes, const Moment& asked) {
   memcpy(global, shared, bytes);
 }
 
-void check_bulk(const void* shared, const void* global, long bytes) {
+void check_bulk(const void* shared, const void* other, long bytes, Space space = Space::global) {
   check(shared, bytes, "copies by TMA", Space::shared);
-  check(global, bytes, "copies by TMA", Space::global);
-  if ((bytes | reinterpret_cast<long>(shared) | reinterpret_cast<long>(global)) % 16) {
-    fail("misaligned: TMA copies whole 16-byte vectors, not %ld bytes at %s", bytes, element_name(global).c_str());
+  check(other, bytes, "copies by TMA", space);
+  if ((bytes | reinterpret_cast<long>(shared) | reinterpret_cast<long>(other)) % 16) {
+    fail("misaligned: TMA copies whole 16-byte vectors, not %ld bytes at %s", bytes, element_name(other).c_str());
+  }
+}
+
+// The same bytes land at the same place in each block of the mask. `land` also gets whether its block is the first.
+template <class Land> void load(void* shared, long bytes, const void* barrier, int mask, Land land) {
+  if (mask == no_multicast) return write_async(shared, bytes, barrier, [=](Event done) { land(shared, done, true); });
+  if (!mask || mask >> cluster_size)
+    stop("out_of_bounds", window_of(shared)->name, "it multicasts to %s with the mask %#x, in a cluster of %d",
+         element_name(shared).c_str(), mask, cluster_size);
+  for (int rank = 0; rank < cluster_size; ++rank) {
+    if (!(mask >> rank & 1)) continue;
+    void* target = in_block(rank, shared);
+    const bool is_first = mask % (1 << rank) == 0;
+    send(target, bytes, barrier, "multicasts to", [=](Event done) { land(target, done, is_first); });
   }
 }
 
@@ -74,18 +90,14 @@ void validate(const TensorMap& map) {
   }
 }
 
-void load_box(const TensorMap& map, Coordinates corner, const void* shared, const void* barrier) {
+void load_box(const TensorMap& map, Coordinates corner, const void* shared, const void* barrier, int mask) {
   const uint start = checked_start(map, corner, shared, "loads by TMA");
-  note_start(shared, box_bytes(map));
-  memset(const_cast<void*>(shared), poison, box_bytes(map));
-  defer(barrier, [=, asked = now()] {
-    const Event done = phase_of(barrier);
-    note_landing(shared, box_bytes(map), done);
+  load(const_cast<void*>(shared), box_bytes(map), barrier, mask, [=, asked = now()](void*, Event done, bool is_first) {
     each_element(map, corner, start, [&](char* to, const char* from) {
       from ? memcpy(to, from, map.strides[0]) : memset(to, 0, map.strides[0]);
-      if (from) count_read(from, map.strides[0]), note_late_read(from, map.strides[0], asked, done);
+      if (from && is_first) count_read(from, map.strides[0]);
+      if (from) note_late_read(from, map.strides[0], asked, done);
     });
-    count_bytes(barrier, box_bytes(map));
   });
 }
 
@@ -101,14 +113,20 @@ void store_box(const TensorMap& map, Coordinates corner, const void* shared) {
   });
 }
 
-void load_bulk(void* shared, const void* global, long bytes, const void* barrier) {
+void load_bulk(void* shared, const void* global, long bytes, const void* barrier, int mask) {
   check_bulk(shared, global, bytes);
-  count_read(global, bytes), note(global, bytes, Use::read), note_start(shared, bytes);
-  memset(shared, poison, bytes);
-  defer(barrier, [=] {
-    note_landing(shared, bytes, phase_of(barrier));
-    memcpy(shared, global, bytes), count_bytes(barrier, bytes);
-  });
+  count_read(global, bytes), note(global, bytes, Use::read);
+  load(shared, bytes, barrier, mask, [=](void* target, Event, bool) { memcpy(target, global, bytes); });
+}
+
+void copy_to_block(void* shared, const void* source, int rank, long bytes, const void* barrier) {
+  check_bulk(shared, source, bytes, Space::shared);
+  void* target = remote(shared, rank);
+  arrive_remotely(barrier, rank, bytes);
+  const auto land = [=, asked = now()](Event done) {
+    note_late_read(source, bytes, asked, done), memcpy(target, source, bytes);
+  };
+  send(target, bytes, barrier, "copies to", land, source);
 }
 
 void store_bulk(void* global, const void* shared, long bytes) {

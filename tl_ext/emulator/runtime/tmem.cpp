@@ -26,20 +26,34 @@ struct Entry {
   const void* barrier;
 };
 
-uint cells[lanes][all_columns];
-bool are_written[lanes][all_columns];
-std::map<int, int> allocations;  // From the first column to their number.
-std::deque<Entry> pipe;
-long finished;  // Entries that have left the pipe.
+struct Tmem {
+  uint cells[lanes][all_columns];
+  bool are_written[lanes][all_columns];
+  std::map<int, int> allocations;  // From the first column to their number.
+  std::deque<Entry> pipe;
+  long finished;  // Entries that have left the pipe.
+};
+
+Tmem tmems[most_blocks];
+
+Tmem& tmem() { return tmems[own_rank]; }
 
 void require_freed() {
-  for (const auto& [first, count] : allocations) fail("the block ends without freeing its %d columns of TMEM", count);
+  for (int rank = 0; rank < cluster_size; ++rank) {
+    for (const auto& [first, count] : tmems[rank].allocations)
+      fail("%s ends without freeing its %d columns of TMEM", cluster_size > 1 ? block_name(rank).c_str() : "the block",
+           count);
+  }
 }
 
-const EachBlock tmem_of_each_block([] { pipe.clear(); }, require_freed);
+const EachCluster tmem_of_each_cluster(
+    [] {
+      for (Tmem& each : tmems) each.pipe.clear();
+    },
+    require_freed);
 
 void require_allocated(int column, int count, const char* what) {
-  for (const auto& [first, size] : allocations) {
+  for (const auto& [first, size] : tmem().allocations) {
     if (first <= column && column + count <= first + size) return;
   }
   stop("out_of_bounds", "TMEM", "out of bounds: %s reaches columns %d to %d of TMEM, which are not allocated", what,
@@ -47,7 +61,7 @@ void require_allocated(int column, int count, const char* what) {
 }
 
 void require_no_mma_in(int column, int count, const char* what) {
-  for (const Entry& entry : pipe) {
+  for (const Entry& entry : tmem().pipe) {
     if (!entry.barrier && entry.mma.column < column + count && column < entry.mma.column + entry.mma.columns()) {
       stop("race", "TMEM", "%s reaches column %d of TMEM without a wait for the tcgen05.mma that writes it", what,
            std::max(column, entry.mma.column));
@@ -57,16 +71,18 @@ void require_no_mma_in(int column, int count, const char* what) {
 
 void note_columns(int lane, int first, int count, const Moment& moment, bool reads, bool writes) {
   for (int column = first; checking && column < first + count; ++column) {
-    if (reads && !are_written[lane][column]) {
+    if (reads && !tmem().are_written[lane][column]) {
       report("uninitialised", "TMEM", {lane, column}, moment.own.actor, moment.line,
              [&] { return thread_name(moment.own.actor, moment.line) + " reads {}, which nothing has written"; });
     }
-    are_written[lane][column] |= writes;
+    tmem().are_written[lane][column] |= writes;
   }
 }
 
 void run(const Mma& mma) {
-  const auto on_read = [&](const char* bytes) { note_late_read(bytes, 16, mma.asked, {tensor_core, uint(finished)}); };
+  const auto on_read = [&](const char* bytes) {
+    note_late_read(bytes, 16, mma.asked, {tensor_core(own_rank), uint(tmem().finished)});
+  };
   for (int lane = 0; lane < lanes; ++lane)
     note_columns(lane, mma.column, mma.columns(), mma.asked, mma.accumulates, true);
   static double a[lanes * 32], b[32 * 256], c[lanes * 256];
@@ -76,7 +92,7 @@ void run(const Mma& mma) {
   const auto each_sum = [&](auto visit) {
     for (int lane = 0; lane < lanes; ++lane) {
       double* sums = c + lane % mma.m * mma.n + lane / mma.m * mma.columns();
-      for (int j = 0; j < mma.columns(); ++j) visit(sums[j], cells[lane], mma.column + j);
+      for (int j = 0; j < mma.columns(); ++j) visit(sums[j], tmem().cells[lane], mma.column + j);
     }
   };
   each_sum([&](double& sum, uint* lane, int column) { sum = mma.accumulates ? read(mma.c, lane, column) : 0; });
@@ -116,7 +132,7 @@ Type operand_type(Type kind, uint code) {
 }
 
 void whole_warp(const char* name) {
-  gather({name, [](void* const*) {}, ~0ul, true, nullptr}, cells);
+  gather({name, [](void* const*) {}, ~0ul, true, nullptr}, tmem().cells);
 }
 
 }  // namespace
@@ -128,13 +144,13 @@ void allocate_tmem(uint* address, int columns) {
   whole_warp("tcgen05.alloc");
   if (thread() % 32 == 0) {
     int first = 0;
-    for (const auto& [taken, count] : allocations) first = taken < first + columns ? taken + count : first;
+    for (const auto& [taken, count] : tmem().allocations) first = taken < first + columns ? taken + count : first;
     if (first + columns > all_columns)
       stop("deadlock", "TMEM", "deadlock: tcgen05.alloc waits for %d free columns of TMEM", columns);
-    allocations[*address = first] = columns;
+    tmem().allocations[*address = first] = columns;
     note_late_write(address, 4, now());
-    for (auto& lane : cells) memset(lane + first, poison, 4 * columns);
-    for (auto& lane : are_written) memset(lane + first, 0, columns);
+    for (auto& lane : tmem().cells) memset(lane + first, poison, 4 * columns);
+    for (auto& lane : tmem().are_written) memset(lane + first, 0, columns);
   }
   whole_warp("tcgen05.alloc");
 }
@@ -144,11 +160,11 @@ void free_tmem(uint address, int columns) {
   go_last();
   whole_warp("tcgen05.dealloc");
   if (thread() % 32) return;
-  const auto found = allocations.find(address);
-  if (found == allocations.end() || found->second != columns)
+  const auto found = tmem().allocations.find(address);
+  if (found == tmem().allocations.end() || found->second != columns)
     fail("it frees %d columns of TMEM at %u, which is no allocation", columns, address);
   require_no_mma_in(address, columns, "tcgen05.dealloc");
-  allocations.erase(found);
+  tmem().allocations.erase(found);
 }
 
 void move_tmem(uint address, uint* registers, int columns, bool stores) {
@@ -165,7 +181,7 @@ void move_tmem(uint address, uint* registers, int columns, bool stores) {
   require_no_mma_in(column, columns, name);
   note(registers, 4 * columns, stores ? Use::read : Use::write);
   note_columns(thread() % lanes, column, columns, now(), !stores, stores);
-  uint* held = cells[thread() % lanes] + column;
+  uint* held = tmem().cells[thread() % lanes] + column;
   memcpy(stores ? held : registers, stores ? registers : held, 4 * columns);
 }
 
@@ -184,19 +200,20 @@ void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint add
   if (kind == Type::tf32 && field(15, 2)) unsupported("a tcgen05.mma that transposes tf32");
   if (address >> 16) fail("this tcgen05.mma starts at lane 0 of TMEM, not at lane %u", address >> 16);
   require_allocated(address, n * m / lanes, "tcgen05.mma");
-  pipe.push_back({{operand_type(kind, field(7, 3)), operand_type(kind, field(10, 3)), integers ? Type::s32 : Type::f32,
-                   m, n, 32 / size_of(kind), int(address), field(13, 1) != field(14, 1), accumulates,
-                   tcgen05_matrix(a, field(15, 1)), tcgen05_matrix(b, field(16, 1)), now()}});
+  tmem().pipe.push_back(
+      {{operand_type(kind, field(7, 3)), operand_type(kind, field(10, 3)), integers ? Type::s32 : Type::f32, m, n,
+        32 / size_of(kind), int(address), field(13, 1) != field(14, 1), accumulates, tcgen05_matrix(a, field(15, 1)),
+        tcgen05_matrix(b, field(16, 1)), now()}});
 }
 
 void arrive_after_tcgen05(const void* barrier) {
-  pipe.push_back({{}, barrier});
+  tmem().pipe.push_back({{}, barrier});
   signal_of(barrier).release();
-  defer(barrier, [until = finished + long(pipe.size())] {
-    while (finished < until) {
-      const Entry entry = pipe.front();
-      pipe.pop_front(), ++finished;
-      if (entry.barrier) signal_of(entry.barrier).release({tensor_core, uint(finished)});
+  defer(barrier, [until = tmem().finished + long(tmem().pipe.size())] {
+    while (tmem().finished < until) {
+      const Entry entry = tmem().pipe.front();
+      tmem().pipe.pop_front(), ++tmem().finished;
+      if (entry.barrier) signal_of(entry.barrier).release({tensor_core(own_rank), uint(tmem().finished)});
       entry.barrier ? count_arrival(entry.barrier) : run(entry.mma);
     }
   });

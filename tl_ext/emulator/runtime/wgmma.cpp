@@ -12,15 +12,19 @@ struct Started {
   void* sums[32];
 };
 
-Groups<Started> warps[most_threads / 32];
+std::vector<Groups<Started>> warps;
 
 void require_products_waited() {
-  for (int warp = 0; warp < most_threads / 32; ++warp) {
-    if (!warps[warp].empty()) stop("race", "", "warp %d ends without waiting for its wgmma", warp);
+  for (int warp = 0; warp < int(warps.size()); ++warp) {
+    if (warps[warp].empty()) continue;
+    own_rank = rank_of(32 * warp);
+    stop("race", "", "warp %d%s ends without waiting for its wgmma", in_its_block(32 * warp) / 32,
+         of_block(own_rank).c_str());
   }
 }
 
-const EachBlock products_of_each_block(nullptr, require_products_waited);
+const EachCluster products_of_each_cluster([] { warps.resize(cluster_size * block_stride / 32); },
+                                           require_products_waited);
 
 Groups<Started>& own_warp() { return warps[thread() / 32]; }
 
@@ -71,7 +75,7 @@ void start(void* const* given) {
 }  // namespace
 
 void start_wgmma(const Wgmma& wgmma) {
-  if (thread() / 128 * 128 + 128 > int(blockDim.x * blockDim.y * blockDim.z)) fail("wgmma needs a whole warpgroup");
+  if (in_its_block(thread()) / 128 * 128 + 128 > block_threads) fail("wgmma needs a whole warpgroup");
   if ((wgmma.a_transposed || wgmma.b_transposed) && size_of(wgmma.a) != 2)
     fail("wgmma transposes only 16-bit operands");
   check(wgmma.sums, wgmma.n / 2 * size_of(wgmma.c), "sums in");
@@ -81,7 +85,7 @@ void start_wgmma(const Wgmma& wgmma) {
 }
 
 void commit_wgmmas() {
-  gather({"wgmma's commit", [](void* const*) { own_warp().commit(); }, ~0ul, true, nullptr}, warps);
+  gather({"wgmma's commit", [](void* const*) { own_warp().commit(); }, ~0ul, true, nullptr}, &warps);
 }
 
 void wait_wgmmas(int pending) {

@@ -283,11 +283,6 @@ def least(a: Expr, b: Expr) -> Expr:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else T.min(a, b)
 
 
-def seldom(condition: Expr) -> Expr:
-    """Has the compiler move its branch aside, so that the usual path has no jump into code that is not yet fetched."""
-    return T.call_extern("bool", "__builtin_expect", condition, 0)
-
-
 def select(condition: Expr, if_so: Expr, if_not: Expr) -> Expr:
     """With no code, if the condition is a bool."""
     return (if_so if condition else if_not) if isinstance(condition, bool) else T.Select(condition, if_so, if_not)

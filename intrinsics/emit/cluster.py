@@ -6,6 +6,7 @@ from typing import NamedTuple, final
 
 import tilelang.language as T
 
+from ..isa.targets import MAX_CLUSTER
 from ..layout import CORE_ROWS, VECTOR_BYTES, ceil_div
 from ._tilelang import (
     Buffer,
@@ -24,8 +25,6 @@ from ._tilelang import (
 )
 from .warpgroup import WarpgroupEmitter
 
-MAX_CLUSTER = 8
-"""The most blocks that every Hopper GPU takes in a cluster."""
 _HEADER = Path(__file__).with_name("nvidia.h").read_text()
 _LOAD_VECTOR = """\
 #ifndef TL_EXT_LOAD_VECTOR

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from math import gcd
 
 import tilelang.language as T
@@ -68,6 +68,7 @@ class Epilogue:
         # With two slots, threads fill one while TMA empties the other. Pieces alternate, across tiles too.
         self.slots = 2 if self._has_tma and self.pieces % 2 == 0 else 1
         self._stores_pending = False
+        self._staging = cache(_alloc_staging)
 
     @property
     def staging_shape(self) -> tuple[int, int]:
@@ -130,11 +131,11 @@ class Epilogue:
         if self._has_tma and tma.addressable(out):
             self._stores_pending, (height, width) = True, self.slot_shape
             box = tma.Box(out, (height if rows is None else CORE_ROWS, width), width * self.itemsize)
-            staging = _alloc_staging(hardware_swizzle(shape, self.itemsize), out.dtype)
+            staging = self._staging(hardware_swizzle(shape, self.itemsize), out.dtype)
             return partial(self._by_tma, box, staging, moves, rows)
         reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)
         swizzle = solve(shape, self.itemsize, self.target.banks, (moves.access(self.itemsize, writes=True), reader))
-        return partial(self._by_vectors, out, _alloc_staging(swizzle, out.dtype), moves, rows)
+        return partial(self._by_vectors, out, self._staging(swizzle, out.dtype), moves, rows)
 
     @macro_method
     def _by_tma(

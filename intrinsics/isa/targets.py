@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from ..layout.banks import Banks
 
+MAX_CLUSTER = 8
+"""The most blocks that every Hopper GPU takes in a cluster."""
 _KB = 1024
 _NVIDIA_BANKS = Banks(count=32, pairs=True)
 

@@ -38,6 +38,8 @@ class MainloopStep:
 
     gain = 1
     """What its accumulators must be multiplied by."""
+    pending = 1
+    """The calls of `wgmma` that may still be running as the next tile's starts."""
     decode_cost = 0
     """The 16-bit instructions that two weights take, which the tensor cores wait for."""
 

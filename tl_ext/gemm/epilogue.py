@@ -1,12 +1,12 @@
 """What happens to an accumulator before its store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Position, macro_method, seldom
+from ..intrinsics.emit import Buffer, Position, branches, macro_method
 from ..runtime._tilelang import buffer_at
 from .args import GemmArgs
 
@@ -25,15 +25,26 @@ class EpilogueOp(ABC):
 Ops = tuple[EpilogueOp, ...]
 
 
-@T.macro
-def apply_all(ops: Ops, choices: Ops, args: GemmArgs, values: Buffer, position: Position) -> None:
+@dataclass(frozen=True, eq=False)
+class FusedOps:
     """The `ops`, and then the one of the `choices` that `args.activation` counts to."""
-    for op in ops:
-        op.apply(values, position, args)
-    if seldom(args.activation > 0) if bool(choices) else False:
-        for number, op in enumerate(choices, 1):
-            if args.activation == number if op.takes_integers or "float" in str(values.dtype) else False:
-                op.apply(values, position, args)
+
+    ops: Ops
+    choices: Ops
+    args: GemmArgs
+
+    @macro_method
+    def __call__(self, values: Buffer, position: Position) -> None:
+        for op in self.ops:
+            op.apply(values, position, self.args)
+        for number, op in enumerate(self.choices, 1):
+            if self.args.activation == number if op.takes_integers or "float" in str(values.dtype) else False:
+                op.apply(values, position, self.args)
+
+    def branches(self) -> Iterator["FusedOps"]:
+        """One with no choices and one with them. Jumping over their code for each piece would wait for its fetch."""
+        for count in branches(self.args.activation, sorted({0, len(self.choices)})):
+            yield replace(self, choices=self.choices[:count])
 
 
 @dataclass(frozen=True, eq=False)

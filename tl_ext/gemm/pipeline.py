@@ -46,14 +46,15 @@ class Pipeline:
         T.evaluate(T.mbarrier_wait_parity(self.full, self._phase[0]))
 
     @macro_method
-    def release_previous(self) -> None:
-        """For a consumer: one arrival, which says that its warp has done with the stage before this one."""
-        lane, previous = T.get_thread_binding() % WARP, T.Select(self.stage == 0, self.stages, self.stage) - 1
+    def release(self, back: int = 0) -> None:
+        """For a consumer: one arrival, which says that its warp has done with this stage, or with that 1 `back`."""
+        lane = T.get_thread_binding() % WARP
+        stage = T.Select(self.stage == 0, self.stages, self.stage) - 1 if back > 0 else self.stage
         if lane < self.peers:
             if self._first_peer is None:
-                T.mbarrier_arrive(self._empty[previous])
+                T.mbarrier_arrive(self._empty[stage])
             else:
-                arrive_at(self._empty[previous], self._first_peer + lane)
+                arrive_at(self._empty[stage], self._first_peer + lane)
 
     @macro_method
     def drain(self) -> None:

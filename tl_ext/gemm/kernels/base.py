@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, ClassVar, Generic, TypeVar
 
 import tilelang.language as T
 
 from ...formats import MainloopStep, ScaleTile
-from ...intrinsics.emit import Buffer, Emitter, Epilogue, Expr, Op, Operand
+from ...intrinsics.emit import Buffer, Emitter, Epilogue, Expr, Operand
 from ...intrinsics.isa import FP32, DType, Target
 from ...intrinsics.layout import VECTOR_BYTES, ceil_div
 from ...runtime import Kernel
@@ -17,7 +17,7 @@ from ...runtime._tilelang import buffer_at
 from ..args import GemmArgs, signature
 from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape
-from ..epilogue import Scale, apply_all
+from ..epilogue import FusedOps, Scale
 from ..reduce import WIDTH, reduce_splits
 from ..scheduler import SplitKScheduler, TileScheduler, WorkTile
 
@@ -48,7 +48,7 @@ class GemmKernel(Kernel, Generic[E]):
     """Whether the last tile along M or N overlaps its neighbour, rather than pass the tensor's edge."""
 
     @abstractmethod
-    def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
+    def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         """Launches the blocks, which multiply each of their work tiles, apply the epilogue's `op` and store it."""
 
     def validate(self) -> None:
@@ -177,9 +177,10 @@ class GemmKernel(Kernel, Generic[E]):
 
     def body(self, **arguments: Expr) -> None:
         desc, args = self.desc, GemmArgs(**arguments)
+        nothing = FusedOps((), (), args)
         if desc.shape:
             args = args._replace(**self.config.arguments(desc.shape))
-            self.mainloop(self.scheduler_type(self, desc.shape, args.A, args.B, args.C, {}, args), None)
+            self.mainloop(self.scheduler_type(self, desc.shape, args.A, args.B, args.C, {}, args), nothing)
             return
         shape, is_batched, scales = Shape(args.m, args.n, args.k), self.is_batched, self._scales(args)
         (a_shape, b_shape), vector = desc.operand_shapes(shape), VECTOR_BYTES // desc.dtype.itemsize
@@ -197,10 +198,10 @@ class GemmKernel(Kernel, Generic[E]):
         else:
             b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
         scale = Scale({} if desc.format.group else scales, self.step_type.gain)
-        op = partial(apply_all, (scale, *desc.epilogue), desc.activations, args)
+        op = FusedOps((scale, *desc.epilogue), desc.activations, args)
         if self.config.has_partials:
             partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
-            self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args), None)
+            self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
             reduce_splits(partials, c, op, self.target)
         else:
             self.mainloop(self.scheduler_type(self, shape, a, b, c, scales, args), op)

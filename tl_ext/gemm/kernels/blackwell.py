@@ -47,8 +47,8 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
                     T.tcgen05_after_thread_sync()
                     emitter.store(epilogue, acc, scheduler.tile(wave).c, op=op, stage=accs.stage)
                     T.tcgen05_before_thread_sync()
+                    accs.release()
                     accs.advance()
-                    accs.release_previous()
                 epilogue.drain()
             T.sync_threads()  # Then the first warp frees TMEM.
 

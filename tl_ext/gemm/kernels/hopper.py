@@ -6,10 +6,12 @@ from typing import Any
 import tilelang.language as T
 
 from ...intrinsics import ClusterReduction, WarpgroupEmitter
-from ...intrinsics.emit import MAX_CLUSTER, Buffer, Op, Operand, macro_method
+from ...intrinsics.emit import Buffer, Operand, macro_method
+from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ...runtime._tilelang import cluster_of
 from ..config import GemmConfig
+from ..epilogue import FusedOps
 from ..pipeline import WARP, WARPGROUP
 from ..producer import Producer
 from ..scheduler import ClusterScheduler, WorkTile
@@ -21,7 +23,8 @@ _PRODUCER_REGISTERS, _FOR_SCALES = 40, 16
 """The producer leaves the rest of its share to the consumers."""
 _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
-_WIDTH_RANGE = 64
+import os
+_WIDTH_RANGE = int(os.environ.get("X_RANGE", 64))
 """How much narrower than its tile a kernel goes. Each width has a loop of its own, which takes time to build."""
 
 
@@ -34,7 +37,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     emitter_type, scheduler_type = WarpgroupEmitter, ClusterScheduler
 
     @macro_method
-    def mainloop(self, scheduler: ClusterScheduler, op: Op | None) -> None:
+    def mainloop(self, scheduler: ClusterScheduler, op: FusedOps) -> None:
         emitter, (kept, taken) = self.emitter, self._registers
         with T.Kernel(scheduler.grid, threads=self.threads, cluster_dims=cluster_of(scheduler.args.cluster)):
             T.annotate_min_blocks_per_sm(self.occupancy)
@@ -51,7 +54,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     @macro_method
     def _consume(
-        self, scheduler: ClusterScheduler, producer: Producer, reduction: ClusterReduction | None, op: Op | None
+        self, scheduler: ClusterScheduler, producer: Producer, reduction: ClusterReduction | None, op: FusedOps
     ) -> None:
         self.prefetch_weight(scheduler)
         acc, epilogue = self.emitter.alloc_acc(ping_pong=True), self.epilogue()
@@ -64,7 +67,8 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
             first, rows = 0, tile.width
             if reduction is not None:
                 first, rows = reduction.reduce(acc, producer.rings[self._scratch].buffer, tile.width)
-            self.emitter.store(epilogue, acc, tile.c.part((first, 0), tile.c.shape), op=op, rows=rows)
+            for ops in op.branches():
+                self.emitter.store(epilogue, acc, tile.c.part((first, 0), tile.c.shape), op=ops, rows=rows)
         epilogue.drain()
 
     @macro_method
@@ -75,12 +79,13 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         for k in T.unroll(tile.k_tiles, unroll_factor=1):
             pipeline.wait()
             step.wgmma(*producer.tiles(k), producer.scales, acc)
-            emitter.wait(acc, pending=1)
-            if k > 0:
-                pipeline.release_previous()
+            emitter.wait(acc, pending=step.pending)
+            if k >= step.pending:
+                pipeline.release(step.pending)
             pipeline.advance()
-        emitter.wait(acc)
-        pipeline.release_previous()
+        if step.pending > 0:
+            emitter.wait(acc)
+            pipeline.release(1)
 
     def emitter_options(self) -> dict[str, Any]:
         return {"swap_operands": self.config.swaps}

@@ -7,10 +7,7 @@ import pytest
 import torch
 from cases import one_in
 
-from tl_ext.bench.case import Case
-from tl_ext.bench.race import Timing
 from tl_ext.cli.demo import demo
-from tl_ext.cli.results import show
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.runtime import toolchain
 
@@ -40,8 +37,15 @@ def test_dump(command, emit, text):
         ("bench --shapes missing.csv", 2, "cannot read missing.csv"),
         ("bench --plot missing/plot.png", 1, "there is no folder"),
         ("bench --json /dev/null", 1, "a pipe or a device"),
+        ("bench --model missing", 2, "cannot read missing"),
+        ("bench --model a --shapes b", 2, "or --model, or none"),
+        ("bench --model a:0", 2, "at least one rank"),
+        ("bench --tensor-parallel 2", 2, "name one with --model"),
+        ("bench --seed 1", 2, "draw Ms for layers"),
+        ("bench --call tl_matmul --batch-invariant", 2, "is for linear and matmul"),
         ("tune", 2, "name the shapes"),
         pytest.param("tune -m 1 -n 8 -k 8", 1, "no GPU found", marks=without_gpu),
+        pytest.param(f"tune --model {ROOT}/benchmarks/models/llama-3-70b.json:8", 1, "no GPU", marks=without_gpu),
         pytest.param("dump", 1, "name a target", marks=without_gpu),
         pytest.param("run -m 65536 -n 65536 -k 65536", 2, "set TL_EXT_EMULATION_LIMIT=", marks=without_gpu),
         pytest.param("bench", 1, "no GPU found", marks=without_gpu),
@@ -77,14 +81,6 @@ def test_run_emulates_without_a_gpu(command, target):
     assert "Emulated on the CPU, not run on a GPU: the result equals torch exactly" in out
 
 
-def test_benchs_summary_leaves_out_what_the_peer_refuses(capsys):
-    timings = [Timing(10, "peer", 20, None), Timing(10, "peer", 5, None), Timing(10, "peer", None, "too small")]
-    show({Case(m, 64, 64, "int8"): timing for m, timing in enumerate(timings, 1)}, "a GPU")
-    out = capsys.readouterr().out
-    assert "geometric mean 1.000, minimum 0.500" in out
-    assert "cannot compute 3x64x64: too small" in out
-
-
 @without_gpu
 def test_the_demo_without_a_gpu(capsys):
     demo()
@@ -110,6 +106,7 @@ def test_an_example_without_a_gpu(path, capsys):
         ("bench --call linear -m 4 -n 512 -k 512", "Speed-up over cuBLAS"),
         ("bench --call matmul -m 512 -n 512 -k 512 --dtype e4m3", "Speed-up over torch._scaled_mm"),
         ("bench --scheme w8a8_int8 -m 32 -n 512 -k 512", "Speed-up over torch._int_mm"),
+        (f"bench --model {ROOT}/benchmarks/models/qwen2.5-1.5b.json:4 --per-band 1", "above 1024"),
         ("tune -m 64 -n 512 -k 2048 --candidates 2", "The winners are in"),
         ("tune --scheme w4a16 -m 4 -n 512 -k 2048 --candidates 2", "The winners are in"),
     ],

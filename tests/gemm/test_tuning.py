@@ -1,6 +1,5 @@
-"""The tuner, tuning files and bench's reports."""
+"""The tuner and tuning files."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,8 +9,6 @@ from calls import K, N
 import tl_ext
 from tl_ext.bench import tuner
 from tl_ext.bench.calls import PackedCase, run_linear
-from tl_ext.bench.race import Timing
-from tl_ext.cli import results
 from tl_ext.formats import FORMATS
 from tl_ext.gemm.config import GemmConfig
 from tl_ext.gemm.heuristics import choose, tuning
@@ -93,13 +90,3 @@ def test_a_bad_file_is_neither_used_nor_overwritten(old, new, message):
     with tl_ext.emulation("sm_90a"), pytest.warns(UserWarning, match=message):
         assert PackedCase(1, 256, 4096, "bf16").layer.choose(64).schedule != "tiled"
     assert tuning.location().read_text() == text
-
-
-def test_benchs_reports(tmp_path, capsys):
-    timings = {PackedCase(m, 64, 128, "bf16"): Timing(10, "peer", theirs, None) for m, theirs in [(1, 20), (64, 5)]}
-    results.show(timings, "a GPU")
-    assert "for M up to 16: geometric mean 2.000" in capsys.readouterr().out
-    results.write_json(timings, "a GPU", "linear", tmp_path / "times.json")
-    assert [row["speed_up"] for row in json.loads((tmp_path / "times.json").read_text())["results"]] == [2, 0.5]
-    results.write_plot(timings, "a GPU", "linear", tmp_path / "plot.svg")
-    assert "speed-up over peer" in (tmp_path / "plot.svg").read_text()

@@ -1,6 +1,9 @@
-"""`linear` and `matmul`, in the form that cases check and races time."""
+"""`linear`, `matmul` and `tl_matmul`, in the form that cases check and races time."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +13,21 @@ from ..formats import Header, WeightFormat, format_named
 from ..formats.rounding import to_8bit
 from ..gemm import gemm_kernel
 from ..intrinsics.device import EMULATED
-from ..intrinsics.isa import BF16, FP16, FP32
+from ..intrinsics.isa import BF16, FP16, FP32, DType
 from ..ops.layer import Layer, layer_of
 from ..ops.linear import linear
 from ..ops.matmul import matmul
 from ..runtime import DeviceContext, build_all, context_of
+from ..runtime.compile import compile
 from ..weights.header import operand_dtype
 from ..weights.packed import PackedWeight, pack
 from ..weights.quantize import quantize
 from .case import Case, torch_dtype
 from .peers import Peer, quantised_peer
 from .reference import Verdict, compare
+
+Run = Callable[..., object]
+"""Takes a case's arguments."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,12 @@ class PackedCase(Case):
         return self.scheme or super().name
 
     @property
+    def multiplied(self) -> DType:
+        return self.layer.desc.dtype
+
+    @property
     def peer(self) -> Peer:
-        return quantised_peer(self.format) if self.scheme else super().peer
+        return quantised_peer(self.format, torch_dtype(self.multiplied)) if self.scheme else super().peer
 
     @property
     def bytes(self) -> float:
@@ -56,24 +67,28 @@ class PackedCase(Case):
     def layer(self) -> Layer:
         dtype, out, _ = self.dtypes
         header = Header(self.format, self.n, self.k, str(operand_dtype(dtype, "the weight")))
-        return layer_of(header, _here(), torch_dtype(dtype), torch_dtype(out))
+        return layer_of(header, here(), torch_dtype(dtype), torch_dtype(out))
 
-    def arguments(self, a: torch.Tensor, b: torch.Tensor) -> tuple[Any, Any, torch.Tensor]:
-        x, b, c = super().arguments(a, b)
-        if self.format.quantizes_x:
-            values, scales = to_8bit(x, (1, self.format.group or self.k), torch_dtype(self.layer.desc.dtype))
-            x = values, scales.T.contiguous().T  # Column-major, as our kernel writes them.
-        return x, quantize(b, self.scheme) if self.scheme else pack(b), c
-
-    def verdict(self, a: torch.Tensor, b: torch.Tensor, arguments: tuple[Any, ...], whole: bool = False) -> Verdict:
-        x, w, c = arguments
+    def left(self, a: torch.Tensor) -> Any:
         if not self.format.quantizes_x:
-            return super().verdict(a, w.unpack().T if self.scheme else b, arguments, whole and not self.scheme)
-        x = x[0].double() * x[1].repeat_interleave(self.format.group or self.k, 1)[:, : self.k]
-        return compare(c, x, w.unpack(torch.float32).T, self.layer.desc.dtype, FP32, scaled=True)
+            return a
+        values, scales = to_8bit(a, (1, self.format.group or self.k), torch_dtype(self.multiplied))
+        return values, scales.T.contiguous().T  # Column-major, as our kernel writes them.
+
+    def weight(self, b: torch.Tensor) -> PackedWeight:
+        return quantize(b.T, self.scheme) if self.scheme else pack(b.T)
+
+    def held(self, b: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+        return weight.unpack(torch.float32 if self.format.quantizes_x else None).T if self.scheme else b
+
+    def compare(self, c: torch.Tensor, a: torch.Tensor, left: Any, held: torch.Tensor, whole: bool = False) -> Verdict:
+        if not self.format.quantizes_x:
+            return super().compare(c, a, left, held, whole and not self.scheme)
+        x = left[0].double() * left[1].repeat_interleave(self.format.group or self.k, 1)[:, : self.k]
+        return compare(c, x, held, self.multiplied, FP32, scaled=True)
 
 
-def _here() -> DeviceContext:
+def here() -> DeviceContext:
     """The current GPU, or the enclosing emulation."""
     emulated = EMULATED.get()
     return context_of(torch.device("cpu") if emulated else torch.device("cuda", torch.cuda.current_device()), emulated)
@@ -89,6 +104,35 @@ def run_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
     matmul(a, b.T, out_dtype=out.dtype, out=out)
 
 
-def build_for(cases: Iterable[Any]) -> None:
-    """In parallel, what `linear` needs for these packed cases."""
+def build_linear(cases: Sequence[Any]) -> list[Run]:
+    """Like the next two, it builds in parallel all that its cases need, and gives the call for each."""
     build_all((gemm_kernel(case.layer.desc, case.layer.choose(case.m)), case.layer.context) for case in cases)
+    return [run_linear] * len(cases)
+
+
+def build_matmul(cases: Sequence[Case]) -> list[Run]:
+    """Only a call builds its kernel."""
+    device = here().device
+
+    def call(case: Case) -> None:
+        a, b = (
+            torch.zeros(rows, case.k, dtype=torch_dtype(case.multiplied), device=device) for rows in (case.m, case.n)
+        )
+        run_matmul(a, b, case.output(device))
+
+    _in_threads(call, cases)
+    return [run_matmul] * len(cases)
+
+
+def build_tl_matmul(cases: Sequence[Case]) -> list[Run]:
+    return _in_threads(compile, [case.program() for case in cases])
+
+
+def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    with ThreadPoolExecutor(cores()) as pool:
+        return [job.result() for job in [pool.submit(copy_context().run, function, item) for item in items]]
+
+
+def cores() -> int:
+    """At most 16, since each may hold a case's tensors on the GPU."""
+    return min(len(os.sched_getaffinity(0)), 16)

@@ -53,6 +53,11 @@ class Case:
         return str(self.dtypes[0])
 
     @property
+    def multiplied(self) -> DType:
+        """What the tensor cores get."""
+        return self.dtypes[0]
+
+    @property
     def peer(self) -> Peer:
         return dense_peer(self.dtypes[0], self.config.fast_accum)
 
@@ -68,12 +73,14 @@ class Case:
         options: dict[str, Any] = {"target": self.target, "staging": self.staging, "config": self.config}
         return tl_matmul(self.m, self.n, self.k, dtype, out, accum, *flags, **options)
 
-    def operands(self, device: str = "cuda", *, whole: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    def operands(
+        self, device: str = "cuda", *, whole: bool = False, seed: int = 0
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Random, signed [M, K] and [K, N] matrices: views of contiguous tensors, transposed as the flags say.
 
         `whole` draws from -2 to 2, whose sums even the shortest accumulator holds exactly.
         """
-        generator, dtype = torch.Generator(device).manual_seed(0), torch_dtype(self.dtypes[0])
+        generator, dtype = torch.Generator(device).manual_seed(seed), torch_dtype(self.dtypes[0])
 
         def draw(rows: int, cols: int, transposed: bool) -> torch.Tensor:
             shape = (cols, rows) if transposed else (rows, cols)
@@ -86,14 +93,26 @@ class Case:
 
         return draw(self.m, self.k, self.a_transposed), draw(self.k, self.n, self.b_transposed)
 
-    def arguments(self, a: torch.Tensor, b: torch.Tensor) -> tuple[Any, Any, torch.Tensor]:
-        """The kernel's A, B and C. C is full of NaN, or of an integer that no product here reaches."""
-        a, b = a.T if self.a_transposed else a, b.T if self.b_transposed else b
+    def left(self, a: torch.Tensor) -> Any:
+        """The kernel's A."""
+        return a.T if self.a_transposed else a
+
+    def weight(self, b: torch.Tensor) -> Any:
+        """The kernel's B, which serves every M."""
+        b = b.T if self.b_transposed else b
         if self.b_preshuffle:
-            b = shuffle_weight(b, k_pack=self.k_pack, is_transpose=self.b_transposed, target=self.target)
+            return shuffle_weight(b, k_pack=self.k_pack, is_transpose=self.b_transposed, target=self.target)
+        return b
+
+    def output(self, device: torch.device) -> torch.Tensor:
+        """Full of NaN, or of an integer that no product here reaches."""
         out = torch_dtype(self.dtypes[1])
         poison = torch.nan if out.is_floating_point else torch.iinfo(out).min
-        return a, b, torch.full((self.m, self.n), poison, dtype=out, device=a.device)
+        return torch.full((self.m, self.n), poison, dtype=out, device=device)
+
+    def arguments(self, a: torch.Tensor, b: torch.Tensor) -> tuple[Any, Any, torch.Tensor]:
+        """The kernel's A, B and C."""
+        return self.left(a), self.weight(b), self.output(a.device)
 
     def check(self, run: Callable[..., object], device: str = "cuda", *, whole: bool = False) -> Verdict:
         """Calls `run(A, B, C)` on random data, and compares C with the float64 product."""
@@ -104,5 +123,13 @@ class Case:
 
     def verdict(self, a: torch.Tensor, b: torch.Tensor, arguments: tuple[Any, ...], whole: bool = False) -> Verdict:
         """On the C among `arguments`."""
+        left, weight, c = arguments
+        return self.compare(c, a, left, self.held(b, weight), whole)
+
+    def held(self, b: torch.Tensor, weight: Any) -> torch.Tensor:
+        """The [K, N] values that the kernel's B stands for."""
+        return b
+
+    def compare(self, c: torch.Tensor, a: torch.Tensor, left: Any, held: torch.Tensor, whole: bool = False) -> Verdict:
         dtype, _, accum = self.dtypes
-        return compare(arguments[-1], a, b, dtype, accum, fast_accum=self.config.fast_accum, exact=whole)
+        return compare(c, a, held, dtype, accum, fast_accum=self.config.fast_accum, exact=whole)

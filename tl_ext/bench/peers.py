@@ -17,20 +17,24 @@ _BLOCK = 128
 BLAS = "torch.mm" if torch.version.hip else "cuBLAS"
 
 
+Settings = Sequence[Callable[[Any], object]]
+"""The product under each of a peer's settings, as a function of its weight. The fastest counts."""
+
+
 class Entry(NamedTuple):
-    """A peer's own form of the weight, and each of its settings as a function of that. The fastest counts."""
+    """A peer's own form of a weight. `settings` takes our A (with its scales, if it is quantised) and the output."""
 
     weight: Any
-    settings: Sequence[Callable[[Any], object]]
+    settings: Callable[[Any, Tensor], Settings]
 
 
 class Peer(NamedTuple):
-    """`enter` takes our A (with its scales, if it is quantised), the plain [K, N] weight and the output."""
+    """`enter` takes the plain [K, N] weight."""
 
     name: str
-    enter: Callable[[Any, Tensor, Tensor], Entry]
-    few_rows: int = 16
-    """Where a summary's first range of M ends."""
+    enter: Callable[[Tensor], Entry]
+    jit_package: str | None = None
+    """Its package, if that compiles each kernel at its first use and keeps it on disk."""
 
 
 def dense_peer(dtype: DType, fast_accum: bool) -> Peer:
@@ -42,54 +46,70 @@ def dense_peer(dtype: DType, fast_accum: bool) -> Peer:
         return torch.mm(a, b, out=c) if c.dtype == a.dtype else torch.mm(a, b, c.dtype, out=c)
 
     name = "torch._int_mm" if dtype is INT8 else "torch._scaled_mm" if dtype in FP8 else BLAS
-    return Peer(name, lambda a, b, c: Entry(b, [partial(multiply, a, torch.ones((), device=a.device), c)]))
+    return Peer(name, lambda b: Entry(b, lambda a, c: [partial(multiply, a, torch.ones((), device=a.device), c)]))
 
 
-def _humming(x: Tensor, b: Tensor, c: Tensor) -> Entry:
-    """Its own choice for this M, with and without dependent launch. Only those kernels are built."""
+def _humming(b: Tensor) -> Entry:
+    """Its own choice for each M, with and without dependent launch. Only those kernels are built."""
     (k, n), groups = b.shape, {"dtype": "uint4", "group_size": 128}
-    layer = import_module("humming.layer").HummingLayer(n, k, groups, pad_n_to_multiple=128, torch_dtype=x.dtype).cuda()
+    layer = import_module("humming.layer").HummingLayer(n, k, groups, pad_n_to_multiple=128, torch_dtype=b.dtype).cuda()
     layer.load_from_unquantized(b.T.contiguous())
     layer.transform()
     ranges = import_module("humming.tune").get_heuristics_config(layer.humming_config)
-    low, high, chosen = next(each for each in ranges if each[0] < len(x) and not 0 < each[1] < len(x))
     forward = import_module("humming.forward").humming_forward
     rest = {name: getattr(layer, name, None) for name in ("weight_scale_2", "locks")}
 
-    def multiply(tuning: str, weight: tuple[Tensor, Tensor]) -> object:
+    def multiply(x: Tensor, c: Tensor, tuning: str, weight: tuple[Tensor, Tensor]) -> object:
         return forward(layer.humming_config, x, *weight, outputs=c, tuning_config=tuning, **rest)
 
-    tunings = [json.dumps([[low, high, chosen | {"use_pdl": pdl}]]) for pdl in (False, True)]
-    return Entry((layer.weight.data, layer.weight_scale.data), [partial(multiply, tuning) for tuning in tunings])
+    def settings(x: Tensor, c: Tensor) -> Settings:
+        low, high, chosen = next(each for each in ranges if each[0] < len(x) and not 0 < each[1] < len(x))
+        return [partial(multiply, x, c, json.dumps([[low, high, chosen | {"use_pdl": pdl}]])) for pdl in (False, True)]
+
+    return Entry((layer.weight.data, layer.weight_scale.data), settings)
 
 
-def _deep_gemm(x: tuple[Tensor, Tensor], b: Tensor, c: Tensor) -> Entry:
+def _deep_gemm(dtype: torch.dtype, b: Tensor) -> Entry:
     library = import_module("deep_gemm")
-    x = x[0], library.get_mn_major_tma_aligned_tensor(x[1])
 
-    def multiply(pdl: bool, weight: tuple[Tensor, Tensor]) -> object:
+    def multiply(x: tuple[Tensor, Tensor], c: Tensor, pdl: bool, weight: tuple[Tensor, Tensor]) -> object:
         library.set_pdl(pdl)
         return library.fp8_gemm_nt(x, weight, c)
 
-    values, scales = to_8bit(b.T, (_BLOCK, _BLOCK), x[0].dtype)
-    return Entry((values, scales.contiguous()), [partial(multiply, pdl) for pdl in (False, True)])
+    def settings(x: tuple[Tensor, Tensor], c: Tensor) -> Settings:
+        x = x[0], library.get_mn_major_tma_aligned_tensor(x[1])
+        return [partial(multiply, x, c, pdl) for pdl in (False, True)]
+
+    values, scales = to_8bit(b.T, (_BLOCK, _BLOCK), dtype)
+    return Entry((values, scales.contiguous()), settings)
 
 
-def _int_mm(x: tuple[Tensor, Tensor], b: Tensor, c: Tensor) -> Entry:
+def _int_mm(b: Tensor) -> Entry:
     """It stores the sums unscaled, in int32."""
-    sums = torch.empty_like(c, dtype=torch.int32)
-    return Entry(to_8bit(b.T, (1, len(b)), torch.int8)[0], [lambda weight: torch._int_mm(x[0], weight.T, out=sums)])
+
+    def settings(x: tuple[Tensor, Tensor], c: Tensor) -> Settings:
+        sums = torch.empty_like(c, dtype=torch.int32)
+        return [lambda weight: torch._int_mm(x[0], weight.T, out=sums)]
+
+    return Entry(to_8bit(b.T, (1, len(b)), torch.int8)[0], settings)
 
 
-def _scaled_mm(x: tuple[Tensor, Tensor], b: Tensor, c: Tensor) -> Entry:
-    values, scales = to_8bit(b.T, (1, len(b)), x[0].dtype)
-    both = x[1].reshape(-1).clone()[:, None], scales.reshape(-1).clone()[None]
-    return Entry(values, [lambda weight: torch._scaled_mm(x[0], weight.T, *both, out_dtype=c.dtype, out=c)])
+def _scaled_mm(dtype: torch.dtype, b: Tensor) -> Entry:
+    values, scales = to_8bit(b.T, (1, len(b)), dtype)
+
+    def settings(x: tuple[Tensor, Tensor], c: Tensor) -> Settings:
+        both = x[1].reshape(-1).clone()[:, None], scales.reshape(-1).clone()[None]
+        return [lambda weight: torch._scaled_mm(x[0], weight.T, *both, out_dtype=c.dtype, out=c)]
+
+    return Entry(values, settings)
 
 
-def quantised_peer(format: WeightFormat) -> Peer:
+def quantised_peer(format: WeightFormat, dtype: torch.dtype) -> Peer:
+    """`dtype` is what the tensor cores multiply."""
     if not format.quantizes_x:
-        return Peer("Humming", _humming)
+        return Peer("Humming", _humming, "humming")
     if format.group:
-        return Peer("DeepGEMM", _deep_gemm, few_rows=64)
-    return Peer("torch._int_mm", _int_mm) if INT8 in format.dtypes else Peer("torch._scaled_mm", _scaled_mm)
+        return Peer("DeepGEMM", partial(_deep_gemm, dtype), "deep_gemm")
+    if dtype == torch.int8:
+        return Peer("torch._int_mm", _int_mm)
+    return Peer("torch._scaled_mm", partial(_scaled_mm, dtype))

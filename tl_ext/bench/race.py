@@ -1,12 +1,10 @@
-"""Times a kernel beside its peer. docs/benchmarks.md has the method."""
+"""Times calls against each other. docs/benchmarks.md has the method."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,11 +14,15 @@ Call = Callable[[], object]
 
 _ROTATED_BYTES = 400_000_000
 _MOST_COPIES = 2048
-_ROUNDS = 16
+_MOST_ROUNDS, _LEAST_ROUNDS = 16, 3
+_ENOUGH_MILLISECONDS = 250
 
 
-def race(entrants: Mapping[str, Sequence[Call]], rounds: int = _ROUNDS) -> dict[str, float]:
-    """The median microseconds of a call. Each entrant's calls are one CUDA graph, and they take turns to go first."""
+def race(entrants: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """The median microseconds of a call. Each entrant's calls are one CUDA graph, and they take turns to go first.
+
+    Long calls get fewer rounds, and then each entrant has gone first equally often.
+    """
     graphs = []
     for name, calls in entrants.items():
         calls[0]()
@@ -30,8 +32,11 @@ def race(entrants: Mapping[str, Sequence[Call]], rounds: int = _ROUNDS) -> dict[
                 call()
         graphs.append((name, graph))
     times: dict[str, list[float]] = {name: [] for name in entrants}
-    for turn in range(rounds):
+    spent = 0.0
+    for turn in range(_MOST_ROUNDS):
         first = turn % len(graphs)
+        if not first and turn >= _LEAST_ROUNDS and spent >= _ENOUGH_MILLISECONDS:
+            break
         for name, graph in graphs[first:] + graphs[:first]:
             start, end = torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)
             graph.replay()
@@ -39,7 +44,9 @@ def race(entrants: Mapping[str, Sequence[Call]], rounds: int = _ROUNDS) -> dict[
             graph.replay()
             end.record()
             end.synchronize()
-            times[name].append(1000 * start.elapsed_time(end) / len(entrants[name]))
+            milliseconds = start.elapsed_time(end)
+            times[name].append(1000 * milliseconds / len(entrants[name]))
+            spent += 2 * milliseconds
     return {name: median(samples) for name, samples in times.items()}
 
 
@@ -47,16 +54,6 @@ def copies(weight: Any) -> list[Any]:
     """So many that L2 never holds the one in use. It may be a tuple of tensors."""
     size = sum(part.nbytes for part in weight) if isinstance(weight, tuple) else weight.nbytes
     return [deepcopy(weight) for _ in range(min(max(3, -(-_ROTATED_BYTES // size)), _MOST_COPIES))]
-
-
-@contextmanager
-def _tf32_allowed() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 @dataclass(frozen=True)
@@ -73,20 +70,23 @@ class Timing:
         return self.theirs and self.theirs / self.ours
 
 
-def time_beside_peer(case: Case, kernel: Callable[..., object]) -> Timing:
-    (a, b), peer = case.operands(), case.peer
-    left, weight, c = case.arguments(a, b)
-    entrants: dict[str, Sequence[Call]] = {"ours": [partial(kernel, left, w, c) for w in copies(weight)]}
-    refusal = None
-    with _tf32_allowed():
-        try:
-            entry = peer.enter(a if isinstance(left, torch.Tensor) else left, b, c)
-            for multiply in entry.settings:
-                multiply(entry.weight)
-        except (RuntimeError, ValueError, AssertionError, ImportError) as error:
-            refusal = (str(error) or repr(error)).splitlines()[0]
-        else:
-            weights = copies(entry.weight)
-            entrants |= {f"{i}": [partial(multiply, w) for w in weights] for i, multiply in enumerate(entry.settings)}
-        times = race(entrants)
-    return Timing(times.pop("ours"), peer.name, min(times.values(), default=None), refusal)
+class Limits(NamedTuple):
+    """The most that torch gets from the GPU."""
+
+    tera_bytes: float
+    """Read in a second."""
+    tera_ops: float
+    """In a second, in bf16."""
+
+    @classmethod
+    def measure(cls, device: torch.device, elements: int = 2**29, side: int = 8192) -> "Limits":
+        values = torch.randn(elements, device=device)
+        a, b, c = torch.randn(3, side, side, dtype=torch.bfloat16, device=device)
+        reading = race({"": [values.sum] * 2})[""]
+        multiplying = race({"": [lambda: torch.mm(a, b.T, out=c)] * 2})[""]
+        return cls(values.nbytes / reading / 1e6, 2 * side**3 / multiplying / 1e6)
+
+    def share(self, case: Case, microseconds: float) -> float:
+        """Of the limit that binds this case. Tensor cores are taken to be twice as fast on half the bits."""
+        operations = 2 * case.m * case.n * case.k * case.multiplied.itemsize / 2
+        return max(case.bytes / self.tera_bytes, operations / self.tera_ops) / 1e6 / microseconds

@@ -1,8 +1,9 @@
 """`tl-ext bench`."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
+from contextlib import nullcontext
 from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +12,15 @@ from typer import Option
 
 from ..bench import calls
 from ..bench.case import Case
-from ..bench.race import time_beside_peer
+from ..bench.race import Limits
+from ..bench.sweep import by_layer, peer_compiling, time_layer
 from ..formats import format_named
 from ..gemm import Config
 from ..intrinsics.device import can_run, gpu_arch, resolve_target
 from ..progress import progress
-from ..runtime.compile import compile
-from . import options, results, shapes
-from .run import verified
+from . import options
+from .results import Results, require_writable
+from .selection import Selection
 
 
 class Call(StrEnum):
@@ -27,59 +29,71 @@ class Call(StrEnum):
     linear = "linear"
 
 
+_BUILDS = {Call.tl_matmul: calls.build_tl_matmul, Call.matmul: calls.build_matmul, Call.linear: calls.build_linear}
+
+
 def bench(
     call: Annotated[
         Call | None,
         Option(
-            help="linear takes six layers at five Ms, and the others five large shapes.",
-            show_default="tl_matmul, or linear with a scheme",
+            help="By default linear sweeps M on 14 layers, and the others take five large shapes.",
+            show_default="tl_matmul, or linear with a scheme, a model or --batch-invariant",
         ),
     ] = None,
     m: options.OneM = None,
     n: options.OneN = None,
     k: options.OneK = None,
     file: options.Shapes = None,
+    models: options.Models = None,
+    tensor_parallel: options.TensorParallel = None,
+    seed: options.Seed = None,
+    per_band: options.PerBand = None,
     dtype: options.DType = "bf16",
     scheme: options.Scheme = None,
     target: options.Target = None,
     preshuffle: options.Preshuffle = False,
     fast_accum: options.FastAccum = False,
+    batch_invariant: Annotated[
+        bool, Option("--batch-invariant", help="Run ours under set_batch_invariant(True).")
+    ] = False,
     json: Annotated[Path | None, Option(help="Also write the times to this file.")] = None,
     plot: Annotated[Path | None, Option(help="Also draw the speed-up against M: a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Check default kernels, then time them beside torch's way to the same product, or Humming's or DeepGEMM's."""
-    call = call or (Call.linear if scheme else Call.tl_matmul)
+    call = call or (Call.linear if scheme or models or batch_invariant else Call.tl_matmul)
     if scheme is not None:
         format_named(scheme)
         if call is not Call.linear:
             raise ValueError(f"--scheme is for linear, not for {call}")
-    chosen = shapes.chosen(m, n, k, file, shapes.LAYERS if call is Call.linear else shapes.LARGE)
+    selection = Selection(m, n, k, file, models, tensor_parallel, seed, per_band)
+    chosen = selection.named() or (selection.default_layers() if call is Call.linear else selection.default_large())
+    if call is Call.tl_matmul and batch_invariant:
+        raise ValueError("--batch-invariant is for linear and matmul; a kernel of tl_matmul has only one M")
     if call is not Call.tl_matmul and (target or preshuffle or fast_accum):
         raise ValueError(f"--target, --preshuffle and --fast-accum are for tl_matmul, not for {call}")
-    results.require_writable(json, plot)
+    require_writable(json, plot)
     if not gpu_arch():
         raise RuntimeError("no GPU found to time the kernel on; `tl-ext run` checks it without one")
     if not can_run(resolve_target(target)):
         raise RuntimeError(f"the GPU is {gpu_arch()}, which does not run {target}; leave out --target")
     config = Config(fast_accum=fast_accum)
-    cases = [Case(*shape[:3], dtype, b_preshuffle=preshuffle, target=target, config=config) for shape in chosen]
-    runs: list[Callable[..., object]]
-    if call is Call.tl_matmul:
-        with ThreadPoolExecutor() as pool:
-            runs = list(pool.map(compile, [case.program() for case in cases]))
-    elif call is Call.linear:
-        cases = [calls.PackedCase(*shape[:3], dtype, scheme=scheme) for shape in chosen]
-        calls.build_for(cases)
-        runs = [calls.run_linear] * len(cases)
-    else:
-        runs = [calls.run_matmul] * len(cases)
-    timings = {}
-    for case, run in progress(list(zip(cases, runs, strict=True)), "Timing"):
-        verified(case, run)
-        timings[case] = time_beside_peer(case, run)
-    name = torch.cuda.get_device_name()
-    results.show(timings, name)
-    if json:
-        results.write_json(timings, name, call, json)
+    layers = {
+        calls.PackedCase(*shape[:3], dtype, scheme=scheme)
+        if call is Call.linear
+        else Case(*shape[:3], dtype, b_preshuffle=preshuffle, target=target, config=config): name
+        for shape, name in chosen.items()
+    }
+    cases, start = list(layers), time.perf_counter()
+    with import_module("tl_ext").set_batch_invariant(True) if batch_invariant else nullcontext():
+        with peer_compiling(cases):
+            runs = dict(zip(cases, _BUILDS[call](cases), strict=True))
+        built, limits = time.perf_counter(), Limits.measure(calls.here().device)
+        results = Results(torch.cuda.get_device_name(), call, limits, layers, batch_invariant)
+        for group in progress(by_layer(cases), "Timing"):
+            results.timings |= time_layer({case: runs[case] for case in group})
+            if json:  # A run that is cut short leaves its finished layers.
+                results.write_json(json)
+    results.show()
+    print(f"Building took {built - start:.0f} s, and checking and timing {time.perf_counter() - built:.0f} s.")
     if plot:
-        results.write_plot(timings, name, call, plot)
+        results.write_plot(plot)

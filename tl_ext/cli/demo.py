@@ -1,7 +1,7 @@
 """`make demo`: the main job, as far as this machine can do it."""
 
 from ..bench.case import Case
-from ..bench.race import time_beside_peer
+from ..bench.sweep import time_layer
 from ..gemm import Config
 from ..intrinsics.device import gpu_arch
 from ..runtime.compile import compile
@@ -18,7 +18,7 @@ def demo() -> None:
     print(f"{report.title(case)}: {report.resources(kernel.resources)}.")
     print(verified(case, kernel))
     if gpu_arch():
-        print(f"{report.speed(case, time_beside_peer(case, kernel))}.")
+        print(f"{report.speed(case, time_layer({case: kernel})[case])}.")
 
 
 if __name__ == "__main__":

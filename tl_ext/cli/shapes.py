@@ -1,22 +1,18 @@
-"""The shapes that `bench` and `tune` take: from their options, or from a CSV file as a spreadsheet saves it."""
+"""A list of shapes, in a CSV file as a spreadsheet saves it."""
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
 from ..gemm import Shape
 from .spelling import SPACES, readings, whole_number
+from .text import text_of
 from .totals import Sizes, ends_in_sums, is_summary
 
-LARGE = [Shape(*[size] * 3) for size in (2048, 4096, 8192)] + [Shape(4096, 28672, 4096), Shape(8192, 8192, 1024)]
 ROWS = 1, 16, 64, 256, 4096
-_LAYERS = (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (7168, 16384), (2112, 7168)
-LAYERS = [Shape(m, n, k) for n, k in _LAYERS for m in ROWS]
-
-MOST_BYTES = 2**20
 _SIZES = "m", "n", "k"
 _SEPARATORS = ",;\t| "
 _RECORD = re.compile(r'(?: *#.*|(?:(?<![^,;|\s])"(?:[^"]|"")*+"(?![^,;|\s])|.)*+)\n')
@@ -28,20 +24,11 @@ _SIZE = re.compile(r"\W*\d(?!\d* [a-z])")
 """Starts a cell that is meant as one, as a footer's "2 rows" is not."""
 
 
-def chosen(m: int | None, n: int | None, k: int | None, file: Path | None, default: Sequence[Shape]) -> Sequence[Shape]:
-    if (m, n, k).count(None) not in (0, 3) or (file and m is not None):
-        raise ValueError("give all of -m, -n and -k, or --shapes, or none of them")
-    if m is None:
-        return read(file) if file else default
-    (shape := Shape(m, n, k)).require_within_limits()
-    return [shape]
-
-
-def read(path: Path) -> list[Shape]:
-    """Below a line that names the columns M, N and K. Without M, each layer gets the usual ones."""
+def read(path: Path, draw: Callable[[int, int], Sequence[int]] | None = None) -> list[Shape]:
+    """Below a line that names the columns M, N and K. Without M, a layer gets `draw(N, K)`, or else the usual ones."""
     rows: list[Sizes] = []
     separator, names, line, last = ",", list[str](), 1, 0
-    for record in _RECORD.findall(_text(path)):
+    for record in _RECORD.findall(re.sub(r"\r\n?", "\n", text_of(path) + "\n")):
         is_comment = _COMMENT.match(record)
         try:
             if re.search(r"\w", record) and not (is_comment and names):
@@ -63,21 +50,7 @@ def read(path: Path) -> list[Shape]:
     if ends_in_sums(rows):
         sums = ", ".join(map(str, rows[-1].values()))
         raise ValueError(f"{path}, line {last}: {sums} are the columns' sums; remove a total, or move a shape up")
-    return list(dict.fromkeys(shape for row in rows for shape in _shapes(row)))
-
-
-def _text(path: Path) -> str:
-    import webencodings  # type: ignore[import-untyped]
-
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise ValueError(f"a file of shapes may have {MOST_BYTES} bytes, and {path} has more")
-        text, _ = webencodings.decode(content, "utf-8", errors="surrogateescape")  # Labels may be in any code page.
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    return re.sub(r"\r\n?", "\n", text + "\n")
+    return list(dict.fromkeys(shape for row in rows for shape in _shapes(row, draw)))
 
 
 def _cells(record: str, separator: str) -> list[str]:
@@ -107,8 +80,9 @@ def _row(sizes: dict[str, str], cells: list[str], names: list[str]) -> Sizes:
     return row
 
 
-def _shapes(row: Sizes) -> list[Shape]:
-    return [Shape(m, row["n"], row["k"]) for m in ([row["m"]] if "m" in row else ROWS)]
+def _shapes(row: Sizes, draw: Callable[[int, int], Sequence[int]] | None = None) -> list[Shape]:
+    n, k = row["n"], row["k"]
+    return [Shape(m, n, k) for m in ([row["m"]] if "m" in row else draw(n, k) if draw else ROWS)]
 
 
 def _require_note(record: str, separator: str, sizes: dict[str, str]) -> None:

@@ -1,0 +1,141 @@
+"""The linear layers of a transformer's blocks, from its config.json, as one rank of a server runs them."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..gemm.desc import MAX_EXTENT
+from .text import text_of
+
+Layers = dict[str, tuple[int, int]]
+"""N and K, by name."""
+
+_GATED = """
+    cohere cohere2 deepseek_v2 deepseek_v3 dots1 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 glm4_moe gpt_oss
+    granite granitemoe granitemoeshared kimi_k2 llama llama4_text minimax_m2 ministral ministral3 mistral mixtral olmo
+    olmo2 olmo3 olmoe phi3 phimoe qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_moe qwen2_vl qwen2_vl_text qwen3 qwen3_moe
+    qwen3_vl_moe_text qwen3_vl_text seed_oss smollm3 stablelm
+"""
+_FOURFOLD = "bloom", "falcon", "gpt2", "gpt_bigcode", "gptj"
+"""Their MLP has no gate, and is four times as wide as the model unless the config gives a width."""
+_UNGATED = *_FOURFOLD, "apertus", "arcee", "gpt_neox", "nemotron", "opt", "persimmon", "phi", "starcoder2"
+FAMILIES = *_GATED.split(), *_UNGATED
+_OMITTED: dict[str, dict[str, Any]] = {
+    "gemma": {"head_dim": 256},
+    "gemma2": {"head_dim": 256},
+    "gemma3_text": {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4},
+    "qwen3": {"head_dim": 128},
+    "falcon": {"multi_query": True},
+    "gpt_bigcode": {"multi_query": True},
+}
+"""transformers' defaults for fields that published configs leave out."""
+_UNLIKE_LLAMA = re.compile(r"expert|moe|mamba|ssm|state_size|^linear_|^conv_|block_configs")
+
+
+def layers_of(path: Path, ranks: int) -> Layers:
+    """Without the routed experts, their router and the output head."""
+    text = text_of(path)
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is no JSON: {error}") from None
+    while isinstance(fields, dict) and (inner := fields.get("text_config") or fields.get("llm_config")):
+        fields = inner
+    if not isinstance(fields, dict):
+        raise ValueError(f"{path} must hold a JSON object, as a model's config.json does")
+    try:
+        model = _Model(fields, ranks)
+        layers = (model.latent_attention() if fields.get("kv_lora_rank") else model.attention()) | model.mlps()
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if model.family not in FAMILIES:
+        print(f"warning: {path}: model_type {model.family!r:.80} is unknown, and is read as a Llama", file=sys.stderr)
+    return layers
+
+
+class _Model:
+    def __init__(self, fields: dict[str, Any], ranks: int) -> None:
+        self.family, self.ranks = str(fields.get("model_type")), ranks
+        self.fields = _OMITTED.get(self.family, {}) | fields
+        unlike = [key for key in fields if fields[key] and _UNLIKE_LLAMA.search(key)]
+        if self.family not in FAMILIES and unlike:
+            raise ValueError(
+                f"model_type {self.family!r:.80} is unknown, and {unlike[0]:.80} shows that it is no Llama; "
+                "list its layers for --shapes"
+            )
+        self.hidden = self.size("hidden_size", "n_embd", "n_embed")
+        self.heads = self.size("num_attention_heads", "n_head")
+        self.own_heads = self.shard(self.heads, "attention heads")
+
+    def size(self, *names: str, default: int | None = None) -> int:
+        """The first of these fields that is set. Only one that defaults to 0 may be 0."""
+        for name in names:
+            if (value := self.fields.get(name)) is not None:
+                least = int(default != 0)
+                if type(value) not in (int, float) or not least <= value <= MAX_EXTENT or value % 1:
+                    raise ValueError(f"{name} must be a whole number from {least} to {MAX_EXTENT}, not {value!r:.80}")
+                return int(value)
+        if default is None:
+            raise ValueError(f"it has no {names[0]}; add that field, or list the layers for --shapes")
+        return default
+
+    def shard(self, count: int, what: str) -> int:
+        if count % self.ranks:
+            raise ValueError(f"{count} {what} cannot be shared among {self.ranks} ranks; take a size that divides them")
+        return count // self.ranks
+
+    def attention(self) -> Layers:
+        head = self.size("head_dim", default=None if self.hidden % self.heads else self.hidden // self.heads)
+        if self.fields.get("multi_query") and not self.fields.get("new_decoder_architecture"):
+            kv_heads = 1
+        else:
+            kv_heads = self.size("num_key_value_heads", "num_kv_heads", default=self.heads)
+        own_kv_heads = 1 if self.ranks % kv_heads == 0 else self.shard(kv_heads, "KV heads")  # A few are replicated.
+        return {
+            "qkv": ((self.own_heads + 2 * own_kv_heads) * head, self.hidden),
+            "o": (self.hidden, self.own_heads * head),
+        }
+
+    def latent_attention(self) -> Layers:
+        """DeepSeek's. Every rank computes the whole of the low-rank projections."""
+        q_rank, kv_rank = self.size("q_lora_rank", default=0), self.size("kv_lora_rank")
+        plain, rotary, value = map(self.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+        return {
+            "qkv_a" if q_rank else "kv_a": (q_rank + kv_rank + rotary, self.hidden),
+            "q_b" if q_rank else "q": (self.own_heads * (plain + rotary), q_rank or self.hidden),
+            "kv_b": (self.own_heads * (plain + value), kv_rank),
+            "o": (self.hidden, self.own_heads * value),
+        }
+
+    def mlps(self) -> Layers:
+        has_experts = self.size("n_routed_experts", "num_experts", "num_local_experts", default=0)
+        layers: Layers = {}
+        if not has_experts or self._has_dense_blocks():
+            names = "intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size"
+            if self.family == "llama4_text":
+                layers |= self._mlp("", self.size("intermediate_size_mlp"))
+            else:
+                layers |= self._mlp(
+                    "", self.size(*names, default=4 * self.hidden if self.family in _FOURFOLD else None)
+                )
+        if has_experts and (width := self._shared_width()):
+            layers |= self._mlp("shared_", width)
+        return layers
+
+    def _has_dense_blocks(self) -> bool:
+        step = self.size("decoder_sparse_step", "interleave_moe_layer_step", default=1)
+        return bool(self.size("first_k_dense_replace", default=0) or self.fields.get("mlp_only_layers") or step > 1)
+
+    def _shared_width(self) -> int:
+        if self.family == "llama4_text":
+            return self.size("intermediate_size")
+        if count := self.size("n_shared_experts", default=0):
+            return count * self.size("moe_intermediate_size")
+        return self.size("shared_expert_intermediate_size", "shared_intermediate_size", default=0)
+
+    def _mlp(self, prefix: str, width: int) -> Layers:
+        own = self.shard(width, "MLP channels")
+        name, n = ("up", own) if self.family in _UNGATED else ("gate_up", 2 * own)
+        return {prefix + name: (n, self.hidden), prefix + "down": (self.hidden, own)}

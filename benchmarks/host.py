@@ -2,16 +2,21 @@
 
 import time
 from functools import partial
+from itertools import product
 from statistics import median
 
 import torch
 
 import tl_ext
+from tl_ext.runtime import context_of
 
-CALLS, ROUNDS = 100, 15  # Too few calls to fill the GPU's queue, so the host never waits.
+CALLS, ROUNDS = 100, 25  # Too few calls to fill the GPU's queue, so the host never waits.
+N = K = 1024
 
 
-def microseconds(call):
+def microseconds(call, is_only_gpu):
+    """With several GPUs, a call must also ask which is the current one."""
+    vars(context_of(weight.device, None))["is_only_gpu"] = is_only_gpu
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(CALLS):
@@ -19,17 +24,16 @@ def microseconds(call):
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
-for n, k in [(4096, 4096), (2112, 7168)]:
-    weight = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
-    w, bias = tl_ext.pack(weight), weight[0, :n].clone()
-    for m in (1, 64, 256):
-        x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
-        calls = {
-            "linear": partial(tl_ext.linear, x, w),
-            "torch.mm": partial(torch.mm, x, weight.T),
-            "linear with bias": partial(tl_ext.linear, x, w, bias),
-            "torch.addmm": partial(torch.addmm, bias, x, weight.T),
-        }
-        rounds = [[microseconds(call) for call in calls.values()] for _ in range(ROUNDS)]
-        times = zip(calls, zip(*rounds, strict=True), strict=True)
-        print(f"{m}x{n}x{k}:", ", ".join(f"{name} {median(each):.1f} us" for name, each in times))
+weight = torch.randn(N, K, device="cuda", dtype=torch.bfloat16)
+packed = {"bf16": tl_ext.pack(weight), "w4a16": tl_ext.quantize(weight, "w4a16")}
+tl_ext.warmup(packed)
+for bias, m in product((None, weight[0].clone()), (1, 64, 200, 1000)):
+    x = torch.randn(m, K, device="cuda", dtype=torch.bfloat16)
+    theirs = partial(torch.mm, x, weight.T) if bias is None else partial(torch.addmm, bias, x, weight.T)
+    calls = {f"torch.{theirs.func.__name__}": (theirs, True)}
+    for name, w in packed.items():
+        ours = partial(tl_ext.linear, x, w, bias)
+        calls |= {name: (ours, True), f"{name} among several GPUs": (ours, False)}
+    rounds = [[microseconds(*call) for call in calls.values()] for _ in range(ROUNDS)]
+    times = zip(calls, zip(*rounds, strict=True), strict=True)
+    print(f"{m}x{N}x{K}:", ", ".join(f"{name} {median(each):.1f} us" for name, each in times))

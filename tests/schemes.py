@@ -17,6 +17,7 @@ KINDS = {
     "fp8": ("w8a8_fp8", FP16, {}),
     "block": ("w8a8_fp8_block", BF16, {}),
 }
+PLAIN = {"bf16": "bfloat16", "fp16": "float16", "plain int8": "int8", "plain fp8": "fp8"}
 ONE_OF_EACH = "int4", "int8", "fp8", "block"
 
 
@@ -47,6 +48,14 @@ def quantised(kind, n, k):
     return IMPORTERS["gptq-2"](**saved_as("gptq-2", *int4_parts(n, k, 128), g_idx))
 
 
+def weight(kind, n, k):
+    return tl_ext.pack(random(n, k, dtype=native(PLAIN[kind]))) if kind in PLAIN else quantised(kind, n, k)
+
+
+def activations(w, m):
+    return (random if w.dtype.itemsize == 1 else varied)(m, w.shape[1], dtype=w.dtype)
+
+
 def by_the_rule(x, scheme):
     """x in 8 bits and its scales, as docs/quantised.md says."""
     dtype, (m, k) = torch.int8 if "int8" in scheme else native("fp8"), x.shape
@@ -60,7 +69,7 @@ def by_the_rule(x, scheme):
 
 def assert_linear(got, x, w, bias=None, activation=None):
     x, got = x.reshape(-1, x.shape[-1]), got.reshape(-1, got.shape[-1])
-    if w.scheme == "w4a16":
+    if w.scheme in (None, "w4a16"):
         return assert_product(got, x, w.unpack().to(x.dtype).T, bias, activation)
     values, scales = by_the_rule(x, w.scheme)
     a = values.double() * spread(scales, 1, 128 if "block" in w.scheme else x.shape[1])[:, : x.shape[1]]

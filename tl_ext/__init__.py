@@ -9,6 +9,7 @@ from .gemm.factory import tl_matmul
 from .ops.layer import warmup
 from .ops.linear import linear
 from .ops.matmul import matmul
+from .ops.mode import set_batch_invariant
 from .ops.monarch import monarch
 from .runtime import emulation
 from .runtime.compile import compile
@@ -42,6 +43,7 @@ __all__ = [
     "probe",
     "quantize",
     "save",
+    "set_batch_invariant",
     "shuffle_weight",
     "tl_matmul",
     "unshuffle_weight",

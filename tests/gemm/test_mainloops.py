@@ -85,11 +85,11 @@ def assert_right(dtype, config):
     for m, n, k in SHAPES:
         x, weight = random(m, k, dtype=dtype), random(n, k, dtype=dtype)
         layer, rows = the_layer(x.device, dtype, n, k), padded(x)
-        launch = layer.launch(with_splits(config, Shape(m, n, k), config.splits), m, k)
+        launch = layer.launch(with_splits(config, Shape(m, n, k), config.splits), m, k, activation=1)
         outs = [poisoned(m, n, dtype=output_dtype(dtype, None)) for _ in range(2)]
         bias = random(n, dtype=torch.int8).to(outs[0].dtype)
         for out in outs:
-            launch(rows, tl_ext.pack(weight)._data, out, n, bias, {"activation": 1})
+            launch(rows, tl_ext.pack(weight)._data, out, n, bias)
         assert_product(outs[0], x, weight.T, bias, "relu")
         assert torch.equal(*outs)
 

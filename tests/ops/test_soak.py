@@ -6,19 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from calls import BF16, assert_product, poisoned, random
-from schemes import FP16, KINDS, assert_linear, by_the_rule, quantised, varied
+from calls import poisoned, random
+from schemes import KINDS, activations, assert_linear, by_the_rule, weight
 
 import tl_ext
 from tl_ext.runtime import launcher
 
-PLAIN = {"bf16": BF16, "fp16": FP16, "plain int8": torch.int8}
 ROUND = 20
 """Calls are in flight together, and are checked afterwards."""
-
-
-def weight(kind, n, k):
-    return tl_ext.pack(random(n, k, dtype=PLAIN[kind])) if kind in PLAIN else quantised(kind, n, k)
 
 
 def strided(x, draw):
@@ -32,9 +27,9 @@ def strided(x, draw):
 
 def call(w, most_rows, draw):
     """Makes it, and gives a function that checks it."""
-    (n, k), m = w.shape, int(most_rows ** draw.random())
+    n, m = w.shape[0], int(most_rows ** draw.random())
     is_whole = w.dtype == torch.int8
-    x = random(m, k, dtype=w.dtype) if is_whole else varied(m, k, w.dtype)
+    x = activations(w, m)
     bias, activation = (None, None) if is_whole else draw.choice([(None, None), (random(n), "silu")])
     given, options = x, {"activation": activation, "out_dtype": torch.int32 if is_whole else w.dtype}
     if str(w.scheme).startswith("w8a8") and draw.random() < 0.5:
@@ -43,9 +38,7 @@ def call(w, most_rows, draw):
     if draw.random() < 0.5:
         options["out"] = strided(poisoned(m, n, dtype=options["out_dtype"]), draw)
     y = tl_ext.linear(strided(given, draw), w, bias, **options)
-    if w.scheme:
-        return lambda: assert_linear(y, x, w, bias, activation)
-    return lambda: assert_product(y, x, w.unpack().T, bias, activation)
+    return lambda: assert_linear(y, x, w, bias, activation)
 
 
 def soak(pool, calls, most_rows, streams, draw):
@@ -72,7 +65,7 @@ def memory():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("place", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
 def test_ten_thousand_calls(place, worker_id):
-    draw, kinds = choices.Random(0), [*KINDS, *PLAIN]
+    draw, kinds = choices.Random(0), [*KINDS, "bf16", "fp16", "plain int8"]
     sizes = [
         [draw.randrange(40, 5000) // unit * unit + (unit == 1) for unit in draw.choices([1, 8, 16], k=2)]
         for _ in range(24)

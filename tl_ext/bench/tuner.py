@@ -7,7 +7,6 @@ import torch
 from ..gemm import GemmConfig, Shape, gemm_kernel
 from ..gemm.heuristics import MOST_WINNERS, candidates, ranked, tuning
 from ..ops.linear import forget_choices
-from ..ops.prologue import Prologue
 from ..ops.tensors import padded
 from ..runtime import build_all
 from ..weights.header import parse
@@ -25,8 +24,7 @@ def tune_case(case: PackedCase, count: int) -> tuple[tuning.Winner, float, float
         return len(kept) < MOST_WINNERS or config.built in kept
 
     def run(config: GemmConfig, x: torch.Tensor, w: PackedWeight, out: torch.Tensor) -> None:
-        more = prologue.args(w._data, scale) if prologue else None
-        layer.launch(config, case.m, x.stride(0))(x, w._data, out, case.n, None, more)
+        layer.launch(config, case.m, x.stride(0), b_scales)(x, w._data, out, case.n, None, scale)
 
     default, best = layer.choose(case.m), ranked(layer.desc, filter(is_allowed, candidates(layer.desc)), shape)
     configs = {str(config): config for config in (default, *best[:count])}
@@ -34,7 +32,7 @@ def tune_case(case: PackedCase, count: int) -> tuple[tuning.Winner, float, float
     a, b = case.operands(layer.context.device.type)
     given, w, poison = case.arguments(a, b)
     x, scale = given if isinstance(given, tuple) else (given, None)
-    prologue = Prologue(parse(w._header), layer.context, case.m, x.dtype) if w.scheme else None
+    b_scales = parse(w._header).sections[1] if w.scheme else None
     x, out = padded(x), poison.clone()
     for config in configs.values():
         run(config, x, w, out.copy_(poison))

@@ -1,7 +1,5 @@
 """Starts a GEMM on torch tensors."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,36 +8,48 @@ from ..gemm.reduce import WIDTH
 from ..intrinsics.layout import VECTOR_BYTES
 from ..runtime import DeviceContext, launcher
 
+_place = GemmArgs._fields.index
+_A, _B, _C, _C_ROW, _PARTIALS = map(_place, ("A", "B", "C", "c_row", "Partials"))
+_A_SCALES, _SCALES_ROW, _SCALES_GROUP, _B_SCALES = map(_place, ("AScales", "a_scales_row", "a_scales_group", "BScales"))
+_BIAS, _WIDE_BIAS, _WHICH_BIAS = map(_place, ("Bias", "WideBias", "bias"))
+
 
 class GemmLaunch:
-    """A kernel with the `GemmArgs` that follow from a shape and its `strides`. Nothing here checks the tensors."""
+    """A kernel with the `GemmArgs` that follow from a shape, and the `fixed` ones. Nothing here checks the tensors.
+
+    `b_scales` is their part of a quantised weight's bytes.
+    """
 
     def __init__(
-        self, context: DeviceContext, desc: GemmDesc, config: GemmConfig, shape: Shape, **strides: int
+        self,
+        context: DeviceContext,
+        desc: GemmDesc,
+        config: GemmConfig,
+        shape: Shape,
+        b_scales: slice | None = None,
+        **fixed: int,
     ) -> None:
         self._context, self._run = context, launcher(gemm_kernel(desc, config), context)
-        self._args = GemmArgs(**shape._asdict(), splits=config.splits, **strides)._asdict()
+        self._args = [each or 0 for each in GemmArgs(**shape._asdict(), splits=config.splits, **fixed)]
+        self._b_scales, self._out = b_scales, getattr(torch, desc.out.storage)
         size, dtype = config.splits * shape.m * (shape.n + -shape.n % WIDTH), getattr(torch, desc.accum.storage)
         self._partials = ((size,), (1,), dtype) if config.splits > 1 else None
         self.c_unit = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1
         """C's address and its rows' stride are multiples of this many elements."""
 
     def __call__(
-        self,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor,
-        c_row: int,
-        bias: Tensor | None = None,
-        more: dict[str, Any] | None = None,
+        self, a: Tensor, b: Tensor, c: Tensor, c_row: int, bias: Tensor | None = None, a_scales: Tensor | None = None
     ) -> None:
-        address = self._context.address
-        args = self._args | more if more else self._args.copy()
-        args["A"], args["B"], args["C"], args["c_row"] = address(a), address(b), address(c), c_row // self.c_unit
+        address, args = self._context.address, self._args.copy()
+        args[_A], args[_B], args[_C], args[_C_ROW] = address(a), address(b), address(c), c_row // self.c_unit
         if self._partials:  # torch's allocator keeps each stream's memory, and each graph's, apart.
             partials = self._context.empty(*self._partials)
-            args["Partials"] = address(partials)
+            args[_PARTIALS] = address(partials)
+        if self._b_scales:
+            args[_B_SCALES] = self._context.address_in(b, self._b_scales)
+        if a_scales is not None:
+            args[_A_SCALES], (args[_SCALES_ROW], args[_SCALES_GROUP]) = address(a_scales), a_scales.stride()
         if bias is not None:
-            args["bias"], name = (1, "Bias") if bias.dtype is c.dtype else (2, "WideBias")
-            args[name] = address(bias)
-        self._run(*args.values())
+            args[_WHICH_BIAS], place = (1, _BIAS) if bias.dtype is self._out else (2, _WIDE_BIAS)
+            args[place] = address(bias)
+        self._run(*args)

@@ -8,20 +8,21 @@ import torch
 
 from ..formats import Header
 from ..gemm import Activation, Bias, GemmConfig, GemmDesc, Shape, compiled_with, gemm_kernel
-from ..gemm.heuristics import fastest, shortlist, tuning, with_splits
+from ..gemm.heuristics import candidates, fastest, invariant, shortlist, tuning, with_splits
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
 from ..intrinsics.layout import VECTOR_BYTES, ceil_div
 from ..runtime import DeviceContext, build_all, context_of
 from ..weights.header import parse
 from ..weights.packed import PackedWeight
+from . import mode
 from .launch import GemmLaunch
 from .prologue import prologue_kernel, require_dtypes, require_fit
 from .tensors import describe, output_dtype
 
 
 class Layer:
-    def __init__(self, context: DeviceContext, desc: GemmDesc, n: int, k: int) -> None:
+    def __init__(self, context: DeviceContext, desc: GemmDesc, n: int, k: int, is_invariant: bool) -> None:
         self.context, self.desc, self.n, self.k = context, desc, n, k
         self.key, winners = tuning.Key(context.name, f"{desc.dtype} {desc.format}".strip(), str(desc.out), n, k), {}
         for winner in tuning.winners_for(self.key):
@@ -31,7 +32,10 @@ class Layer:
                 warnings.warn(f"ignoring a winner in {tuning.location()}: {error}", stacklevel=1)
             else:
                 winners[winner.m] = with_splits(winner.config, Shape(1, n, k), winner.config.splits)
-        self.configs = shortlist(desc, n, k, winners.values())
+        configs, measured = candidates(desc), list(winners.values())
+        if is_invariant:
+            configs, measured = invariant(desc, configs), invariant(desc, measured)
+        self.configs = shortlist(desc, configs, n, k, measured)
         self._winners = {m: each for m, each in winners.items() if each.built in self.configs}
 
     def choose(self, m: int) -> GemmConfig:
@@ -39,10 +43,12 @@ class Layer:
         winner = next((config for most, config in self._winners.items() if most // 2 < m <= most), None)
         return winner or fastest(self.desc, self.configs, Shape(m, self.n, self.k))
 
-    def launch(self, config: GemmConfig, m: int, row: int) -> GemmLaunch:
-        """For an x whose rows are this far apart, once padded."""
-        vectors = ceil_div(row * self.desc.dtype.itemsize, VECTOR_BYTES)
-        return GemmLaunch(self.context, self.desc, config, Shape(m, self.n, self.k), a_row=vectors)
+    def launch(
+        self, config: GemmConfig, m: int, row: int, scales: slice | None = None, activation: int = 0
+    ) -> GemmLaunch:
+        """For an x whose rows are this far apart, once padded. `scales` is their part of a quantised weight."""
+        shape, vectors = Shape(m, self.n, self.k), ceil_div(row * self.desc.dtype.itemsize, VECTOR_BYTES)
+        return GemmLaunch(self.context, self.desc, config, shape, scales, a_row=vectors, activation=activation)
 
 
 layer_for = cache(Layer)
@@ -55,11 +61,11 @@ def desc_of(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype,
 
 
 def layer_of(header: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype) -> Layer:
-    return layer_for(context, desc_of(header, context, x, out, None), header.n, header.depth)
+    return layer_for(context, desc_of(header, context, x, out, None), header.n, header.depth, mode.is_invariant)
 
 
 def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None) -> None:
-    """Builds all that `linear` can need for these weights, at any M, and repacks those that came from another target.
+    """Builds all that `linear` can need for these weights, at any M in the current mode, and repacks foreign ones.
 
     `weights` is a packed weight, a module that holds some, or a list or dict of those.
     """

@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -17,11 +17,11 @@ from ..runtime.arguments import refuse_overlap
 from ..weights.encoding import repacked, unpacked
 from ..weights.header import parse
 from ..weights.packed import PackedWeight
-from . import tensors
+from . import mode, tensors
 from .layer import desc_of, layer_for
 from .matmul import matmul
 from .prologue import Prologue, check_scale, require_dtypes, require_fit
-from .tensors import is_eager
+from .tensors import is_eager, is_plain, starts_well
 
 Tensor = torch.Tensor
 _LARGEST_SCALE = torch.finfo(torch.float32).max
@@ -46,14 +46,16 @@ def linear(
         raise TypeError(f"w must come from tl_ext.pack or quantize, not be a {type(w).__name__}; see tl_ext.matmul")
     if activation is not None:
         activation_named(activation)
-    if isinstance(x_scale, int | float):
+    if x_scale is not None and isinstance(x_scale, int | float):
         tensors.require_tensor(x, "x")
         if isinstance(x_scale, bool) or not -_LARGEST_SCALE <= x_scale <= _LARGEST_SCALE:
             raise ValueError(f"x_scale must be a finite float32, not {x_scale}")
         x_scale = torch.full((), x_scale, dtype=torch.float32, device=x.device)
-    if is_eager(x) and (bias is None or is_eager(bias)) and (x_scale is None or is_eager(x_scale)):
+    if is_eager(x) and (bias is None or is_plain(bias)) and (x_scale is None or is_plain(x_scale)):
         dtype = None if out_dtype is None else tensors.output_dtype(x.dtype, out_dtype)
-        call = _prepare(w._header, x.shape, x.stride(), x.dtype, x.device, activation, dtype, EMULATED.get())
+        call = _prepare(
+            w._header, x.shape, x.stride(), x.dtype, x.device, activation, dtype, EMULATED.get(), mode.is_invariant
+        )
         if call.repacks and w.device == x.device:
             w._repack(call.context.target)
         return call.run(x, w._buffers["_data"], bias, x_scale, out)  # type: ignore[arg-type]
@@ -91,6 +93,7 @@ class _Call:
         activation: str | None,
         out: torch.dtype | None,
         emulated: str | None,
+        is_invariant: bool,
     ) -> None:
         given = parse(text)
         self.dtype = tensors.output_dtype(dtype, out, getattr(torch, given.dtype) if given.format.scheme else None)
@@ -98,27 +101,34 @@ class _Call:
         require_fit(given, dtype)  # Not in `_check`, whose errors torch.compile would wrap in its own.
         self.context, self.activation = (context := context_of(device, emulated)), activation_named(activation)
         desc = desc_of(given, context, dtype, self.dtype, self.activation)
-        self.args = {"activation": desc.activations.index(self.activation) + 1} if self.activation else {}
         self.header = header = given.on(context.target)
         self.repacks, self.shape, m = header != given, (*shape[:-1], header.n), prod(shape[:-1])
         self.strides = torch.empty(self.shape, device="meta").stride()
+        self.bias_shape, self.needs_scale = (header.n,), header.format.quantizes_x and dtype.itemsize == 1
         self.launch = self.padded_launch = self.prologue = None
         """The first is for x as it lies, if that can be. There is neither if there is nothing to multiply."""
         if m * header.n * header.k:
             Shape(m, header.n, header.k).require_within_limits()
-            layer = layer_for(context, desc, header.n, header.depth)
-            config, self.row = layer.choose(m), tensors.row_stride(shape, strides, VECTOR_BYTES // dtype.itemsize)
-            self.prologue = Prologue(header, context, m, dtype) if header.format.scheme else None
-            self.padded_launch = layer.launch(config, m, header.depth)
+            layer = layer_for(context, desc, header.n, header.depth, is_invariant)
+            number = desc.activations.index(self.activation) + 1 if self.activation else 0
+            scales = header.sections[1] if header.format.scheme else None
+            launch_for = partial(layer.launch, layer.choose(m), m, scales=scales, activation=number)
+            self.row = tensors.row_stride(shape, strides, VECTOR_BYTES // dtype.itemsize)
+            if header.format.quantizes_x or header.columns:
+                self.prologue = Prologue(header, context, m, dtype)
+            self.padded_launch = launch_for(header.depth)
             if self.row:
                 is_copied = self.prologue and self.prologue.run
-                self.launch = self.padded_launch if is_copied else layer.launch(config, m, self.row)
+                self.launch = self.padded_launch if is_copied else launch_for(self.row)
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, out: Tensor | None) -> Tensor:
-        device, launch = self.context.device, self.launch
+        context, device, launch = self.context, self.context.device, self.launch
+        if not context.is_current():
+            with torch.cuda.device(device):
+                return self.run(x, weight, bias, scale, out)
         if weight.device != device:
             raise ValueError(f"x is on {device} and the weight on {weight.device}; move it with w.to(x.device)")
-        if scale is not None or self.header.format.quantizes_x:
+        if scale is not None or self.needs_scale:
             check_scale(self.header, x, scale)
         if out is not None:
             tensors.check_out(out, self.shape, self.dtype, device)
@@ -127,22 +137,21 @@ class _Call:
             bias = self._readable(bias)
         if self.padded_launch is None:
             return tensors.into(out, self._without_product(bias))
-        x_row, more = self.row, self.args
-        if launch is None or not tensors.starts_well(x):
+        x_row = self.row
+        if launch is None or not starts_well(x):
             x, launch, x_row = tensors.padded(x), self.padded_launch, None
         if self.prologue is not None:
             x, scale = self.prologue(x, x_row or self.header.k, weight, scale)
-            more = more | self.prologue.args(weight, scale)
         if out is not None and (row := tensors.writable_row(out, launch.c_unit)):
-            launch(x, weight, out, row, bias, more)
+            launch(x, weight, out, row, bias, scale)
             return out
-        result = self.context.empty(self.shape, self.strides, self.dtype)
-        launch(x, weight, result, self.shape[-1], bias, more)
+        result = context.empty(self.shape, self.strides, self.dtype)
+        launch(x, weight, result, self.shape[-1], bias, scale)
         return result if out is None else out.copy_(result)
 
     def _readable(self, bias: Tensor) -> Tensor:
         """Contiguous, and of the output's dtype or else float32."""
-        if bias.shape != self.shape[-1:] or bias.device != self.context.device:
+        if bias.shape != self.bias_shape or bias.device != self.context.device:
             wanted = f"[{self.shape[-1]}] on {self.context.device}"
             raise ValueError(f"the bias must be {wanted}, not {list(bias.shape)} on {bias.device}")
         if bias.dtype is not self.dtype:
@@ -177,7 +186,9 @@ def _operator(
     out_dtype: torch.dtype,
     x_scale: Tensor | None = None,
 ) -> Tensor:
-    call = _prepare(header, x.shape, x.stride(), x.dtype, x.device, activation, out_dtype, EMULATED.get())
+    call = _prepare(
+        header, x.shape, x.stride(), x.dtype, x.device, activation, out_dtype, EMULATED.get(), mode.is_invariant
+    )
     old = parse(header)
     if weight.shape != (old.nbytes,) or weight.dtype != torch.uint8 or not weight.is_contiguous():
         raise ValueError(f"the weight is not the {old.nbytes} bytes that its header describes")
@@ -186,7 +197,7 @@ def _operator(
             "compiled code repacks a weight from another target in every call; tl_ext.warmup does it once", stacklevel=1
         )
         weight = repacked(weight, old, call.header)
-    return call.run(x, weight if tensors.starts_well(weight) else weight.clone(), bias, x_scale, None)
+    return call.run(x, weight if starts_well(weight) else weight.clone(), bias, x_scale, None)
 
 
 @_operator.register_fake

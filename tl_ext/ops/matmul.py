@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from ..gemm import GemmDesc, Shape
-from ..gemm.heuristics import candidates, fastest
+from ..gemm.heuristics import candidates, fastest, invariant
 from ..intrinsics.device import EMULATED
 from ..intrinsics.layout import VECTOR_BYTES
 from ..runtime import DeviceContext, context_of, emulation
 from ..runtime.arguments import refuse_overlap
 from ..weights.header import operand_dtype
 from ..weights.packed import PackedWeight
-from . import tensors
+from . import mode, tensors
 from .launch import GemmLaunch
 
 Tensor = torch.Tensor
@@ -23,7 +23,7 @@ Tensor = torch.Tensor
 
 def matmul(a: Tensor, b: Tensor, *, out_dtype: object = None, out: Tensor | None = None) -> Tensor:
     """As `torch.matmul`, for float16, bfloat16, int8 (which gives int32) and fp8 (which gives bfloat16)."""
-    if tensors.is_eager(a) and tensors.is_eager(b):
+    if tensors.is_eager(a) and tensors.is_plain(b):
         return _run(a, b, tensors.output_dtype(a.dtype, out_dtype), out)
     if isinstance(a, PackedWeight) or isinstance(b, PackedWeight):
         raise TypeError("matmul takes plain tensors; a packed weight goes to tl_ext.linear")
@@ -50,6 +50,9 @@ def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
 
 def _run(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
     shape, context = _result_shape(a, b), context_of(a.device, EMULATED.get())
+    if not context.is_current():
+        with torch.cuda.device(a.device):
+            return _run(a, b, dtype, out)
     tensors.describe(context, operand := operand_dtype(a.dtype, "a"), dtype, 0)
     if out is not None:
         tensors.check_out(out, shape, dtype, a.device)
@@ -60,9 +63,16 @@ def _run(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor
     (_, m, k), n = a.shape, b.shape[1]
     sizes = Shape(m, n, k, prod(shape) // (m * n))
     sizes.require_within_limits()
-    (a, a_strides, a_is_transposed), (b, b_strides, b_is_transposed) = _addressable(a), _addressable(b)
-    desc = tensors.describe(context, operand, dtype, n, a_transposed=a_is_transposed, b_transposed=not b_is_transposed)
-    launch = _launch(context, desc, sizes, a_strides + b_strides)
+    is_invariant = mode.is_invariant
+    for may_transpose in (True, False):  # The second copies operands, so that their K is contiguous.
+        (a, a_strides, a_flips), (b, b_strides, b_flips) = (
+            _addressable(a, may_transpose),
+            _addressable(b, may_transpose),
+        )
+        desc = tensors.describe(context, operand, dtype, n, a_transposed=a_flips, b_transposed=not b_flips)
+        if launch := _launch(context, desc, sizes, a_strides + b_strides, is_invariant):
+            break
+    assert launch
     if out is not None and out.shape[-1:] == (sizes.n,) and (row := tensors.writable_row(out, launch.c_unit)):
         launch(a, b, out, row)
         return out
@@ -81,21 +91,25 @@ def _as_batches(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def _addressable(x: Tensor) -> tuple[Tensor, tuple[int, ...], bool]:
+def _addressable(x: Tensor, may_transpose: bool) -> tuple[Tensor, tuple[int, ...], bool]:
     """The operand or a copy; its batches and its strides in vectors; and whether K is not its contiguous axis."""
     vector = VECTOR_BYTES // x.itemsize
     if tensors.starts_well(x) and (len(x) == 1 or x.stride(0) % vector == 0):
-        for view in (x, x.mT):
+        for view in (x, x.mT) if may_transpose else (x,):
             if row := tensors.row_stride(view.shape[1:], view.stride()[1:], vector):
                 batch = x.stride(0) if len(x) > 1 else row * view.shape[1]
                 return x, (len(x), batch // vector, row // vector), view is not x
-    return _addressable(tensors.padded(x))
+    return _addressable(tensors.padded(x), False)
 
 
 @lru_cache(maxsize=2**12)
-def _launch(context: DeviceContext, desc: GemmDesc, shape: Shape, strides: tuple[int, ...]) -> GemmLaunch:
+def _launch(
+    context: DeviceContext, desc: GemmDesc, shape: Shape, strides: tuple[int, ...], is_invariant: bool
+) -> GemmLaunch | None:
+    """None if no invariant kernel reads the operands as they lie."""
     named = zip(("a_batches", "a_batch", "a_row", "b_batches", "b_batch", "b_row"), strides, strict=True)
-    return GemmLaunch(context, desc, fastest(desc, candidates(desc), shape), shape, **dict(named))
+    configs = invariant(desc, candidates(desc)) if is_invariant else candidates(desc)
+    return GemmLaunch(context, desc, fastest(desc, configs, shape), shape, None, **dict(named)) if configs else None
 
 
 @torch.library.custom_op("tl_ext::matmul", mutates_args=())

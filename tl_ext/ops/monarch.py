@@ -55,6 +55,9 @@ def _check(x: Tensor, w1: Tensor, w2: Tensor | None) -> None:
 def _run(x: Tensor, w1: Tensor, w2: Tensor | None) -> Tensor:
     _check(x, w1, w2)
     context, r = context_of(x.device, EMULATED.get()), len(w1)
+    if not context.is_current():
+        with torch.cuda.device(x.device):
+            return _run(x, w1, w2)
     if not x.numel():
         return x.new_empty(x.shape)
     batch, shape = x.numel() // r**2, tuple(x.shape)

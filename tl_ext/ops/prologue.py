@@ -1,7 +1,6 @@
 """What a quantised weight asks of an activation, and how one gets there."""
 
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,27 +66,24 @@ class Prologue:
     """For a quantised weight, and one shape and dtype of x."""
 
     def __init__(self, header: Header, context: DeviceContext, m: int, x: torch.dtype) -> None:
-        self._header, self._context, self._m, kernel = header, context, m, prologue_kernel(header, context, x)
+        self._context, self._m, kernel = context, m, prologue_kernel(header, context, x)
         self._groups = ceil_div(header.k, header.format.group or header.k)
-        self._operand = getattr(torch, kernel.operand.storage) if kernel else x
+        self._columns = header.sections[2] if header.columns else None
+        operand = getattr(torch, kernel.operand.storage) if kernel else x
+        length = header.depth + -header.depth % (VECTOR_BYTES // operand.itemsize)
+        self._a, self._scales = ((m, length), (length, 1), operand), ((m, self._groups), (1, m), torch.float32)
+        self._k, self._vectors = header.k, length // 8
         self.run = launcher(kernel, context) if kernel else None
 
     def __call__(self, x: Tensor, row: int, weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The GEMM's A, and its scales as [M, groups]. x's rows are `row` elements apart."""
-        header, context, m = self._header, self._context, self._m
         if self.run is None:
-            return x, None if scale is None else scale.resolve_neg().reshape(-1, self._groups).expand(m, -1)
-        length = header.depth + -header.depth % (VECTOR_BYTES // self._operand.itemsize)
-        a = context.empty((m, length), (length, 1), self._operand)
-        scale = None if header.columns else context.empty((m, self._groups), (1, m), torch.float32)
-        side = context.address(weight, header.sections[2]) if scale is None else context.address(scale)
-        self.run(context.address(x), context.address(a), side, m, header.k, length // 8, ceil_div(row, 8))
+            return x, None if scale is None else scale.resolve_neg().reshape(-1, self._groups).expand(self._m, -1)
+        empty, address = self._context.empty, self._context.address
+        a = empty(*self._a)
+        if self._columns:
+            side = self._context.address_in(weight, self._columns)
+        else:
+            side = address(scale := empty(*self._scales))
+        self.run(address(x), address(a), side, self._m, self._k, self._vectors, (row + 7) // 8)
         return a, scale
-
-    def args(self, weight: Tensor, scale: Tensor | None) -> dict[str, Any]:
-        """The scales' part of the `GemmArgs`."""
-        args = {"BScales": self._context.address(weight, self._header.sections[1])}
-        if scale is not None:
-            args["AScales"] = self._context.address(scale)
-            args["a_scales_row"], args["a_scales_group"] = scale.stride()
-        return args

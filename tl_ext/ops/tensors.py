@@ -23,12 +23,18 @@ def is_eager(x: Any) -> bool:
     """Whether a call may go round the dispatcher, which would double the host's time: nothing needs to see it."""
     return (
         not is_dynamo_compiling()
-        and type(x) in _PLAIN
-        and x.layout is strided
-        and not x.is_nested
-        and not (x.requires_grad and torch.is_grad_enabled())
-        and not (x.is_meta or forward_ad._current_level >= 0)
+        and is_plain(x)
+        and forward_ad._current_level < 0
         and not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
+    )
+
+
+def is_plain(x: Any) -> bool:
+    """What `is_eager` asks of the tensor itself, which is all that a call's other tensors add."""
+    return (
+        type(x) in _PLAIN
+        and x.layout is strided
+        and not (x.is_nested or x.is_meta or (x.requires_grad and torch.is_grad_enabled()))
     )
 
 

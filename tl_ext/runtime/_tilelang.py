@@ -38,6 +38,7 @@ Analyzer = tvm.arith.Analyzer
 Range = tvm.ir.Range
 IRModule = tvm.IRModule
 _FLAGS = "tl.device_compile_flags"
+_OURS = "tl_ext.kernel"
 _FLAG_VARIABLES = "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "HIPCC_COMPILE_FLAGS_APPEND"
 
 
@@ -114,7 +115,7 @@ def prim_func(name: str, signature: Mapping[str, Any], body: Callable[..., None]
         body(**(arguments := {name: builder.arg(name, declared(kind)) for name, kind in signature.items()}))
         for argument in arguments.items():  # A macro renames what it assigns, and the emulator finds them by name.
             IRBuilder.name(*argument)
-    return _patch_prim_func_attrs(builder.get(), builder)
+    return _patch_prim_func_attrs(builder.get(), builder).with_attr(_OURS, True)
 
 
 def buffer_at(address: Node, shape: Sequence[Node], strides: Sequence[Node] | None = None) -> Any:
@@ -236,8 +237,22 @@ def export(program: PrimFunc, target: Target, arch: str, path: Path) -> None:
     program = program.with_attr(
         "tilelang_compile_flags", [*_listed(program.attrs.get("tilelang_compile_flags")), unused]
     )
-    artifact = _artifact(program, _target(target, arch), enable_host_codegen=True, enable_device_compile=True)
-    artifact.rt_mod.export_library(str(path))
+    options = {"enable_host_codegen": True, "enable_device_compile": True}
+    _artifact(program, _target(target, arch), [_AddressesAsInts()], **options).rt_mod.export_library(str(path))
+
+
+@tvm.instrument.pass_instrument
+class _AddressesAsInts:
+    """Makes the host code take our kernels' bare addresses as ints, which Python passes in a third of the time."""
+
+    def run_before_pass(self, module: Any, info: Any) -> None:
+        for name, host in list(module.functions.items()) if info.name == "tl.MakePackedAPI" else ():
+            if _OURS in host.attrs:
+                bare = (each for each in host.params if each.dtype == "handle" and each not in host.buffer_map)
+                ints = {address: tir.Var(f"{address.name}_address", "int64") for address in bare}
+                binds = (tir.Bind(address, tir.Cast("handle", value)) for address, value in ints.items())
+                params, body = [ints.get(each, each) for each in host.params], [*binds, host.body]
+                module[name] = tir.PrimFunc(params, tir.stmt_seq(*body), host.ret_type, host.buffer_map, host.attrs)
 
 
 def load(path: Path) -> Callable[..., Any]:

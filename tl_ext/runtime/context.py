@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
@@ -20,7 +19,7 @@ from .build import Build
 from .kernel import Kernel
 
 Launcher = Callable[..., object]
-"""Takes the arguments of a kernel's signature, with each tensor as `DeviceContext.address` gives it, or None."""
+"""Takes the arguments of a kernel's signature, with each tensor as `DeviceContext.address` gives it, or 0."""
 
 
 @contextmanager
@@ -35,26 +34,43 @@ def emulation(target: str) -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class DeviceContext:
+    """As it stands, the emulator's. A call allocates and launches only where it `is_current`."""
+
     target: Target
     device: torch.device
     name: str
     """Of the GPU, or of the emulated target."""
     is_only_gpu: bool = False
 
+    def is_current(self) -> bool:
+        """If not, `torch.cuda.device(device)` makes it so."""
+        return True
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Where it can, by the allocation that torch.compile's code uses, which takes half the time."""
-        if self.is_only_gpu:
-            return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+        """Poisoned, so that what an emulated kernel leaves unwritten shows."""
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
-        if not tensor.is_cuda:  # So that what an emulated kernel leaves unwritten shows.
-            tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).fill_(0xFF)
+        tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).fill_(0xFF)
         return tensor
 
-    def address(self, tensor: torch.Tensor, part: slice | None = None) -> object:
-        """What a kernel takes for a tensor, or for a `part` of a tensor of bytes."""
-        if tensor.is_cuda:
-            return c_void_p(tensor.data_ptr() + part.start if part else tensor.data_ptr())
-        return tensor[part] if part else tensor
+    def address(self, tensor: torch.Tensor) -> object:
+        """What a kernel takes for it."""
+        return tensor
+
+    def address_in(self, data: torch.Tensor, part: slice) -> object:
+        """Likewise, for a part of a tensor of bytes."""
+        return data[part]
+
+
+class _GpuContext(DeviceContext):
+    empty = staticmethod(_empty_strided_cuda)
+    """The allocation that torch.compile's code uses, which takes half the time. It is on the current GPU."""
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+
+    def is_current(self) -> bool:
+        return self.is_only_gpu or torch._C._cuda_getDevice() == self.device.index  # noqa: SLF001
+
+    def address_in(self, data: torch.Tensor, part: slice) -> object:
+        return data.data_ptr() + part.start
 
 
 @cache
@@ -69,7 +85,7 @@ def context_of(device: torch.device, emulated: str | None) -> DeviceContext:
         )
     with torch.cuda.device(device):
         target, name = as_installed(resolve_target(None)), torch.cuda.get_device_name()
-    return DeviceContext(target, device, name, torch.cuda.device_count() == 1)
+    return _GpuContext(target, device, name, torch.cuda.device_count() == 1)
 
 
 @cache
@@ -78,15 +94,8 @@ def launcher(kernel: Kernel, context: DeviceContext) -> Launcher:
     if device.type != "cuda":
         build.emulation.build()
         return partial(_emulate, kernel, build)
-    launch = partial(build.function(str(gpu_arch(device))), torch.empty(0, dtype=torch.uint8, device=device))
-
-    def on_its_gpu(*arguments: object) -> object:
-        if device.index == torch.cuda.current_device():
-            return launch(*arguments)
-        with torch.cuda.device(device):  # The launch makes its GPU the current one, and leaves it so.
-            return launch(*arguments)
-
-    return launch if context.is_only_gpu else on_its_gpu
+    # The tensor names the GPU, and the stream that is torch's current one there. A launch leaves that GPU current.
+    return partial(build.function(str(gpu_arch(device))), torch.empty(0, dtype=torch.uint8, device=device))
 
 
 def build_all(jobs: Iterable[tuple[Kernel, DeviceContext]]) -> None:
@@ -97,13 +106,13 @@ def build_all(jobs: Iterable[tuple[Kernel, DeviceContext]]) -> None:
             pass
 
 
-def _emulate(kernel: Kernel, build: Build, *arguments: torch.Tensor | int | None) -> None:
+def _emulate(kernel: Kernel, build: Build, *arguments: torch.Tensor | int) -> None:
     tensors, values = {}, {}
-    for name, given in zip(kernel.signature, arguments, strict=True):
-        if isinstance(given, int):
-            values[name] = given
-        elif given is None:
-            tensors[name] = torch.empty(0, dtype=torch.uint8)
-        else:  # Inputs may overlap.
+    for (name, kind), given in zip(kernel.signature.items(), arguments, strict=True):
+        if isinstance(given, torch.Tensor):  # Inputs may overlap.
             tensors[name] = given if name in kernel.outputs else span(given).clone().view(given.dtype)
+        elif kind.startswith("*"):
+            tensors[name] = torch.empty(0, dtype=torch.uint8)
+        else:
+            values[name] = given
     build.emulation.run(tensors, values, least_work=prod(values.get(name, 1) for name in ("m", "n", "k", "batches")))

@@ -2,3 +2,4 @@
 
 from .candidates import candidates
 from .choose import MOST_WINNERS, fastest, ranked, shortlist, with_splits
+from .invariance import invariant

@@ -7,7 +7,6 @@ from ...intrinsics.layout import ceil_div
 from ..config import GemmConfig
 from ..desc import GemmDesc, Shape
 from ..kernels import gemm_kernel
-from .candidates import candidates
 from .cost import cycles
 
 MOST_KERNELS = 7
@@ -38,13 +37,15 @@ def fastest(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> Gemm
     return found[0]
 
 
-def shortlist(desc: GemmDesc, n: int, k: int, winners: Iterable[GemmConfig]) -> list[GemmConfig]:
+def shortlist(
+    desc: GemmDesc, configs: list[GemmConfig], n: int, k: int, winners: Iterable[GemmConfig]
+) -> list[GemmConfig]:
     """A few that serve every M between them: the measured `winners`, and then whichever would gain most."""
 
     def times(config: GemmConfig) -> list[float]:
         return [min((time for time, _ in _timed(desc, config, Shape(m, n, k))), default=1e30) for m in _USUAL_ROWS]
 
-    configs, chosen = candidates(desc), list(dict.fromkeys(winner.built for winner in winners))[:MOST_WINNERS]
+    chosen = list(dict.fromkeys(winner.built for winner in winners))[:MOST_WINNERS]
     table = {config: times(config) for config in (*chosen, *configs)}
     ideal = [min(column) for column in zip(*table.values(), strict=True)]
 

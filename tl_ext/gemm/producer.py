@@ -1,8 +1,7 @@
-"""The warpgroup that fills a persistent kernel's rings: by TMA, from a thread for each operand, or else with all its threads."""
+"""The warpgroup that fills a persistent kernel's rings: by TMA, with a warp for each operand, or else with all its threads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from math import prod
 
 import tilelang.language as T
@@ -48,18 +47,16 @@ class Producer:
         return a, b
 
     @macro_method
-    def run(self) -> None:
-        """A thread issues an instruction only every few clocks, so each operand has a warp and a bare loop."""
-        warp = T.get_thread_binding() % WARPGROUP // WARP
+    def run(self, warp: Expr) -> None:
+        """A warp issues an instruction only every few clocks, so each operand has its own, with a bare loop."""
         if not self.has_tma:
             self._load(self.kernel.operands)
         else:
             for operand in self.kernel.operands:
                 if warp == operand.axis:
-                    if T.shuffle_elect(WARP):
-                        self._load([operand])
-            if warp == len(self.rings) if bool(self.scale_rings) else False:
-                self._load_scales()
+                    self._load([operand])
+            if warp >= len(self.rings) if bool(self.scale_rings) else False:
+                self._load_scales(warp)
 
     @macro_method
     def _load(self, operands: Sequence[Operand]) -> None:
@@ -67,13 +64,13 @@ class Producer:
             first = self.scheduler.tile()
             T.pdl_sync()
             for k in T.serial(first.k_tiles):
-                self._fill("resident", [first.of(each) for each in operands], k, self.resident_full[0])
+                self._fill("resident", [first.of(each) for each in operands], k)
         for tile in self.scheduler.tiles():
             T.pdl_sync()
             for sources in self._variants(tile, operands):
                 for k in T.unroll(tile.k_tiles, unroll_factor=1):
                     self.pipeline.acquire()
-                    self._fill("streamed", sources, k, self.pipeline.full)
+                    self._fill("streamed", sources, k)
                     self.pipeline.advance()
         T.pdl_trigger()  # So late that the next kernel's prefetch fills the gap between the two.
         self.pipeline.drain()
@@ -89,31 +86,40 @@ class Producer:
                 yield [replace(tile.of(operand), ranks=ranks, is_read_once=is_reused == 1)]
 
     @macro_method
-    def _load_scales(self) -> None:
-        """By cp.async, which takes any strides. One warp does it, since a second only delays the consumers."""
+    def _load_scales(self, warp: Expr) -> None:
+        """By cp.async, which takes any strides. Its loop is slow, so two warps take every other stage."""
+        is_whole = self.kernel.config.tile[2] <= self.kernel.desc.format.group
         for tile in self.scheduler.tiles():
             T.pdl_sync()
             for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.
-                self.pipeline.acquire()
-                for source, target in zip(tile.scales(k), self.scales, strict=True):
-                    TileCopy(source, target, WARP).start()
-                T.cp_async_barrier_noinc(self.pipeline.full)
+                if self.pipeline.stage & 1 == warp & 1:
+                    self.pipeline.acquire()
+                    for source, target in zip(tile.scales(k, is_whole), self.scales, strict=True):
+                        TileCopy(source, target, WARP).start()
+                    T.cp_async_barrier_noinc(self.pipeline.full)
                 self.pipeline.advance()
         T.ptx_commit_group()
         T.ptx_wait_group(0)
 
-    def _fill(self, path: CopyPath, sources: Sequence[OperandTiles], k: Expr, full: Expr) -> None:
+    @macro_method
+    def _fill(self, path: CopyPath, sources: Sequence[OperandTiles], k: Expr) -> None:
         """Loads tile `k` of those that are on this path, and arrives at the barrier."""
         sources = [tiles for tiles in sources if self.kernel.path(tiles.operand) == path]
-        if not self.has_tma:
+        if self.has_tma:
+            T.sync_warp()
+            if T.shuffle_elect(WARP):  # Not around the loop, which ptxas would then keep out of uniform registers.
+                T.mbarrier_arrive_expect_tx(self._full(path), sum(self._bytes(tiles.operand) for tiles in sources))
+                for tiles in sources:  # Blocks that multicast take turns to load for all.
+                    if True if tiles.ranks == 1 else (k + T.get_block_binding()) & (tiles.ranks - 1) == 0:
+                        self._start_tma(tiles, k, self._full(path))
+        else:
             for tiles in sources:
                 TileCopy(tiles[k], self.tiles(k)[tiles.operand.axis], WARPGROUP).run(unrolled=False)
-            T.evaluate(T.fence_proxy_async())
-            T.evaluate(T.mbarrier_arrive(full))
-            return
-        T.evaluate(T.mbarrier_arrive_expect_tx(full, sum(self._bytes(tiles.operand) for tiles in sources)))
-        for tiles in sources:
-            _in_turn(k, tiles.ranks, partial(self._start_tma, tiles, k, full))
+            T.fence_proxy_async()
+            T.mbarrier_arrive(self._full(path))
+
+    def _full(self, path: CopyPath) -> Expr:
+        return self.resident_full[0] if path == "resident" else self.pipeline.full
 
     def _rows(self, operand: Operand) -> Expr | None:
         """Those that TMA loads, if not all."""
@@ -147,10 +153,3 @@ class Producer:
         shape, dtype = (self.kernel.config.stages, *self.kernel.scale_tiles[operand][0]), self.kernel.desc.format.scale
         scope = "shared" if prod(shape) * dtype.itemsize <= BESIDE_BARRIERS else "shared.dyn"
         return Ring(named(f"{operand.lower()}_scale_tiles", T.alloc_shared(shape, dtype.storage, scope)))
-
-
-@T.macro
-def _in_turn(k: Expr, ranks: int, load: Callable[[], None]) -> None:
-    """Blocks that multicast take turns to load for all."""
-    if True if ranks == 1 else (k + T.get_block_binding()) % ranks == 0:
-        load()

@@ -37,7 +37,7 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
                     emitter.commit(accs.full)
                     accs.advance()
             elif T.get_thread_binding() >= emitter.threads:
-                producer.run()
+                producer.run(T.get_thread_binding() % WARPGROUP // WARP)
             else:
                 epilogue = self.epilogue()
                 self.prefetch_weight(scheduler)

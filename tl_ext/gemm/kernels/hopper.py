@@ -12,7 +12,7 @@ from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ...runtime._tilelang import cluster_of
 from ..config import GemmConfig
 from ..epilogue import FusedOps
-from ..pipeline import WARP, WARPGROUP
+from ..pipeline import WARP, WARPGROUP, uniform_warp
 from ..producer import Producer
 from ..scheduler import ClusterScheduler, WorkTile
 from .base import ALIGNMENT
@@ -43,11 +43,12 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
             T.annotate_min_blocks_per_sm(self.occupancy)
             producer = Producer(scheduler, consumers=emitter.threads // WARP)
             reduction = ClusterReduction(emitter, scheduler.splits) if self.can_split else None
-            if T.get_thread_binding() >= emitter.threads:
+            warp = uniform_warp() - emitter.threads // WARP
+            if warp >= 0:
                 if kept < taken:
                     T.dec_max_nreg(kept)
-                producer.run()
-            else:
+                producer.run(warp)
+            elif T.get_thread_binding() < emitter.threads:
                 if kept < taken:
                     T.inc_max_nreg(taken)
                 self._consume(scheduler, producer, reduction, op)

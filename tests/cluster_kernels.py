@@ -29,6 +29,12 @@ TL_DEVICE void multicast(void* shared, const void* global, Barrier& barrier, int
   tl::tma_load_multicast(shared, const_cast<void*>(global), reinterpret_cast<uint64_t&>(barrier), bytes, mask);
 }
 """
+LOAD_REMOTE = """
+#include <cooperative_groups.h>
+TL_DEVICE float load_remote(float* shared, int rank) {
+  return *cooperative_groups::this_cluster().map_shared_rank(shared, rank);
+}
+"""
 
 
 def rotate(fault=None, cluster=(2, 1, 1), grid=(4, 1, 1)):
@@ -62,6 +68,25 @@ def rotate(fault=None, cluster=(2, 1, 1), grid=(4, 1, 1)):
             if fault == "early read":
                 T.cluster_wait()
             T.cluster_sync()
+
+    return main
+
+
+def peek(fault=None, reader=0):
+    """One block reads the other's shared memory."""
+
+    @T.prim_func
+    def main(X: T.Tensor((64,), F32), Y: T.Tensor((64,), F32)):
+        T.annotate_pass_configs(BY_HAND)
+        with T.ClusterKernel(2, cluster_dims=2, threads=64, prelude=LOAD_REMOTE) as block:
+            t, line = T.get_thread_binding(), T.alloc_shared((64,), F32)
+            T.pdl_sync()
+            line[t] = X[t] if block != reader else 0
+            T.cluster_sync()
+            if block == reader:
+                Y[t] = T.call_extern(F32, "load_remote", at(line[t]), 1 - reader)
+            if fault != "owner exits":
+                T.cluster_sync()
 
     return main
 
@@ -127,6 +152,10 @@ def split_sum(fault=None, ranks=4):
             full, landed, ready = T.alloc_barrier([1]), T.alloc_barrier([1]), T.alloc_barrier([2 * ranks])
             t = T.get_thread_binding()
             T.pdl_sync()
+            if fault == "unfenced init":
+                if t == 0:
+                    T.ptx_init_barrier_thread_count(ready[0], 2 * ranks)
+                T.sync_threads()
             T.cluster_arrive_relaxed()
             T.cluster_wait()
             if t == 64:
@@ -215,5 +244,25 @@ def matmul(order="row"):
                 T.gemm(a, b, c, transpose_B=True)
             T.copy(c, C[row * 64, col * 64])
             T.cluster_sync()
+
+    return main
+
+
+def own_tmem():
+    """Both blocks have sums in the same columns of tensor memory at once."""
+
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), F16), B: T.Tensor((256, 64), F16), C: T.Tensor((256, 256), F32)):
+        T.annotate_pass_configs({"tl.disable_warp_specialized": True})
+        with T.ClusterKernel(2, cluster_dims=2, threads=128) as row:
+            a, b = T.alloc_shared((128, 64), F16), T.alloc_shared((256, 64), F16)
+            sums, done = T.alloc_tmem((128, 256), F32), T.alloc_barrier(1)
+            c = T.alloc_fragment((128, 256), F32)
+            T.copy(A[row * 128, 0], a)
+            T.copy(B, b)
+            T.gemm(a, b, sums, transpose_B=True, mbar=done, clear_accum=True)
+            T.cluster_sync()
+            T.copy(sums, c)
+            T.copy(c, C[row * 128, 0])
 
     return main

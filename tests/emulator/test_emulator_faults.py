@@ -171,6 +171,24 @@ def test_the_limit_on_work(target, monkeypatch):
     assert len(runs) == 2
 
 
+def test_only_the_branch_that_the_arguments_choose_counts_as_work():
+    @T.prim_func
+    def main(Y: T.Tensor((32,), "float32"), width: T.int32):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            if (width + 7) // 8 < 2:
+                Y[t] = 1
+            else:
+                for _ in T.serial(2**28):
+                    Y[t] += 1
+
+    kernel = tl_ext.compile(main, "sm_80")
+    kernel.emulate(y := torch.full((32,), torch.nan), 8)
+    assert y.eq(1).all()
+    with pytest.raises(ValueError, match="multiply-adds"):
+        kernel.emulate(y, 9)
+
+
 def test_only_the_host_compiler_is_called_and_only_once(monkeypatch):
     case, commands, start = Case(48, 48, 48, "int8", target="sm_80"), [], subprocess.Popen.__init__
     monkeypatch.setattr(

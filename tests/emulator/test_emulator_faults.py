@@ -175,11 +175,12 @@ def test_only_the_branch_that_the_arguments_choose_counts_as_work():
     @T.prim_func
     def main(Y: T.Tensor((32,), "float32"), width: T.int32):
         with T.Kernel(1, threads=32):
-            t = T.get_thread_binding()
-            if (width + 7) // 8 < 2:
+            t, groups = T.get_thread_binding(), T.alloc_var("int32")
+            groups = (width + 7) // 8
+            if groups < 2:
                 Y[t] = 1
             else:
-                for _ in T.serial(2**28):
+                for _ in T.serial(groups * 2**27):
                     Y[t] += 1
 
     kernel = tl_ext.compile(main, "sm_80")

@@ -1,11 +1,12 @@
 """Estimates a lowered kernel's work without running it."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from ._tilelang import Analyzer, PrimFunc, Range, children, nodes, substituted, tir
+from ._tilelang import Analyzer, PrimFunc, Range, children, nodes, statements, substituted, tir
 
 _SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)|(\d+)x(\d+)x(\d+)")
 _UNBOUNDED = 2**30
@@ -14,6 +15,23 @@ _UNBOUNDED = 2**30
 def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_size: int) -> int:
     """The multiply-adds and stores of the busiest block. A loop whose length depends on the data counts once."""
     bounds, thread, loaded = Analyzer(), "", set[Any]()
+    stores = Counter(each.buffer for each in statements(kernel.body) if isinstance(each, tir.BufferStore))
+    held: dict[Any, Any] = {}
+    """For each `T.alloc_var` that is assigned once, a variable with that value."""
+
+    def resolved(expression: Any) -> Any:
+        def unloaded(node: Any) -> Any:
+            return held.get(node.buffer) if isinstance(node, tir.BufferLoad) else None
+
+        if held:
+            expression = tir.stmt_functor.ir_transform(tir.Evaluate(expression), None, unloaded).value
+        return substituted(expression, values)
+
+    def bind(variable: Any, value: Any) -> None:
+        if is_data(value := resolved(value)):
+            loaded.add(variable)
+        elif "int" in variable.dtype:
+            bounds.bind(variable, value)
 
     def is_data(expression: Any) -> bool:
         return any(isinstance(node, tir.BufferLoad) or node in loaded for node in nodes(expression))
@@ -23,24 +41,25 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
         nonlocal thread
         repeats = 1
         if isinstance(statement, tir.BufferStore):
+            if stores[buffer := statement.buffer] == 1 and buffer.scope() == "local.var":
+                bind(variable := tir.Var(f"held {buffer.name}", buffer.dtype), statement.value)
+                held[buffer] = variable
             return len(warps) * min(warp_size, threads)
         if isinstance(statement, tir.Evaluate):
             return len(warps) * (_multiply_adds(statement.value) or min(warp_size, threads))
         if isinstance(statement, tir.IfThenElse):
             taken, other = [*children(statement), None][:2]
             if [variable.name for variable in tir.analysis.undefined_vars(statement.condition)] != [thread]:
-                known = bounds.simplify(substituted(statement.condition, values))
+                known = bounds.simplify(resolved(statement.condition))
                 if isinstance(known, tir.IntImm):
                     return work(taken if known.value else other, warps)
                 return max(work(taken, warps), work(other, warps))
             holds = {first: bounds.can_prove(substituted(statement.condition, {thread: first})) for first in warps}
             return work(taken, [w for w in warps if holds[w]]) + work(other, [w for w in warps if not holds[w]])
-        if isinstance(statement, tir.Bind) and is_data(statement.value):
-            loaded.add(statement.var)
-        elif isinstance(statement, tir.Bind) and "int" in statement.var.dtype:
-            bounds.bind(statement.var, substituted(statement.value, values))
-        elif isinstance(statement, tir.For) and not is_data(statement.extent):
-            most = bounds.const_int_bound(substituted(statement.extent, values)).max_value
+        if isinstance(statement, tir.Bind):
+            bind(statement.var, statement.value)
+        elif isinstance(statement, tir.For) and not is_data(extent := resolved(statement.extent)):
+            most = bounds.const_int_bound(extent).max_value
             repeats = max(most, 0) if most < _UNBOUNDED else 1
         elif isinstance(statement, tir.AttrStmt) and statement.attr_key == "thread_extent":
             bounds.bind(statement.node.var, Range(0, substituted(statement.value, values)))

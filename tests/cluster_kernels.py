@@ -10,7 +10,7 @@ F16, at = "float16", T.address_of
 STORE_REMOTE = r"""
 #ifndef TL_EXT_NVIDIA_H
 #define TL_EXT_NVIDIA_H
-#include <tl_templates/cuda/barrier.h>
+#include <tl_templates/cuda/copy_sm90.h>
 #include <tl_templates/cuda/cluster.h>
 namespace tl_ext {
 TL_DEVICE void store_remote(void* shared, int rank, Barrier& barrier, const void* words) {

@@ -24,6 +24,8 @@ _WRITES = 2
 def check(program: KernelLike, target: str | None = None, *, inputs: Inputs = None) -> Report:
     """Looks for races, stray accesses, unset memory, outputs not written exactly once, bank conflicts and deadlocks.
 
+    In a cluster, it also looks for use of a block outside that block's lifetime.
+
     `inputs` is a list of the kernel's arguments or a dict of some, on the CPU. The others are made. None is changed.
     """
     return Checker(program, target)(inputs)

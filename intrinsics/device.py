@@ -1,11 +1,13 @@
 """From a `target` argument to a target, asking the GPU when there is none."""
 
+import re
 from contextvars import ContextVar
 from dataclasses import replace
 
 import torch
 
 from .isa.targets import TARGETS, Target, target_for, target_named
+from .occupancy import active_clusters
 
 EMULATED: ContextVar[str | None] = ContextVar("emulated", default=None)
 """The target of the enclosing `tl_ext.emulation`."""
@@ -41,7 +43,14 @@ def resolve_target(target: str | Target | None, device: torch.device | None = No
 
 
 def as_installed(target: Target) -> Target:
-    """The target with the SM count of the current GPU, if that is one of its kind."""
-    if gpu_arch() == target.arch:
-        return replace(target, processors=torch.cuda.get_device_properties(None).multi_processor_count)
-    return target
+    """The target with the SM count of the current GPU, if that is one of its kind, and with more of a Hopper's."""
+    if gpu_arch() != target.arch:
+        return target
+    gpu = torch.cuda.get_device_properties(index := torch.cuda.current_device())
+    target = replace(target, processors=gpu.multi_processor_count)
+    if not target.clusters:
+        return target
+    clusters = tuple(active_clusters(index, target.shared_bytes // blocks - 1024) for blocks in (1, 2))
+    bandwidth = round(2 * gpu.memory_clock_rate * gpu.memory_bus_width / 8e6 / target.processors)
+    is_h20 = re.search(r"\bH20\b", gpu.name)  # It has 148 TFLOPS from 78 SMs, which nothing but its name tells.
+    return replace(target, clusters=clusters, bandwidth=bandwidth, mma_slowdown=4 if is_h20 else 1)

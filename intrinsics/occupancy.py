@@ -36,7 +36,9 @@ def active_clusters(index: int, shared_bytes: int) -> tuple[int, ...]:
 
     def call(name: str, *arguments: object) -> None:
         if status := getattr(driver, name)(*arguments):
-            raise RuntimeError(f"{name} failed with the driver's error {status}, while asking for the cluster occupancy")
+            raise RuntimeError(
+                f"{name} failed with the driver's error {status}, while asking for the cluster occupancy"
+            )
 
     def count(size: int) -> int:
         attribute, found = _Attribute(_CLUSTER_DIMENSION, 0, (size, 1, 1)), c_int()

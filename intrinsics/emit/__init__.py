@@ -1,6 +1,22 @@
 """The emitters, and the parts that they and the package's own kernels are made of."""
 
-from ._tilelang import Buffer, Expr, alloc_barriers, branches, divide, each, held, import_source, least, macro_method, named, quotient, select, set_pair, word
+from ._tilelang import (
+    Buffer,
+    Expr,
+    alloc_barriers,
+    branches,
+    divide,
+    each,
+    held,
+    import_source,
+    least,
+    macro_method,
+    named,
+    quotient,
+    select,
+    set_pair,
+    word,
+)
 from .cluster import ClusterReduction, arrive_at, await_cluster
 from .copies import LOAD_ONCE, MOST_UNROLLED, TileCopy, load_vector, store_vector
 from .descriptors import DescriptorEmitter

@@ -121,7 +121,9 @@ class Emitter(ABC):
         keep_threads_in_place()
         return acc
 
-    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None, rows: Expr | None = None) -> None:
+    def stmatrix(
+        self, acc: Buffer, out: object, *, epilogue: Transform | None = None, rows: Expr | None = None
+    ) -> None:
         """Converts the accumulator to the dtype of `out`, a global or shared tile, and stores what lies inside it.
 
         `epilogue(value)` or `epilogue(value, row, col)` returns what to store instead of each value;
@@ -133,12 +135,21 @@ class Emitter(ABC):
         self.store(writer, acc, view, epilogue, rows=rows)
         writer.drain()
 
-    def epilogue(self, itemsize: int) -> Epilogue:
-        """The way to outputs of this element size, which a persistent kernel keeps from tile to tile."""
-        return Epilogue(self.partition, self.target, itemsize)
+    def epilogue(self, itemsize: int, height: int = 16) -> Epilogue:
+        """The way to outputs of this element size, which a persistent kernel keeps from tile to tile.
+
+        Warpgroups that lie side by side store up to `height` rows at a time, a power of two from 8.
+        """
+        return Epilogue(self.partition, self.target, itemsize, height)
 
     def store(
-        self, epilogue: Epilogue, acc: Buffer, out: object, transform: Transform | None = None, op: Op | None = None, rows: Expr | None = None
+        self,
+        epilogue: Epilogue,
+        acc: Buffer,
+        out: object,
+        transform: Transform | None = None,
+        op: Op | None = None,
+        rows: Expr | None = None,
     ) -> None:
         """As `stmatrix`, but the stores may still be running until `epilogue.drain()`."""
         self._check_acc(acc)

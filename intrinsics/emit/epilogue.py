@@ -33,8 +33,6 @@ _Send = Callable[[Buffer, Expr, Corner], None]
 """Takes a piece's values and its number."""
 _Moves = Moves[MatrixCopy]
 
-import os
-_TALL_PIECE = int(os.environ.get("X_TALL", 32))
 _FIRST_BARRIER = 8
 """Of the named barriers that warpgroups meet at. TileLang's own have the lower numbers."""
 
@@ -47,16 +45,16 @@ def working_dtype(out: View) -> str:
 class Epilogue:
     """Each warp stores its part of the accumulator by itself, or each warpgroup does, if its warps lie side by side.
 
-    A warp goes a piece at a time: one instruction high, and up to a line of the banks wide. A piece for
-    global memory passes through their own shared slot, from which it leaves in whole rows.
+    A warp goes a piece at a time: one instruction high, and up to a line of the banks wide. A warpgroup's is up to
+    `height` rows. A piece for global memory passes through their own shared slot, from which it leaves in whole rows.
     On AMD, whose operand tiles need all of the shared memory, it goes straight from the registers.
     """
 
-    def __init__(self, partition: Partition, target: Target, itemsize: int) -> None:
+    def __init__(self, partition: Partition, target: Target, itemsize: int, height: int) -> None:
         self.partition, self.target, self.itemsize = partition, target, itemsize
         atom = partition.warp_atom
         if partition.runs_down:
-            self.piece = atom.tile(gcd(partition.unit_shape[0], _TALL_PIECE) // atom.shape[0], along="row", by="reg")
+            self.piece = atom.tile(gcd(partition.unit_shape[0], height) // atom.shape[0], along="row", by="reg")
             self.threads, width = partition.unit_threads, partition.atom.shape[1]
         else:
             self.threads = partition.lanes

@@ -62,7 +62,9 @@ class TmemEmitter(DescriptorEmitter):
         self._wait(self._states[acc].barrier, self._states[acc].parity)
         self._release_tiles(acc)
 
-    def stmatrix(self, acc: Buffer, out: object, *, epilogue: Transform | None = None, rows: Expr | None = None) -> None:
+    def stmatrix(
+        self, acc: Buffer, out: object, *, epilogue: Transform | None = None, rows: Expr | None = None
+    ) -> None:
         super().stmatrix(acc, out, epilogue=epilogue, rows=rows)
         self._sync()  # The first warp goes on to overwrite the accumulator, or to free it.
 

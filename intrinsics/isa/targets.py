@@ -28,6 +28,12 @@ class Target:
     thread_registers: int = 255
     chiplets: int = 1
     """Each has an L2 of its own, and they take a grid's blocks in turn."""
+    clusters: tuple[tuple[int, ...], ...] = ()
+    """How many run at once: with one block to an SM and with two, for each size from 1."""
+    bandwidth: int = 36
+    """The gigabytes a second that memory has for each processor, at its peak."""
+    mma_slowdown: int = 1
+    """Against the architecture's tensor cores at their full rate."""
 
     def __repr__(self) -> str:
         return self.name
@@ -55,6 +61,7 @@ class Target:
 _AMPERE = frozenset({"mma", "ldmatrix", "cp_async"})
 _ADA = _AMPERE | {"fp8"}
 _TMA = _ADA | {"stmatrix", "tma", "pdl"}
+_H200_CLUSTERS = (132, 66, 39, 30, 22, 17, 15, 15), (264, 132, 79, 62, 47, 39, 32, 30)
 
 # A 16-byte read serves lanes 0-3 with 20-23 (AMD's Composable Kernel manual). gfx950 adds 12-15 and 24-27, and
 # has 64 banks for reads alone (measured in the HipKittens paper).
@@ -69,7 +76,7 @@ TARGETS = {
         Target("sm_80", 163 * _KB, 108, _AMPERE),
         Target("sm_86", 99 * _KB, 84, _AMPERE),
         Target("sm_89", 99 * _KB, 128, _ADA),
-        Target("sm_90a", 227 * _KB, 132, _TMA | {"wgmma"}),
+        Target("sm_90a", 227 * _KB, 132, _TMA | {"wgmma"}, clusters=_H200_CLUSTERS),
         Target("sm_100a", 227 * _KB, 148, _TMA | {"tcgen05"}),
         Target("sm_120", 99 * _KB, 170, _TMA),
         replace(_CDNA, name="gfx90a", processors=110, features=frozenset({"cdna2"})),

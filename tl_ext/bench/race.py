@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .case import Case
 
 Call = Callable[[], object]
+Name = TypeVar("Name")
 
 _ROTATED_BYTES = 400_000_000
 _MOST_COPIES = 2048
@@ -18,7 +19,7 @@ _MOST_ROUNDS, _LEAST_ROUNDS = 16, 3
 _ENOUGH_MILLISECONDS = 250
 
 
-def race(entrants: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+def race(entrants: Mapping[Name, Sequence[Call]], most_rounds: int = _MOST_ROUNDS) -> dict[Name, float]:
     """The median microseconds of a call. Each entrant's calls are one CUDA graph, and they take turns to go first.
 
     Long calls get fewer rounds, and then each entrant has gone first equally often.
@@ -31,9 +32,9 @@ def race(entrants: Mapping[str, Sequence[Call]]) -> dict[str, float]:
             for call in calls:
                 call()
         graphs.append((name, graph))
-    times: dict[str, list[float]] = {name: [] for name in entrants}
+    times: dict[Name, list[float]] = {name: [] for name in entrants}
     spent = 0.0
-    for turn in range(_MOST_ROUNDS):
+    for turn in range(most_rounds):
         first = turn % len(graphs)
         if not first and turn >= _LEAST_ROUNDS and spent >= _ENOUGH_MILLISECONDS:
             break

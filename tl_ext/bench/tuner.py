@@ -1,5 +1,7 @@
 """Finds the fastest kernel for one shape of `linear`."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,9 +12,8 @@ from ..ops.linear import forget_choices
 from ..ops.tensors import padded
 from ..runtime import build_all
 from ..weights.header import parse
-from ..weights.packed import PackedWeight
 from .calls import PackedCase
-from .race import copies, race
+from .race import Call, copies, race
 
 
 def tune_case(case: PackedCase, count: int) -> tuple[tuning.Winner, float, float]:
@@ -23,25 +24,37 @@ def tune_case(case: PackedCase, count: int) -> tuple[tuning.Winner, float, float
     def is_allowed(config: GemmConfig) -> bool:
         return len(kept) < MOST_WINNERS or config.built in kept
 
-    def run(config: GemmConfig, x: torch.Tensor, w: PackedWeight, out: torch.Tensor) -> None:
-        layer.launch(config, case.m, x.stride(0), b_scales)(x, w._data, out, case.n, None, scale)
-
     default, best = layer.choose(case.m), ranked(layer.desc, filter(is_allowed, candidates(layer.desc)), shape)
-    configs = {str(config): config for config in (default, *best[:count])}
-    build_all((gemm_kernel(layer.desc, config), layer.context) for config in configs.values())
-    a, b = case.operands(layer.context.device.type)
-    given, w, poison = case.arguments(a, b)
-    x, scale = given if isinstance(given, tuple) else (given, None)
-    b_scales = parse(w._header).sections[1] if w.scheme else None
-    x, out = padded(x), poison.clone()
-    for config in configs.values():
-        run(config, x, w, out.copy_(poison))
-        if (verdict := case.verdict(a, b, (given, w, out))).wrong:
-            raise RuntimeError(f"wrong result from {config}: {verdict}")
-    weights = copies(w)
-    times = race({name: [partial(run, config, x, each, out) for each in weights] for name, config in configs.items()})
-    name = min([name for name in configs if is_allowed(configs[name])] or times, key=times.__getitem__)
-    winner = tuning.Winner(layer.key, case.m, configs[name])
+    times = race(Contest(case).entrants(case, [default, *best[:count]]))
+    winner = tuning.Winner(layer.key, case.m, min(list(filter(is_allowed, times)) or times, key=times.__getitem__))
     tuning.add([winner], tuning.location())
     forget_choices()
-    return winner, times[name], times[str(default)]
+    return winner, times[winner.config], times[default]
+
+
+class Contest:
+    """One layer's weight, to time configurations on at any M."""
+
+    def __init__(self, case: PackedCase) -> None:
+        self._device = case.layer.context.device.type
+        _, b = replace(case, m=1).operands(self._device, seed=1)
+        weight = case.weight(b)
+        self._held, self._weights = case.held(b, weight).double(), copies(weight._data)
+        self._scales = parse(weight._header).sections[1] if weight.scheme else None
+
+    def entrants(self, case: PackedCase, configs: Sequence[GemmConfig]) -> dict[GemmConfig, list[Call]]:
+        """For a race. Each is checked first."""
+        layer, (a, _) = case.layer, replace(case, n=1).operands(self._device)
+        build_all((gemm_kernel(layer.desc, config), layer.context) for config in configs)
+        given, found, right = case.left(a), dict[GemmConfig, list[Call]](), list[torch.Tensor]()
+        x, scale = given if isinstance(given, tuple) else (given, None)
+        x, out = padded(x), case.output(a.device)
+        for config in dict.fromkeys(configs):
+            launch = layer.launch(config, case.m, x.stride(0), self._scales)
+            launch(x, self._weights[0], result := case.output(a.device), case.n, None, scale)
+            if not any(torch.equal(result, each) for each in right):  # Many sum in the same order.
+                if (verdict := case.compare(result, a, given, self._held)).wrong:
+                    raise RuntimeError(f"wrong result from {config}: {verdict}")
+                right.append(result)
+            found[config] = [partial(launch, x, weight, out, case.n, None, scale) for weight in self._weights]
+        return found

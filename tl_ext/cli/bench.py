@@ -3,7 +3,6 @@
 import time
 from contextlib import nullcontext
 from enum import StrEnum
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +16,7 @@ from ..bench.sweep import by_layer, peer_compiling, time_layer
 from ..formats import format_named
 from ..gemm import Config
 from ..intrinsics.device import can_run, gpu_arch, resolve_target
+from ..ops.mode import set_batch_invariant
 from ..progress import progress
 from . import options
 from .results import Results, require_writable
@@ -84,7 +84,7 @@ def bench(
         for shape, name in chosen.items()
     }
     cases, start = list(layers), time.perf_counter()
-    with import_module("tl_ext").set_batch_invariant(True) if batch_invariant else nullcontext():
+    with set_batch_invariant(True) if batch_invariant else nullcontext():
         with peer_compiling(cases):
             runs = dict(zip(cases, _BUILDS[call](cases), strict=True))
         built, limits = time.perf_counter(), Limits.measure(calls.here().device)

@@ -24,10 +24,8 @@ class GemmArgs(NamedTuple):
     row_tiles: Int32 = 1
     width: Int32 = 0
     """The tiles along M, and the rows of the widest."""
-    multicast: Int32 = 0
-    """1 for A, 2 for B, or 0."""
     cluster: Int32 = 1
-    """Its blocks, on Hopper's persistent schedule."""
+    """Its blocks, on Hopper's persistent schedule. They split K, or else multicast B."""
     a_batches: Int32 = 1
     """1 if one A serves every batch."""
     a_batch: Int64 = 1

@@ -1,14 +1,13 @@
 """How a GEMM is done: in full, and in the part that a user may give."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal
 
 from ..intrinsics.emit import Expr, positive_ints
 from ..intrinsics.layout import ceil_div
 from .desc import Shape
 
 Schedule = Literal["persistent", "tiled", "decode"]
-Multicast = Literal["", "A", "B"]
 _SCHEDULES = "persistent", "tiled"
 
 
@@ -22,11 +21,11 @@ class GemmConfig:
     stages: int
     """The tiles of K that a block has in hand: in shared memory or, in decode, one for each warp."""
     splits: int = 1
-    """The blocks that share a tile's K: a cluster, if the weight is wgmma's first operand. Else a second kernel adds."""
+    """The blocks that share a tile's K: a cluster, if it `swaps`. If not, a second kernel adds their partials."""
     width: int = 0
     """The most rows of M that a work tile takes there. 0 is all of the tile's."""
-    multicast: Multicast = ""
-    """The operand that pairs of blocks load together, on Hopper."""
+    multicast: bool = False
+    """Whether pairs of blocks load their common tiles of B together, on Hopper."""
     panel: int = 8
     blocks: int = 0
     """0 is one for each SM."""
@@ -35,7 +34,7 @@ class GemmConfig:
     def __str__(self) -> str:
         tile, warps = ("x".join(map(str, sizes)) for sizes in (self.tile, self.warps))
         more = f", {self.width} wide" * bool(self.width) + f", split in {self.splits}" * (self.splits > 1)
-        more += f", multicast {self.multicast}" * bool(self.multicast)
+        more += ", multicast" * self.multicast
         return f"{self.schedule} {tile}, {warps} warps, {self.stages} stages{more}"
 
     @property
@@ -49,18 +48,29 @@ class GemmConfig:
         return self.splits > 1 and not self.swaps
 
     @property
+    def cluster(self) -> int:
+        """Its blocks."""
+        return 2 if self.multicast else self.splits if self.swaps else 1
+
+    @property
     def built(self) -> "GemmConfig":
         """That of a kernel which serves every shape, and takes the rest as its `arguments`."""
-        return replace(self, splits=1 + self.has_partials, width=0, multicast="")
+        return replace(self, splits=1 + self.has_partials, width=0, multicast=False)
+
+    def fitted(self, shape: Shape) -> "GemmConfig":
+        """Without what the shape does not allow: an empty split, or multicast where a tile would have no partner."""
+        rows, _, k_tiles = self.tile_counts(shape)
+        return replace(self, splits=min(self.splits, k_tiles), multicast=self.multicast and rows % 2 == 0)
 
     def arguments(self, shape: Shape) -> dict[str, int]:
         """Its part of the `GemmArgs`."""
+        if self != self.fitted(shape):
+            raise ValueError(f"{self} does not fit {shape}")
         return {
             "splits": self.splits,
             "row_tiles": self.tile_counts(shape)[0],
             "width": self.width or self.tile[0],
-            "multicast": get_args(Multicast).index(self.multicast),
-            "cluster": 2 if self.multicast else self.splits,
+            "cluster": self.cluster,
         }
 
     def tile_counts(self, shape: Shape) -> tuple[Expr, Expr, Expr]:

@@ -7,11 +7,6 @@ from ..intrinsics.emit import Expr, alloc_barriers, arrive_at, await_cluster, he
 WARP, WARPGROUP = 32, 128
 
 
-def uniform_warp() -> Expr:
-    """The warp's number. After a shuffle ptxas knows that its lanes agree, and keeps what follows in uniform registers."""
-    return held("warp", T.shfl_sync(T.get_thread_binding() // WARP, 0))
-
-
 class Pipeline:
     """A `full` and an `empty` barrier for each stage, which count these many arrivals.
 

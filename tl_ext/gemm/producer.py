@@ -1,4 +1,4 @@
-"""The warpgroup that fills a persistent kernel's rings: by TMA, with a warp for each operand, or else with all its threads."""
+"""The warpgroup that fills a persistent kernel's rings: by TMA, or else with all its threads."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -47,16 +47,18 @@ class Producer:
         return a, b
 
     @macro_method
-    def run(self, warp: Expr) -> None:
-        """A warp issues an instruction only every few clocks, so each operand has its own, with a bare loop."""
+    def run(self) -> None:
+        """A thread issues an instruction only every few clocks, so each operand has its own, with a bare loop."""
+        warp = T.get_thread_binding() % WARPGROUP // WARP
         if not self.has_tma:
             self._load(self.kernel.operands)
         else:
             for operand in self.kernel.operands:
                 if warp == operand.axis:
-                    self._load([operand])
-            if warp >= len(self.rings) if bool(self.scale_rings) else False:
-                self._load_scales(warp)
+                    if T.shuffle_elect(WARP):
+                        self._load([operand])
+            if warp == len(self.rings) if bool(self.scale_rings) else False:
+                self._load_scales()
 
     @macro_method
     def _load(self, operands: Sequence[Operand]) -> None:
@@ -81,22 +83,21 @@ class Producer:
             yield [tile.a, tile.b]
             return
         (operand,), scheduler = operands, self.scheduler
-        for ranks in branches(scheduler.readers(operand), (1, 2)):
+        for ranks in branches(scheduler.peers if operand.name == "B" else 1, (1, 2)):
             for is_reused in branches(scheduler.passes(operand), (1, 2)):
                 yield [replace(tile.of(operand), ranks=ranks, is_read_once=is_reused == 1)]
 
     @macro_method
-    def _load_scales(self, warp: Expr) -> None:
-        """By cp.async, which takes any strides. Its loop is slow, so two warps take every other stage."""
+    def _load_scales(self) -> None:
+        """By cp.async, which takes any strides. One warp does it, since a second only delays the consumers."""
         is_whole = self.kernel.config.tile[2] <= self.kernel.desc.format.group
         for tile in self.scheduler.tiles():
             T.pdl_sync()
             for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.
-                if self.pipeline.stage & 1 == warp & 1:
-                    self.pipeline.acquire()
-                    for source, target in zip(tile.scales(k, is_whole), self.scales, strict=True):
-                        TileCopy(source, target, WARP).start()
-                    T.cp_async_barrier_noinc(self.pipeline.full)
+                self.pipeline.acquire()
+                for source, target in zip(tile.scales(k, is_whole), self.scales, strict=True):
+                    TileCopy(source, target, WARP).start()
+                T.cp_async_barrier_noinc(self.pipeline.full)
                 self.pipeline.advance()
         T.ptx_commit_group()
         T.ptx_wait_group(0)
@@ -106,12 +107,10 @@ class Producer:
         """Loads tile `k` of those that are on this path, and arrives at the barrier."""
         sources = [tiles for tiles in sources if self.kernel.path(tiles.operand) == path]
         if self.has_tma:
-            T.sync_warp()
-            if T.shuffle_elect(WARP):  # Not around the loop, which ptxas would then keep out of uniform registers.
-                T.mbarrier_arrive_expect_tx(self._full(path), sum(self._bytes(tiles.operand) for tiles in sources))
-                for tiles in sources:  # Blocks that multicast take turns to load for all.
-                    if True if tiles.ranks == 1 else (k + T.get_block_binding()) & (tiles.ranks - 1) == 0:
-                        self._start_tma(tiles, k, self._full(path))
+            T.mbarrier_arrive_expect_tx(self._full(path), sum(self._bytes(tiles.operand) for tiles in sources))
+            for tiles in sources:  # Blocks that multicast take turns to load for all.
+                if True if tiles.ranks == 1 else (k + T.get_block_binding()) & (tiles.ranks - 1) == 0:
+                    self._start_tma(tiles, k, self._full(path))
         else:
             for tiles in sources:
                 TileCopy(tiles[k], self.tiles(k)[tiles.operand.axis], WARPGROUP).run(unrolled=False)

@@ -16,8 +16,7 @@ from .tiles import OperandTiles, ScaleTiles
 if TYPE_CHECKING:
     from .kernels.base import GemmKernel
 
-import os
-_FEW_TOKENS = int(os.environ.get("X_FEW", 640))
+_FEW_TOKENS = 640
 """Up to this M, all the blocks that need a tile of B ask for it at about the same time."""
 
 
@@ -45,7 +44,7 @@ class WorkTile:
 
 @dataclass(frozen=True, eq=False)
 class TileScheduler:
-    """If C has a leading axis, the tiles repeat for each of its parts: batches, of which an operand may have just one."""
+    """The tiles repeat for each part on C's leading axis, if any: batches, of which an operand may have just one."""
 
     kernel: "GemmKernel[Any]"
     shape: Shape
@@ -73,15 +72,13 @@ class TileScheduler:
     @property
     def tokens(self) -> Expr:
         """The rows of A that a tile must load. Others give sums that are never stored."""
-        return least(self.kernel.config.tile[0], self.shape.m) if self.kernel.avoids_edges else self.kernel.config.tile[0]
+        return (
+            least(self.kernel.config.tile[0], self.shape.m) if self.kernel.avoids_edges else self.kernel.config.tile[0]
+        )
 
     @property
     def peers(self) -> Expr:
-        """The blocks that load an operand together."""
-        return 1
-
-    def readers(self, operand: Operand) -> Expr:
-        """Those that load this one together."""
+        """The blocks that load B together."""
         return 1
 
     def passes(self, operand: Operand) -> Expr:
@@ -113,7 +110,7 @@ class TileScheduler:
     def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
         """A work tile's part, its row and column, and its first tile of K with their count."""
         part, number = divide(number, prod(self.tile_counts)) if len(self.c.shape) > 2 else (None, number)
-        return part, self._rasterize(number, *self.tile_counts), (0, self.kernel.config.tile_counts(self.shape)[2])
+        return part, self._rasterize(number), (0, self.kernel.config.tile_counts(self.shape)[2])
 
     def rows(self, row: Expr) -> tuple[Expr, Expr | None]:
         """A tile's first row of A, and its `width`."""
@@ -123,9 +120,9 @@ class TileScheduler:
         """A part's indices on an operand's leading axes."""
         return (T.min(part, operand.shape[0] - 1),) if self.kernel.is_batched else ()
 
-    def _rasterize(self, number: Expr, rows: Expr, cols: Expr) -> tuple[Expr, Expr]:
+    def _rasterize(self, number: Expr) -> tuple[Expr, Expr]:
         """A tile's row and column. Panels of rows are each walked column by column, and the last may be lower."""
-        desc = self.kernel.desc
+        desc, (rows, cols) = self.kernel.desc, self.tile_counts
         panel, chiplets = self.kernel.config.panel, desc.target.chiplets
         if desc.resident_k:  # A block's tiles are a grid apart, so these orders keep it to one resident operand.
             panel, chiplets = rows if desc.staging[0] == "resident" else 1, 1
@@ -160,7 +157,7 @@ class SplitKScheduler(TileScheduler):
 
 
 class ClusterScheduler(TileScheduler):
-    """For Hopper, where a cluster's blocks either share one work tile's K, or take neighbours with a common operand.
+    """For Hopper, where a cluster's blocks either share one work tile's K, or take neighbours along M, with the same B.
 
     Where the kernel has several widths, M is cut evenly, in groups of 8 rows.
     """
@@ -188,13 +185,12 @@ class ClusterScheduler(TileScheduler):
 
     @property
     def peers(self) -> Expr:
-        return select(self.args.multicast > 0, self.args.cluster, 1)
-
-    def readers(self, operand: Operand) -> Expr:
-        return select(self.args.multicast == operand.axis + 1, 2, 1)
+        return select(self.splits > 1, 1, self.args.cluster)
 
     def passes(self, operand: Operand) -> Expr:
-        return select(self.shape.m <= _FEW_TOKENS, 1, 2) if operand.name == "B" and not self.kernel.desc.resident_k else 2
+        return (
+            select(self.shape.m <= _FEW_TOKENS, 1, 2) if operand.name == "B" and not self.kernel.desc.resident_k else 2
+        )
 
     def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
         number, rank = divide(number, self.splits)
@@ -202,17 +198,11 @@ class ClusterScheduler(TileScheduler):
         return part, place, _share(count, self.splits, rank)
 
     def rows(self, row: Expr) -> tuple[Expr, Expr | None]:
-        if len(self.kernel.widths) == 1 and not self.kernel.config.width:
+        if not self.kernel.cuts_rows:
             return super().rows(row)
         first, count = _share(ceil_div(self.shape.m, CORE_ROWS), self.args.row_tiles, row)
         top, width = first * CORE_ROWS, count * CORE_ROWS
         return held("top", T.max(0, T.min(top, self.shape.m - width))) if self.kernel.avoids_edges else top, width
-
-    def _rasterize(self, number: Expr, rows: Expr, cols: Expr) -> tuple[Expr, Expr]:
-        """Neighbours lie along M, and so have B in common. For A, pairs of columns count as one."""
-        shift = self.readers(self.kernel.operands[0]) - 1
-        row, col = super()._rasterize(number >> shift, rows, cols >> shift)
-        return row, (col << shift) + (number & shift)
 
 
 def _share(total: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:

@@ -1,6 +1,5 @@
 """The few kernels that serve one weight at every M."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache
 
@@ -8,7 +7,7 @@ import torch
 
 from ..formats import Header
 from ..gemm import Activation, Bias, GemmConfig, GemmDesc, Shape, compiled_with, gemm_kernel
-from ..gemm.heuristics import candidates, fastest, invariant, shortlist, tuning, with_splits
+from ..gemm.heuristics import candidates, exists, fastest, invariant, nearest, shortlist, tuning
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
 from ..intrinsics.layout import VECTOR_BYTES, ceil_div
@@ -24,24 +23,26 @@ from .tensors import describe, output_dtype
 class Layer:
     def __init__(self, context: DeviceContext, desc: GemmDesc, n: int, k: int, is_invariant: bool) -> None:
         self.context, self.desc, self.n, self.k = context, desc, n, k
-        self.key, winners = tuning.Key(context.name, f"{desc.dtype} {desc.format}".strip(), str(desc.out), n, k), {}
-        for winner in tuning.winners_for(self.key):
-            try:
-                gemm_kernel(desc, winner.config)
-            except ValueError as error:
-                warnings.warn(f"ignoring a winner in {tuning.location()}: {error}", stacklevel=1)
-            else:
-                winners[winner.m] = with_splits(winner.config, Shape(1, n, k), winner.config.splits)
-        configs, measured = candidates(desc), list(winners.values())
+        self.key = tuning.Key(context.name, f"{desc.dtype} {desc.format}".strip(), str(desc.out), n, k)
+        configs, winners = candidates(desc), {w.m: self._migrated(w) for w in tuning.winners_for(self.key)}
+        measured = list(winners.values())
         if is_invariant:
             configs, measured = invariant(desc, configs), invariant(desc, measured)
         self.configs = shortlist(desc, configs, n, k, measured)
-        self._winners = {m: each for m, each in winners.items() if each.built in self.configs}
+        """One for each kernel."""
+        self._candidates = [config for config in configs if config.built in self.configs]
+        self._winners = {m: each for m, each in winners.items() if each in measured and each.built in self.configs}
 
     def choose(self, m: int) -> GemmConfig:
         """A winner serves its own M, and those down to half of it."""
         winner = next((config for most, config in self._winners.items() if most // 2 < m <= most), None)
-        return winner or fastest(self.desc, self.configs, Shape(m, self.n, self.k))
+        shape = Shape(m, self.n, self.k)
+        return winner.fitted(shape) if winner else fastest(self.desc, self._candidates, shape)
+
+    def _migrated(self, winner: tuning.Winner) -> GemmConfig:
+        """Its configuration or, if that no longer exists, the nearest."""
+        config, shape = winner.config, Shape(winner.m, self.n, self.k)
+        return config.fitted(shape) if exists(self.desc, config) else nearest(self.desc, config, shape)
 
     def launch(
         self, config: GemmConfig, m: int, row: int, scales: slice | None = None, activation: int = 0

@@ -232,7 +232,7 @@ def _before_guards(rewrite: Callable[[PrimFunc], PrimFunc]) -> Any:
 
 
 def cluster_of(blocks: Any) -> int:
-    """The `cluster_dims` for so many blocks, which may be an argument that the kernel uses. TileLang takes constants."""
+    """The `cluster_dims` for so many blocks. They may be an argument that the kernel uses, unlike TileLang's."""
     if isinstance(blocks, int):
         return blocks
     T.func_attr({_CLUSTER: blocks.name})
@@ -251,7 +251,9 @@ class _RunTimeCluster:
             if intrinsic(node) != "tvm_call_packed" or node.args[0].value not in counts:
                 return None
             arguments = list(node.args)
-            arguments[1 + counts[node.args[0].value]] = next(a for a in arguments if getattr(a, "name", "") == self.argument)
+            arguments[1 + counts[node.args[0].value]] = next(
+                a for a in arguments if getattr(a, "name", "") == self.argument
+            )
             return tir.Call(node.dtype, node.op, arguments)
 
         if info.name == "tl.LowerDeviceKernelLaunch":

@@ -41,7 +41,9 @@ def by_nvcc(lowered: Lowered, target: Target) -> Assembly:
     command = [nvcc(), f"-ccbin={host_compiler()}", "--cubin", "-O3", "-gencode", architecture, *nvcc_options(lowered)]
     ptx, log = _build([*command, "--keep", "--resource-usage"], "kernel.cu", lowered.source, "kernel.ptx")
     shared = _most(r"(\d+) bytes smem", log) + lowered.dynamic_shared_bytes
-    return Assembly(ptx, Resources(_most(r"Used (\d+) registers", log), shared, _most(r"(\d+) bytes stack frame", log)), log)
+    return Assembly(
+        ptx, Resources(_most(r"Used (\d+) registers", log), shared, _most(r"(\d+) bytes stack frame", log)), log
+    )
 
 
 def by_hipcc(lowered: Lowered, target: Target) -> Assembly:

@@ -40,8 +40,6 @@ namespace tl_ext {
 inline void store_remote(void* shared, int rank, Barrier& barrier, const void* words) {
   emu::store_remotely(shared, rank, &barrier, words);
 }
-template <class... Index> void prefetch_box(const CUtensorMap&, Index...) {}
-inline void fence_cluster() {}
 
 }  // namespace tl_ext
 

@@ -1,9 +1,11 @@
 """The configurations that could serve a GEMM."""
 
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 from ...intrinsics.isa import FP8
 from ..config import Config, GemmConfig, Schedule
@@ -13,122 +15,149 @@ from ..kernels.base import SharedMemoryError
 from ..kernels.persistent import obstacle
 
 
-@dataclass(frozen=True)
-class _Space:
-    """What is tried with a schedule where the configuration is silent."""
+class _Option(NamedTuple):
+    """What is tried where the configuration is silent."""
 
-    schedule: Schedule
-    tiles: list[tuple[int, int, int]]
+    tile: tuple[int, int, int]
     """M, N, and the bytes along K."""
-    warps: list[tuple[int, int]]
+    warps: tuple[int, int]
     most_stages: int
 
 
-# Many widths, so that one of them gives each SM an equal share of any N.
-_HOPPER = _Space(
-    "persistent",
-    tiles=[
-        *product([128], (256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32), [128]),
-        *product((256, 192, 64), (128, 96, 64), [128]),
-        *product([64], (112, 64, 48, 32, 16), [256]),
-    ],
-    warps=[(8, 1), (4, 1), (4, 2)],
-    most_stages=12,
+def _grid(tiles: Iterable[tuple[int, int, int]], warps: list[tuple[int, int]], stages: int) -> list[_Option]:
+    return [_Option(tile, each, stages) for tile, each in product(tiles, warps)]
+
+
+def _swapped(*options: tuple[int, int, int, int, int]) -> list[_Option]:
+    """From M, N, the bytes along K, the warpgroups and the stages. Few stages let two blocks share an SM."""
+    return [_Option((m, n, size), (1, 4 * groups), stages) for m, n, size, groups, stages in options]
+
+
+# The weight is wgmma's first operand in these, and a work tile takes up to 56 tokens fewer than M.
+_HOPPER = _swapped(
+    *[(256, 128, 128, 2, 4), (192, 128, 128, 2, 5), (128, 128, 128, 2, 6), (64, 128, 128, 2, 8), (32, 128, 128, 2, 5)],
+    *[(192, 256, 128, 2, 3), (128, 256, 128, 2, 4), (192, 192, 128, 3, 4), (128, 192, 128, 3, 5), (64, 192, 128, 3, 6)],
+    *[(256, 64, 128, 1, 5), (192, 64, 128, 1, 6), (128, 64, 128, 1, 8), (64, 64, 256, 1, 6), (16, 64, 256, 1, 5)],
 )
-_BLACKWELL = replace(_HOPPER, warps=[(4, 1)])
-_TILED = _Space(
-    "tiled",
-    tiles=[*product([128], [256], (128, 64)), *product((128, 64, 32, 16), (128, 64, 32), (128, 64))],
-    warps=[(2, 2), (2, 4), (1, 4), (4, 1), (4, 2), (1, 2), (2, 1), (1, 1), (4, 4)],
-    most_stages=4,
+_HOPPER_CODES = _swapped(
+    *[(256, 128, 256, 2, 3), (192, 128, 256, 2, 3), (128, 128, 256, 2, 5), (64, 128, 512, 2, 4), (32, 128, 512, 2, 3)],
+    *[(128, 256, 256, 2, 4), (64, 256, 256, 2, 6), (192, 192, 128, 3, 6), (128, 192, 256, 3, 4), (64, 192, 512, 3, 3)],
+    *[(64, 64, 512, 1, 5), (64, 64, 256, 1, 5), (32, 64, 512, 1, 4)],
 )
-# Loads wait in registers there, so a third stage would hide nothing more.
-_AMD = replace(_TILED, tiles=[*product([256], (256, 128), (128, 64)), *_TILED.tiles], most_stages=2)
-_DEEP_TILES = [(128, 64, 256), (64, 128, 256), (64, 96, 256)]
-_HOPPER_BLOCKS = replace(_HOPPER, tiles=_HOPPER.tiles + _DEEP_TILES, warps=[(8, 1), (4, 1)])
-# wgmma's width runs along M there, and warpgroups lie side by side.
-_HOPPER_CODES = _Space(
-    "persistent",
-    tiles=[
-        *product((256, 224, 192, 160, 128), [128], [256]),
-        *product((256, 192), (128, 64), [128]),
-        (128, 256, 128),
-        (128, 64, 256),
-        *product((64, 32, 16), (256, 192), [256]),
-        *product((96, 64, 48, 32, 16), (128, 64), [512]),
-    ],
-    warps=[(1, 8), (1, 4)],
-    most_stages=12,
+_HOPPER_PROMOTED = _swapped(
+    *[(128, 128, 128, 2, 6), (64, 128, 128, 2, 8), (32, 128, 128, 2, 5), (96, 256, 128, 2, 4), (64, 192, 128, 3, 6)],
+    *[(128, 64, 128, 1, 8), (64, 64, 128, 1, 6)],
 )
+# The tokens are the first operand in these. Of their many Ns, one gives each SM an equal share of any weight.
+_HOPPER_WIDE = _grid([(128, 256, 128), *product([256], (160, 144, 112, 80), [128])], [(8, 1)], 6)
+_HOPPER_PROMOTED_WIDE = [
+    *_grid(product([128], (256, 192, 160, 128, 112, 96, 80, 64, 48, 32), [128]), [(8, 1)], 10),
+    *_grid(product([64], (128, 96, 64, 32), [128]), [(4, 1)], 12),
+]
+_PERSISTENT_TILES = [
+    *product([128], (256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32), [128]),
+    *product((256, 192, 64), (128, 96, 64), [128]),
+    *product([64], (112, 64, 48, 32, 16), [256]),
+]
+_TILED_TILES = [*product([128], [256], (128, 64)), *product((128, 64, 32, 16), (128, 64, 32), (128, 64))]
+_TILED_WARPS = [(2, 2), (2, 4), (1, 4), (4, 1), (4, 2), (1, 2), (2, 1), (1, 1), (4, 4)]
 # N, the elements of 16 bits along K, and the warps. For 8-bit elements K is twice that.
-_DECODE = [(8, 128, 8), *product([16], [128], (8, 16, 5)), (24, 128, 8), (32, 64, 8), *product([32], [128], (8, 4))]
-_DECODE_CODES = [*product((16, 32), [256], (16, 8, 5, 4)), (16, 512, 8), (48, 256, 8), (48, 128, 16)]
-_DECODE_CODES += [(64, 128, 8), (64, 128, 4), (112, 128, 4)]
+_DECODE = [(8, 128, 8), *product([16], [128], (8, 16, 5)), (32, 64, 8), (32, 128, 4)]
+_DECODE_CODES = [*product([16], [256], (16, 8, 5)), (16, 512, 8), *product([32], [256], (16, 8)), (64, 128, 8)]
 _ANY = Config()
 
 
 @lru_cache(maxsize=256)
 def candidates(desc: GemmDesc, given: Config = _ANY) -> list[GemmConfig]:
-    """Those of the best schedule that has any which agree with what is `given`."""
+    """Those of the best schedule that has any which agree with what is `given`. `launches` completes them."""
     errors: list[ValueError] = []
-    for space in _spaces(desc, given):
-        if found := _candidates_in(space, desc, given, errors):
-            return found if desc.shape else _with_decode_and_splits(desc, found)
+    for schedule in _schedules(desc, given):
+        options = (_tiled if schedule == "tiled" else _persistent)(desc, given)
+        if found := _buildable(schedule, options, desc, given, errors):
+            return _with_decode_and_splits(desc, found)
     too_large = [error for error in errors if isinstance(error, SharedMemoryError)]
     raise _explained(min(too_large, key=lambda error: error.kernel.shared_bytes), given) if too_large else errors[0]
 
 
+def exists(desc: GemmDesc, config: GemmConfig) -> bool:
+    """Whether it can be built, and has a second kernel only if a candidate does."""
+    try:
+        gemm_kernel(desc, config)
+    except ValueError:
+        return False
+    return not config.has_partials or any(each.has_partials for each in candidates(desc))
+
+
 def _with_decode_and_splits(desc: GemmDesc, configs: list[GemmConfig]) -> list[GemmConfig]:
-    """Only a kernel that takes its shape at run time has them."""
-    sizes = _DECODE_CODES if desc.format.decodes else _DECODE if desc.b_preshuffle else []
+    """K is split by clusters, or else with a second kernel, whose workspace needs a shape at run time."""
+    sizes = [] if desc.shape else _DECODE_CODES if desc.format.decodes else _DECODE if desc.b_preshuffle else []
     decoding = [
         GemmConfig("decode", (m, n, k * 2 // desc.dtype.itemsize), (1, 1), warps)
         for m, (n, k, warps) in product((16, 8) if desc.format.decodes or desc.dtype in FP8 else [16], sizes)
     ]
-    for config in [*decoding, *(replace(each, splits=2) for each in (*configs, *decoding))]:
+    by_clusters = [config for config in configs if config.swaps]
+    splittable = by_clusters if by_clusters or desc.shape else [*configs, *decoding]
+    for config in [*decoding, *(replace(each, splits=2) for each in splittable)]:
         with suppress(ValueError):
-            configs.append(gemm_kernel(desc, config).config)
+            gemm_kernel(desc, config)
+            configs.append(config)
     return configs
 
 
-def _candidates_in(space: _Space, desc: GemmDesc, given: Config, errors: list[ValueError]) -> list[GemmConfig]:
+def _buildable(
+    schedule: Schedule, options: list[_Option], desc: GemmDesc, given: Config, errors: list[ValueError]
+) -> list[GemmConfig]:
     """Each with as many stages as fit."""
-    tiles = [given.tile] if given.tile else [(m, n, size // desc.dtype.itemsize) for m, n, size in space.tiles]
     rest = {name: value for name in ("panel", "blocks", "fast_accum") if (value := getattr(given, name))}
-    found, kind = [], kernel_type(desc, space.schedule)
-    for tile, warps in product(tiles, [given.warps] if given.warps else space.warps):
-        config = GemmConfig(space.schedule, tile, warps, given.stages or 2, **rest)
+    found, kind = [], kernel_type(desc, schedule)
+    for tile, warps, most in dict.fromkeys(
+        (given.tile or (m, n, size // desc.dtype.itemsize), given.warps or warps, given.stages or stages)
+        for (m, n, size), warps, stages in options
+    ):
         try:
-            gemm_kernel(desc, config)
+            gemm_kernel(desc, config := GemmConfig(schedule, tile, warps, given.stages or 2, **rest))
         except ValueError as error:
             errors.append(error)
             continue
-        deeper = (replace(config, stages=stages) for stages in range(given.stages or space.most_stages, 1, -1))
+        deeper = (replace(config, stages=stages) for stages in range(most, 1, -1))
         found.append(next(each for each in deeper if kind(desc, each).shared_bytes <= desc.target.shared_bytes))
     return found
 
 
-def _spaces(desc: GemmDesc, given: Config) -> list[_Space]:
+def _schedules(desc: GemmDesc, given: Config) -> list[Schedule]:
     """Those to try, in order."""
-    tiled = _AMD if desc.target.is_amd else _TILED
+    if desc.resident_k and given.panel:
+        raise ValueError("panel is for streamed and direct operands; a resident one decides the blocks' order")
+    needs_persistent = given.blocks and not desc.resident_k
+    if given.schedule == "tiled" and needs_persistent:
+        raise ValueError("blocks is for the persistent schedule or a resident operand, not for the tiled one alone")
+    if given.schedule or needs_persistent:
+        return [given.schedule or "persistent"]
+    return ["tiled"] if obstacle(desc) else ["persistent", "tiled"]
+
+
+def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
+    if "tcgen05" in desc.target.features:
+        return _grid(_PERSISTENT_TILES, [(4, 1)], 12)
+    if given.tile or given.warps or desc.resident_k or "tma" not in desc.target.features:
+        return _grid(_PERSISTENT_TILES, [(8, 1), (4, 1), (4, 2)], 12)
+    if desc.format.decodes:
+        return _HOPPER_CODES
+    return (
+        _HOPPER_PROMOTED + _HOPPER_PROMOTED_WIDE
+        if desc.dtype in FP8 and not given.fast_accum
+        else _HOPPER + _HOPPER_WIDE
+    )
+
+
+def _tiled(desc: GemmDesc, given: Config) -> list[_Option]:
+    tiles = [*product([256], (256, 128), (128, 64)), *_TILED_TILES] if desc.target.is_amd else _TILED_TILES
     if desc.format.decodes:  # A tile is as deep as a block.
         depth = max(128, 2 * desc.format.layout_on(desc.target, str(desc.dtype))[1].cols)
-        tiled = replace(tiled, tiles=[(m, n, depth) for m, n, size in tiled.tiles if size == 128])
+        tiles = [(m, n, depth) for m, n, size in tiles if size == 128]
     if desc.resident_k:
-        if given.panel:
-            raise ValueError("panel is for streamed and direct operands; a resident one decides the blocks' order")
-        tiled = replace(tiled, tiles=[*tiled.tiles, *product((128, 64, 32, 16), [16], (128, 64))])
-    needs_persistent = given.blocks and not desc.resident_k
-    if given.schedule == "tiled":
-        if needs_persistent:
-            raise ValueError("blocks is for the persistent schedule or a resident operand, not for the tiled one alone")
-        return [tiled]
-    persistent = _BLACKWELL if "tcgen05" in desc.target.features else _HOPPER
-    if desc.format.group:
-        persistent = _HOPPER_CODES if desc.format.decodes else _HOPPER_BLOCKS
-    if given.schedule == "persistent" or needs_persistent:
-        return [persistent]
-    return [tiled] if obstacle(desc) else [persistent, tiled]
+        tiles = [*tiles, *product((128, 64, 32, 16), [16], (128, 64))]
+    return _grid(tiles, _TILED_WARPS, 2 if desc.target.is_amd else 4)  # AMD's loads wait in registers, not in stages.
 
 
 def _explained(error: SharedMemoryError, given: Config) -> ValueError:

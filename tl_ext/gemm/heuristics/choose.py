@@ -1,34 +1,31 @@
 """Picks among candidates by the cost model."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from math import inf, log
+from operator import itemgetter
 
-from ...intrinsics.layout import ceil_div
 from ..config import GemmConfig
 from ..desc import GemmDesc, Shape
 from ..kernels import gemm_kernel
-from .cost import cycles
+from .candidates import candidates
+from .cost import nanoseconds
+from .demand import demand_of
+from .launches import launches
 
-MOST_KERNELS = 7
-"""For one weight. The one that adds up split K's partials is the eighth."""
-MOST_WINNERS = MOST_KERNELS - 1
-"""The rest is for values of M that were not measured."""
+MOST_KERNELS = 12
+"""For one weight."""
+MOST_WINNERS = 6
+"""Of those. The rest is for values of M that were not measured."""
 
-_MOST_SPLITS = 32
-_USUAL_ROWS = 1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 2**20
+_WORTH_A_KERNEL = 0.03
+"""The least that one must gain, added up over the usual rows."""
+_USUAL_ROWS = 1, 8, *(round(16 * 2 ** (step / 3)) for step in range(28)), 2**20
 """The last makes sure of a kernel that is not split."""
 
 
-def with_splits(config: GemmConfig, shape: Shape, most: int) -> GemmConfig:
-    """As many as there can be, if all but the last are equal and none is empty."""
-    k_tiles = config.tile_counts(shape)[2]
-    return replace(config, splits=int(ceil_div(k_tiles, ceil_div(k_tiles, most))))
-
-
 def ranked(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> list[GemmConfig]:
-    """The fastest first."""
-    found = sorted((each for config in configs for each in _timed(desc, config, shape)), key=lambda each: each[0])
-    return [config for _, config in found]
+    """Every launch of these candidates, with the fastest first."""
+    return [config for _, config in sorted(_timed(desc, configs, shape), key=itemgetter(0))]
 
 
 def fastest(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> GemmConfig:
@@ -40,35 +37,42 @@ def fastest(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> Gemm
 def shortlist(
     desc: GemmDesc, configs: list[GemmConfig], n: int, k: int, winners: Iterable[GemmConfig]
 ) -> list[GemmConfig]:
-    """A few that serve every M between them: the measured `winners`, and then whichever would gain most."""
-
-    def times(config: GemmConfig) -> list[float]:
-        return [min((time for time, _ in _timed(desc, config, Shape(m, n, k))), default=1e30) for m in _USUAL_ROWS]
-
+    """A few kernels that serve every M between them: the measured `winners`, and then whichever would gain most."""
     chosen = list(dict.fromkeys(winner.built for winner in winners))[:MOST_WINNERS]
-    table = {config: times(config) for config in (*chosen, *configs)}
-    ideal = [min(column) for column in zip(*table.values(), strict=True)]
+    kernels: dict[GemmConfig, list[GemmConfig]] = {config: [] for config in chosen}
+    for config in configs:
+        kernels.setdefault(config.built, []).append(config)
+    table = {
+        kernel: [
+            log(min(_timed(desc, own, Shape(m, n, k)), key=itemgetter(0), default=[1e300])[0]) for m in _USUAL_ROWS
+        ]
+        for kernel, own in kernels.items()
+    }
 
     def loss(some: Sequence[GemmConfig]) -> float:
-        columns = zip(*(table[config] for config in some), strict=True)
-        return sum(min(column) / best for column, best in zip(columns, ideal, strict=True))
+        return sum(map(min, zip(*(table[kernel] for kernel in some), strict=True))) if some else inf
 
     fixed = len(chosen)
     while len(chosen) < MOST_KERNELS:
-        chosen.append(min(configs, key=lambda config: loss([*chosen, config])))
-    for place in range(fixed, MOST_KERNELS):  # The first picks were compromises, which later ones may make needless.
-        others = chosen[:place] + chosen[place + 1 :]
-        chosen[place] = min((*others, *configs), key=lambda config: loss([*others, config]))
-    return list(dict.fromkeys(chosen))
+        chosen.append(min(table, key=lambda kernel: loss([*chosen, kernel])))
+    for place in reversed(range(fixed, MOST_KERNELS)):  # The first picks were compromises, and the last gain little.
+        if loss(others := chosen[:place] + chosen[place + 1 :]) < loss(chosen) + _WORTH_A_KERNEL:
+            chosen = others
+    return chosen
 
 
-def _timed(desc: GemmDesc, config: GemmConfig, shape: Shape) -> Iterator[tuple[float, GemmConfig]]:
-    """K is split only where the tiles would leave SMs idle, and into as many parts as fill them."""
-    kernel, (rows, cols, _) = gemm_kernel(desc, config), config.tile_counts(shape)
-    tiles = rows * cols * shape.batches
-    if config.splits == 1:
-        if tiles <= desc.target.max_blocks:
-            yield cycles(kernel, shape), config
-    elif shape.batches == 1 and tiles < kernel.blocks:
-        splits = {with_splits(config, shape, min(waves * kernel.blocks // tiles, _MOST_SPLITS)) for waves in (1, 2)}
-        yield from ((cycles(kernel, shape, each.splits), each) for each in sorted(splits) if each.splits > 1)
+def nearest(desc: GemmDesc, config: GemmConfig, shape: Shape) -> GemmConfig:
+    """The launch that is most like a configuration: in whether it splits K, and then in its tile."""
+
+    def distance(other: GemmConfig) -> tuple[bool, float]:
+        sides = zip(other.tile, config.tile, strict=True)
+        return (other.splits > 1) != (config.splits > 1), sum(abs(log(a / b)) for a, b in sides)
+
+    return min(ranked(desc, candidates(desc), shape), key=distance)
+
+
+def _timed(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> Iterator[tuple[float, GemmConfig]]:
+    for candidate in configs:
+        kernel = gemm_kernel(desc, candidate)
+        for config in launches(kernel, candidate, shape):
+            yield nanoseconds(demand_of(kernel, config, shape)), config

@@ -15,16 +15,16 @@ from ...files import replacing, user_folder
 from ...intrinsics.emit import positive_ints
 from ..config import GemmConfig, Schedule
 
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 16 * 2**20
-_FIELDS = "schedule", "tile", "warps", "stages"
+_FIELDS = "schedule", "tile", "warps", "stages", "splits", "width", "multicast"
 
 
 @dataclass(frozen=True, order=True)
 class Key:
-    """The file's "layer". `card` is the GPU's full name."""
+    """The file's "layer". `gpu` is its full name."""
 
-    card: str
+    gpu: str
     dtype: str
     out: str
     n: int
@@ -51,7 +51,7 @@ def read(path: Path) -> list[Winner]:
             raise ValueError(f"it may have {MOST_BYTES} bytes")
         document = json.loads(content)
         if (version := positive_ints([document["version"]], 1, "version")[0]) <= VERSION:
-            return [_winner(**entry) for entry in document["winners"]]
+            return [_winner(**(_from_version_1(**entry) if version == 1 else entry)) for entry in document["winners"]]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
@@ -59,21 +59,31 @@ def read(path: Path) -> list[Winner]:
     raise ValueError(f"the tuning file {path} has version {version}, and this tl-ext reads up to {VERSION}; upgrade it")
 
 
-def _winner(layer: dict[str, Any], m: int, recipe: dict[str, Any], splits: int) -> Winner:
-    tile, warps = (positive_ints(recipe[name], count, name) for name, count in (("tile", 3), ("warps", 2)))
-    key, config = Key(**layer), GemmConfig(recipe["schedule"], tile, warps, recipe["stages"], splits)  # type: ignore[arg-type]
-    positive_ints([m, splits, key.n, key.k, config.stages], 5, "m, splits, n, k and stages")
-    are_named = all(isinstance(name, str) for name in (key.card, key.dtype, key.out))
-    is_known = config.schedule in get_args(Schedule) and recipe.keys() <= {*_FIELDS, "is_split"}
-    if not (are_named and is_known) or recipe.get("is_split", False) is not (splits > 1):
-        raise ValueError(f"no kernel is {recipe}, in {splits} splits, for {layer}")
-    return Winner(key, m, config)
+def _winner(layer: dict[str, Any], m: int, config: dict[str, Any]) -> Winner:
+    sizes: dict[str, Any] = {
+        name: positive_ints(config[name], count, name) for name, count in (("tile", 3), ("warps", 2))
+    }
+    key, found = Key(**layer), GemmConfig(**config | sizes)
+    numbers = [m, key.n, key.k, found.stages, found.splits, found.width or 1]
+    positive_ints(numbers, 6, "m, n, k, stages, splits and width")
+    are_named = all(isinstance(name, str) for name in (key.gpu, key.dtype, key.out))
+    is_known = found.schedule in get_args(Schedule) and type(found.multicast) is bool
+    if not (are_named and is_known and config.keys() <= {*_FIELDS}):
+        raise ValueError(f"no kernel is {config}, for {layer}")
+    return Winner(key, m, found)
+
+
+def _from_version_1(layer: dict[str, Any], m: int, recipe: dict[str, Any], splits: int) -> dict[str, Any]:
+    layer, config = {**layer}, {**recipe, "splits": splits}
+    if config.pop("is_split", False) is not (splits != 1):
+        raise ValueError(f"no kernel is {recipe}, in {splits} splits")
+    layer["gpu"] = layer.pop("card")
+    return {"layer": layer, "m": m, "config": config}
 
 
 def _entry(winner: Winner) -> dict[str, Any]:
     config = {name: getattr(winner.config, name) for name in _FIELDS}
-    splits = winner.config.splits
-    return {"layer": asdict(winner.key), "m": winner.m, "recipe": config | {"is_split": splits > 1}, "splits": splits}
+    return {"layer": asdict(winner.key), "m": winner.m, "config": config}
 
 
 def add(winners: Iterable[Winner], path: Path) -> None:

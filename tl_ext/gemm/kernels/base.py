@@ -146,9 +146,14 @@ class GemmKernel(Kernel, Generic[E]):
         return not (self.desc.shape or self.desc.b_preshuffle or self.config.has_partials)
 
     @property
-    def widths(self) -> list[int]:
-        """The counts of A's rows that it can multiply, in ascending order."""
-        return [self.config.tile[0]]
+    def cuts_rows(self) -> bool:
+        """Whether a work tile multiplies only as many rows of A as it has."""
+        return False
+
+    @cached_property
+    def occupancy(self) -> int:
+        """The blocks that it is built to have on an SM."""
+        return 1
 
     @property
     def blocks(self) -> int:

@@ -37,7 +37,7 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
                     emitter.commit(accs.full)
                     accs.advance()
             elif T.get_thread_binding() >= emitter.threads:
-                producer.run(T.get_thread_binding() % WARPGROUP // WARP)
+                producer.run()
             else:
                 epilogue = self.epilogue()
                 self.prefetch_weight(scheduler)
@@ -55,4 +55,6 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
     def validate(self) -> None:
         super().validate()
         self.emitter.require(self.emitter.threads <= 2 * WARPGROUP, "the persistent schedule takes at most 8 warps")
-        self.emitter.require(_TMEM_STAGES * self.emitter.columns <= COLUMNS, f"TMEM must hold {_TMEM_STAGES} accumulators")
+        self.emitter.require(
+            _TMEM_STAGES * self.emitter.columns <= COLUMNS, f"TMEM must hold {_TMEM_STAGES} accumulators"
+        )

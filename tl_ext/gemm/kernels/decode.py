@@ -32,7 +32,7 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
         warps, lanes = self.config.stages, self.target.warp_size
         with T.Kernel(scheduler.grid, threads=warps * lanes):
             if self.evicts_weight:
-                T.annotate_min_blocks_per_sm(self.min_blocks_per_sm)
+                T.annotate_min_blocks_per_sm(self.occupancy)
                 import_source(LOAD_ONCE)
             tile, warp = scheduler.tile(), T.get_thread_binding() // lanes
             order = _KOrder(scheduler, tile)
@@ -69,18 +69,13 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
         return self.config.stages * (m * n * self.desc.accum.itemsize + a.bytes * self.stages_a)
 
     @cached_property
-    def occupancy(self) -> tuple[int, int]:
-        """The blocks that could share an SM, and the registers that a thread needs."""
+    def occupancy(self) -> int:
         (m, n, _), (a, b), target = self.config.tile, self.operands, self.target
         held = b.bytes + a.bytes // (self.emitter.k_steps if self.stages_a else 1) + 4 * m * n
         registers = _SPARE_REGISTERS * target.warp_size + held // 4
         warps = target.registers // (_QUARTERS * registers) * _QUARTERS
         room = warps // self.config.stages, target.shared_bytes // self.shared_bytes
-        return max(1, min(room)), registers // target.warp_size
-
-    @property
-    def min_blocks_per_sm(self) -> int:
-        return min(max(1, round(_WARPS_PER_SM / self.config.stages)), self.occupancy[0])
+        return max(1, min(*room, round(_WARPS_PER_SM / self.config.stages)))
 
 
 class _KOrder:

@@ -6,15 +6,15 @@ from typing import Any
 import tilelang.language as T
 
 from ...intrinsics import ClusterReduction, WarpgroupEmitter
-from ...intrinsics.emit import Buffer, Operand, macro_method
+from ...intrinsics.emit import Buffer, Epilogue, Operand, macro_method
 from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ...runtime._tilelang import cluster_of
 from ..config import GemmConfig
 from ..epilogue import FusedOps
-from ..pipeline import WARP, WARPGROUP, uniform_warp
+from ..pipeline import WARP, WARPGROUP
 from ..producer import Producer
-from ..scheduler import ClusterScheduler, WorkTile
+from ..scheduler import ClusterScheduler, TileScheduler, WorkTile
 from .base import ALIGNMENT
 from .persistent import PersistentKernel
 
@@ -23,39 +23,39 @@ _PRODUCER_REGISTERS, _FOR_SCALES = 40, 16
 """The producer leaves the rest of its share to the consumers."""
 _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
-import os
-_WIDTH_RANGE = int(os.environ.get("X_RANGE", 64))
+_WIDTH_RANGE = 64
 """How much narrower than its tile a kernel goes. Each width has a loop of its own, which takes time to build."""
+_PIECE_HEIGHTS = 64, 32, 16
+"""The tokens that may be stored at a time. More take fewer barriers, and more shared memory."""
 
 
 class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     """Consumer warpgroups multiply into their registers, and store them.
 
-    If they lie side by side, the weight is wgmma's first operand, and each work tile has only as many tokens as it needs.
+    If they lie side by side, the weight is wgmma's first operand, and a work tile has only the tokens that it needs.
     """
 
     emitter_type, scheduler_type = WarpgroupEmitter, ClusterScheduler
 
     @macro_method
-    def mainloop(self, scheduler: ClusterScheduler, op: FusedOps) -> None:
+    def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         emitter, (kept, taken) = self.emitter, self._registers
         with T.Kernel(scheduler.grid, threads=self.threads, cluster_dims=cluster_of(scheduler.args.cluster)):
             T.annotate_min_blocks_per_sm(self.occupancy)
             producer = Producer(scheduler, consumers=emitter.threads // WARP)
-            reduction = ClusterReduction(emitter, scheduler.splits) if self.can_split else None
-            warp = uniform_warp() - emitter.threads // WARP
-            if warp >= 0:
+            reduction = ClusterReduction(emitter, scheduler.args.splits) if self.can_split else None
+            if T.get_thread_binding() >= emitter.threads:
                 if kept < taken:
                     T.dec_max_nreg(kept)
-                producer.run(warp)
-            elif T.get_thread_binding() < emitter.threads:
+                producer.run()
+            else:
                 if kept < taken:
                     T.inc_max_nreg(taken)
                 self._consume(scheduler, producer, reduction, op)
 
     @macro_method
     def _consume(
-        self, scheduler: ClusterScheduler, producer: Producer, reduction: ClusterReduction | None, op: FusedOps
+        self, scheduler: TileScheduler, producer: Producer, reduction: ClusterReduction | None, op: FusedOps
     ) -> None:
         self.prefetch_weight(scheduler)
         acc, epilogue = self.emitter.alloc_acc(ping_pong=True), self.epilogue()
@@ -63,7 +63,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         for tile in scheduler.tiles():
             T.clear(acc)
             T.pdl_sync()
-            for emitter in self.emitter.at_width(tile.width, self.widths):
+            for emitter in self.emitter.at_width(tile.width, self._widths_in_use):
                 self._multiply(emitter, scheduler, producer, tile, acc)
             first, rows = 0, tile.width
             if reduction is not None:
@@ -74,7 +74,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     @macro_method
     def _multiply(
-        self, emitter: WarpgroupEmitter, scheduler: ClusterScheduler, producer: Producer, tile: WorkTile, acc: Buffer
+        self, emitter: WarpgroupEmitter, scheduler: TileScheduler, producer: Producer, tile: WorkTile, acc: Buffer
     ) -> None:
         step, pipeline = self.step(scheduler, tile, emitter), producer.pipeline
         for k in T.unroll(tile.k_tiles, unroll_factor=1):
@@ -93,8 +93,14 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     def validate(self) -> None:
         emitter = self.emitter
-        emitter.require(emitter.threads <= _MOST_CONSUMERS * WARPGROUP, "the persistent schedule takes at most 12 warps")
+        emitter.require(
+            emitter.threads <= _MOST_CONSUMERS * WARPGROUP, "the persistent schedule takes at most 12 warps"
+        )
         emitter.require(self._sums + _LOOP_REGISTERS <= self._registers[1], "the accumulator leaves too few registers")
+        at_launch = min(self._registers_at_launch, self.target.thread_registers)
+        emitter.require(
+            emitter.batches.registers + _LOOP_REGISTERS < at_launch, "its instruction is too wide for so many warps"
+        )
         super().validate()
 
     def validate_launch(self, config: GemmConfig) -> None:
@@ -108,23 +114,40 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         return self.emitter.threads + WARPGROUP
 
     @cached_property
-    def widths(self) -> list[int]:  # type: ignore[override]
-        """With a shape, those of its widest and its narrowest work tile."""
-        most, config = self.config.tile[0], self.config
-        widths = self.emitter.widths if self._streams_by_tma else [most]
-        if not self.desc.shape:
-            return [width for width in widths if width > most - _WIDTH_RANGE]
-        if not config.width:
-            return [most]
-        narrowest = ceil_div(self.desc.shape.m, CORE_ROWS) // config.tile_counts(self.desc.shape)[0] * CORE_ROWS
-        return [width for width in widths if narrowest <= width <= config.width]
+    def widths(self) -> list[int]:
+        """The counts of tokens that a work tile may have, in ascending order."""
+        most = self.config.tile[0]
+        return [width for width in self.emitter.widths if width > most - _WIDTH_RANGE] if self.cuts_rows else [most]
+
+    @property
+    def cuts_rows(self) -> bool:
+        return self._streams_by_tma and len(self.emitter.widths) > 1
+
+    @property
+    def _widths_in_use(self) -> list[int]:
+        """With a shape, only those that its work tiles have."""
+        if not (shape := self.desc.shape):
+            return self.widths
+        groups, tiles = ceil_div(shape.m, CORE_ROWS), self.config.tile_counts(shape)[0]
+        return [self.width_for(count * CORE_ROWS) for count in (groups // tiles, ceil_div(groups, tiles))]
+
+    def width_for(self, tokens: int) -> int:
+        return next((width for width in self.widths if width >= tokens), self.widths[-1])
 
     @cached_property
     def occupancy(self) -> int:
-        """The blocks that share an SM. A second one can start while the kernel before it is still there."""
-        has_room = 2 * (self.shared_bytes + ALIGNMENT) <= self.target.shared_bytes + ALIGNMENT
+        """A second block can start while the kernel before it is still there."""
         has_registers = 2 * self._sums <= self.target.registers // (2 * self.threads)
-        return 2 if self.config.swaps and has_room and has_registers else 1
+        return 2 if self.config.swaps and has_registers and self._fits(_PIECE_HEIGHTS[-1], 2) else 1
+
+    def epilogue(self) -> Epilogue:
+        height = next((each for each in _PIECE_HEIGHTS if self._fits(each, self.occupancy)), _PIECE_HEIGHTS[-1])
+        return self.emitter.epilogue(self.stored.itemsize, height)
+
+    def _fits(self, piece_height: int, blocks: int) -> bool:
+        """The system takes some of an SM's shared memory for each block."""
+        staging = self.emitter.epilogue(self.stored.itemsize, piece_height).shared_bytes
+        return blocks * (self.ring_bytes + staging + ALIGNMENT) <= self.target.shared_bytes + ALIGNMENT
 
     @property
     def blocks(self) -> int:
@@ -140,7 +163,11 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     def splits_fit(self, splits: int, width: int) -> bool:
         room = self.config.stages * self._scratch.bytes
-        return self.can_split and splits <= MAX_CLUSTER and ClusterReduction.scratch_bytes(self.emitter, splits, width) <= room
+        return (
+            self.can_split
+            and splits <= MAX_CLUSTER
+            and ClusterReduction.scratch_bytes(self.emitter, splits, width) <= room
+        )
 
     @property
     def _streams_by_tma(self) -> bool:
@@ -157,10 +184,13 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         return self.emitter.partition.registers * self.desc.accum.itemsize // 4
 
     @property
+    def _registers_at_launch(self) -> int:
+        """Of each thread. They go in eights."""
+        return self.target.registers // (self.occupancy * self.threads) // 8 * 8
+
+    @property
     def _registers(self) -> tuple[int, int]:
-        """Of a producer's thread and of a consumer's. They go in eights."""
-        consumers, each = self.emitter.threads // WARPGROUP, self.target.registers // (self.occupancy * self.threads) // 8 * 8
-        if consumers == 1:
-            return each, each
-        kept = _PRODUCER_REGISTERS + _FOR_SCALES * bool(self.scale_tiles)
+        """Of a producer's thread and of a consumer's. A single consumer warpgroup needs none of the producer's."""
+        consumers, each = self.emitter.threads // WARPGROUP, self._registers_at_launch
+        kept = each if consumers == 1 else _PRODUCER_REGISTERS + _FOR_SCALES * bool(self.scale_tiles)
         return kept, each + (each - kept) // consumers // 8 * 8

@@ -1,5 +1,6 @@
 """A block for each SM, which takes tile after tile. A producer warpgroup loads the operands for the consumers."""
 
+from functools import cached_property
 from math import prod
 from typing import TypeVar
 
@@ -16,8 +17,7 @@ from ..scheduler import TileScheduler
 from .base import ALIGNMENT, GemmKernel
 
 E = TypeVar("E", bound=DescriptorEmitter, covariant=True)
-import os
-_PREFETCHED_BYTES = int(os.environ.get("X_EARLY", 2**15))
+_PREFETCHED_BYTES = 2**15
 """By each block. Much more would delay the last kernel's own loads."""
 
 
@@ -58,10 +58,15 @@ class PersistentKernel(GemmKernel[E]):
 
     @property
     def shared_bytes(self) -> int:
+        return self.ring_bytes + self.epilogue().shared_bytes
+
+    @cached_property
+    def ring_bytes(self) -> int:
+        """With their barriers."""
         scales = (prod(shape) * self.desc.format.scale.itemsize for shape, _ in self.scale_tiles.values())
-        rings = [self.stages_of(each) * each.bytes for each in self.operands] + [self.config.stages * size for size in scales]
-        sizes = *(size for size in rings if size > BESIDE_BARRIERS), self.epilogue().shared_bytes
-        return ALIGNMENT + sum(size + -size % ALIGNMENT for size in sizes)
+        rings = [self.stages_of(operand) * operand.bytes for operand in self.operands]
+        rings += [size for each in scales if (size := self.config.stages * each) > BESIDE_BARRIERS]
+        return ALIGNMENT + sum(size + -size % ALIGNMENT for size in rings)
 
     def grid(self, shape: Shape, work_tiles: Expr) -> Expr:
         if self.desc.resident_k:
@@ -71,8 +76,7 @@ class PersistentKernel(GemmKernel[E]):
     @macro_method
     def prefetch_weight(self, scheduler: TileScheduler) -> None:
         """Before the wait for the last kernel: B's first tiles, a warp each. The blocks that need them take turns."""
-        if scheduler.passes(self.operands[1]) == 1:
-            tile, warp = scheduler.tile(), T.get_thread_binding() // WARP
-            k = warp * scheduler.tile_counts[0] + tile.row
-            if warp < ceil_div(_PREFETCHED_BYTES, self.operands[1].bytes) and k < tile.k_tiles:
-                prefetch(tile.b[k])
+        tile, warp = scheduler.tile(), T.get_thread_binding() // WARP
+        k = warp * scheduler.tile_counts[0] + tile.row
+        if warp < ceil_div(_PREFETCHED_BYTES, self.operands[1].bytes) and k < tile.k_tiles:
+            prefetch(tile.b[k])

@@ -1,0 +1,53 @@
+"""The ways to launch a candidate's kernel for one shape."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ...intrinsics.layout import ceil_div
+from ..config import GemmConfig
+from ..desc import Shape
+from ..kernels.base import GemmKernel
+from ..kernels.hopper import HopperKernel
+
+_MOST_SPLITS = 32
+
+
+def launches(kernel: GemmKernel[Any], candidate: GemmConfig, shape: Shape) -> Iterator[GemmConfig]:
+    """A candidate with `splits` gives those that split K, which is only where the tiles would leave SMs idle."""
+    rows, cols, k_tiles = candidate.tile_counts(shape)
+    if isinstance(kernel, HopperKernel):
+        yield from (_split_by_clusters if candidate.splits > 1 else _whole)(kernel, candidate, shape)
+    elif candidate.splits == 1:
+        if rows * cols * shape.batches <= kernel.target.max_blocks:
+            yield candidate
+    elif shape.batches == 1 and rows * cols < kernel.blocks:
+        counts = {min(waves * kernel.blocks // (rows * cols), _MOST_SPLITS, k_tiles) for waves in (1, 2)}
+        yield from (replace(candidate, splits=splits) for splits in sorted(counts) if splits > 1)
+
+
+def _whole(kernel: HopperKernel, candidate: GemmConfig, shape: Shape) -> Iterator[GemmConfig]:
+    """With the fewest tiles along M, or with as many as fill their last wave, or the one after it."""
+    fewest, cols, _ = candidate.tile_counts(shape)
+    waves = ceil_div(fewest * cols * shape.batches, kernel.blocks)
+    full, next_full = (each * kernel.blocks // (cols * shape.batches) for each in (waves, waves + 1))
+    counts = fewest, full, max(fewest, full // 2 * 2), next_full
+    for width in sorted({_width(kernel, shape, rows) for rows in counts}):
+        config = replace(candidate, width=width)
+        yield config
+        if kernel.can_multicast and config.tile_counts(shape)[0] % 2 == 0:
+            yield replace(config, multicast=True)
+
+
+def _split_by_clusters(kernel: HopperKernel, candidate: GemmConfig, shape: Shape) -> Iterator[GemmConfig]:
+    """For each size of cluster, with as many tiles along M as can all run at once."""
+    fewest, cols, k_tiles = candidate.tile_counts(shape)
+    for splits, clusters in enumerate(kernel.target.clusters[kernel.occupancy - 1][1:k_tiles], 2):
+        if (rows := clusters // (cols * shape.batches)) >= fewest:
+            widths = sorted({_width(kernel, shape, fewest), _width(kernel, shape, rows)})
+            yield from (replace(candidate, splits=splits, width=w) for w in widths if kernel.splits_fit(splits, w))
+
+
+def _width(kernel: HopperKernel, shape: Shape, rows: int) -> int:
+    """The kernel's narrowest that covers M in so many tiles."""
+    return kernel.width_for(ceil_div(shape.m, rows)) if kernel.cuts_rows else 0

@@ -64,11 +64,10 @@ def _winner(layer: dict[str, Any], m: int, config: dict[str, Any]) -> Winner:
         name: positive_ints(config[name], count, name) for name, count in (("tile", 3), ("warps", 2))
     }
     key, found = Key(**layer), GemmConfig(**config | sizes)
-    numbers = [m, key.n, key.k, found.stages, found.splits, found.width or 1]
-    positive_ints(numbers, 6, "m, n, k, stages, splits and width")
+    positive_ints([m, key.n, key.k, found.stages, found.splits], 5, "m, n, k, stages and splits")
     are_named = all(isinstance(name, str) for name in (key.gpu, key.dtype, key.out))
-    is_known = found.schedule in get_args(Schedule) and type(found.multicast) is bool
-    if not (are_named and is_known and config.keys() <= {*_FIELDS}):
+    is_launch = type(found.width) is int and found.width >= 0 and type(found.multicast) is bool
+    if not (are_named and is_launch and found.schedule in get_args(Schedule) and config.keys() <= {*_FIELDS}):
         raise ValueError(f"no kernel is {config}, for {layer}")
     return Winner(key, m, found)
 

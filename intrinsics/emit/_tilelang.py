@@ -112,6 +112,11 @@ def is_multiple(value: Expr, factor: int) -> bool:
     return constant(value % factor) == 0
 
 
+def is_at_most(value: Expr, most: int) -> bool:
+    """Likewise."""
+    return value <= most if isinstance(value, int) else bool(tvm.arith.Analyzer().can_prove(_inlined(value) <= most))
+
+
 def itemsize(buffer: Buffer) -> int:
     return int(tvm.DataType(buffer.dtype).bits) // 8
 
@@ -203,6 +208,17 @@ def in_a_loop() -> bool:
     """Whether the statement being built is, within its kernel."""
     kinds = [type(frame).__name__ for frame in IRBuilder.current().frames]
     return "ForFrame" in kinds[kinds.index("SBlockFrame") :] or "WhileFrame" in kinds
+
+
+def in_a_branch() -> bool:
+    """Whether the statement being built is under an `if`."""
+    return any(hasattr(frame, "then_stmts") for frame in IRBuilder.current().frames)
+
+
+def cluster_size() -> int:
+    """The blocks in a cluster of the kernel being built."""
+    notes = (getattr(frame, "annotations", None) or {} for frame in IRBuilder.current().frames)
+    return prod(int(size) for note in notes for size in note.get("cluster_dims", ()))
 
 
 def is_first(use: str) -> bool:

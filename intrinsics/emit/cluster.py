@@ -13,9 +13,13 @@ from ._tilelang import (
     Expr,
     alloc_barriers,
     call,
+    cluster_size,
     constant,
     held,
     import_source,
+    in_a_branch,
+    in_a_loop,
+    is_at_most,
     is_buffer,
     itemsize,
     least,
@@ -23,6 +27,7 @@ from ._tilelang import (
     named,
     quotient,
 )
+from .epilogue import require_whole_groups
 from .warpgroup import WarpgroupEmitter
 
 _HEADER = Path(__file__).with_name("nvidia.h").read_text()
@@ -59,13 +64,23 @@ class ClusterReduction:
     """Adds up the accumulators of a cluster's `ranks` blocks, which have each multiplied a part of K.
 
     Every thread of the block makes it, at the kernel's start. It serves once.
+
+    `unchecked` is for a kernel whose launches make sure of what its source cannot show: that `ranks` is 1 or the
+    cluster's size, that the partials fit, and that a block reduces once.
     """
 
-    def __init__(self, emitter: WarpgroupEmitter, ranks: Expr) -> None:
+    def __init__(self, emitter: WarpgroupEmitter, ranks: Expr, *, unchecked: bool = False) -> None:
+        if not isinstance(emitter, WarpgroupEmitter):
+            raise TypeError(f"a cluster adds up the sums of a WarpgroupEmitter, not of a {type(emitter).__name__}")
         emitter.require(self.serves(emitter), "a cluster adds up 32-bit sums, with swap_operands and warps (1, n)")
-        if not 1 <= (1 if constant(ranks) is None else ranks) <= MAX_CLUSTER:
+        if (count := constant(ranks)) is not None and not 1 <= count <= MAX_CLUSTER:
             raise ValueError(f"a cluster has from 1 to {MAX_CLUSTER} blocks, not {ranks}")
-        self.emitter, self.ranks, self._is_spent = emitter, ranks, False
+        if not unchecked and count != cluster_size():
+            raise ValueError(f"ranks must be the size of the kernel's cluster_dims, {cluster_size()}, not {ranks}")
+        if in_a_loop() or in_a_branch():
+            raise ValueError("every thread makes a ClusterReduction, outside the kernel's loops and conditions")
+        self.emitter, self.ranks = emitter, ranks if count is None else count
+        self._is_checked, self._is_spent = not unchecked, False
         if constant(ranks) != 1:
             import_source(_HEADER)
             import_source(_LOAD_VECTOR)
@@ -88,26 +103,37 @@ class ClusterReduction:
 
         `scratch` is a shared buffer that the block has done with, such as an operand's stages.
         """
-        rows = self.emitter.tile[0] if rows is None else rows
+        self.emitter._check_acc(acc)
+        height = self.emitter.tile[0]
+        rows = height if rows is None else least(require_whole_groups(rows), height)
         if not is_buffer(scratch) or not scratch.scope().startswith("shared"):
             raise TypeError(f"scratch must be a whole shared buffer, not {scratch!r}")
-        if self._is_spent:
-            raise ValueError("a ClusterReduction serves once; make one for each reduce")
+        if self._is_spent or (self._is_checked and in_a_loop()):
+            raise ValueError("a ClusterReduction serves once; make one for each reduce, which must not be in a loop")
         if constant(self.ranks) == 1:
             return Rows(0, rows)
-        ranks, most, size = constant(self.ranks), constant(rows), int(prod(scratch.shape)) * itemsize(scratch)
-        if ranks and (needed := self.scratch_bytes(self.emitter, ranks, most or CORE_ROWS)) > size:
-            raise ValueError(f"{ranks} ranks need {needed} bytes of scratch, and {scratch.name} has {size}")
-        self._is_spent, run = True, named("own_rows", T.alloc_local((2,), "int32"))
+        if self._is_checked:
+            self._require_room(
+                scratch, next(most for most in range(0, height + 1, CORE_ROWS) if is_at_most(rows, most))
+            )
+        self._is_spent, run = True, named("own_groups", T.alloc_local((2,), "int32"))
         self._reduce(acc, scratch, rows, run)
-        return Rows(run[0], run[1])
+        return Rows(run[0] * CORE_ROWS, run[1] * CORE_ROWS)
+
+    def _require_room(self, scratch: Buffer, rows: int) -> None:
+        needed, size = self.scratch_bytes(self.emitter, self.ranks, rows), int(prod(scratch.shape)) * itemsize(scratch)
+        if needed > size:
+            raise ValueError(
+                f"up to {rows} rows on {self.ranks} ranks need {needed} bytes of scratch, and {scratch.name} has {size}"
+            )
 
     @macro_method
     def _reduce(self, acc: Buffer, scratch: Buffer, rows: Expr, run: Buffer) -> None:
         """It counts rows in groups of 8, of which each rank owns a `share`."""
-        run[0], run[1] = 0, rows
+        run[0], run[1] = 0, rows // CORE_ROWS
         if self.ranks > 1:
             thread, rank = T.get_thread_binding(), held("rank", T.block_rank_in_cluster())
+            T.sync_warp()
             if thread % self.emitter.partition.lanes < self.ranks:  # This warp has done with the scratch.
                 arrive_at(self._ready[0], thread % self.emitter.partition.lanes)
             groups = held("groups", rows // CORE_ROWS)
@@ -119,7 +145,7 @@ class ClusterReduction:
             self._send(acc, scratch, groups, share, rank)
             T.mbarrier_wait_parity(self._landed[0], 0)
             self._add(acc, scratch, own, share)
-            run[0], run[1] = rank * share * CORE_ROWS, own * CORE_ROWS
+            run[0], run[1] = rank * share, own
 
     @macro_method
     def _send(self, acc: Buffer, scratch: Buffer, groups: Expr, share: Expr, rank: Expr) -> None:

@@ -11,12 +11,12 @@ from ..isa import matrix_copies
 from ..isa.rows import MatrixCopy
 from ..isa.targets import Target
 from ..layout.banks import VECTOR_BYTES
-from ..layout.bits import ceil_div
+from ..layout.bits import ceil_div, power_of_two_in
 from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
 from ..layout.swizzle import CORE_ROWS, Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
 from . import tma
-from ._tilelang import Buffer, Expr, macro_method, meet, named, parameter_count
+from ._tilelang import Buffer, Expr, is_multiple, macro_method, meet, named, parameter_count
 from .copies import TileCopy, store_fragment
 from .operand import tile_layout
 from .view import View
@@ -42,6 +42,13 @@ def working_dtype(out: View) -> str:
     return "float32" if "float" in out.dtype and out.itemsize < 4 else out.dtype
 
 
+def require_whole_groups(rows: Expr) -> Expr:
+    """Gives them back."""
+    if not is_multiple(rows, CORE_ROWS):
+        raise ValueError(f"rows must be seen to be a multiple of 8, as T.ceildiv(rows, 8) * 8 is, and not be {rows}")
+    return rows
+
+
 class Epilogue:
     """Each warp stores its part of the accumulator by itself, or each warpgroup does, if its warps lie side by side.
 
@@ -51,6 +58,8 @@ class Epilogue:
     """
 
     def __init__(self, partition: Partition, target: Target, itemsize: int, height: int) -> None:
+        if height < CORE_ROWS or height != power_of_two_in(height):
+            raise ValueError(f"height must be a power of two from {CORE_ROWS}, not {height}")
         self.partition, self.target, self.itemsize = partition, target, itemsize
         atom = partition.warp_atom
         if partition.runs_down:
@@ -120,8 +129,10 @@ class Epilogue:
     def _path_to(self, out: View, rows: Expr | None) -> _Send:
         if out.itemsize != self.itemsize:
             raise ValueError(f"this epilogue is for elements of {self.itemsize} bytes, not for {out.dtype}")
-        if rows is not None and (out.is_shared or not self.partition.runs_down or self.partition.units[0] > 1):
-            raise ValueError("rows is for a global tile, and a WarpgroupEmitter with swap_operands and warps (1, n)")
+        if rows is not None:
+            if out.is_shared or not self.partition.runs_down or self.partition.units[0] > 1:
+                raise ValueError("rows needs a global tile, and a WarpgroupEmitter with swap_operands and warps (1, n)")
+            require_whole_groups(rows)
         if out.is_shared or self.target.is_amd:
             moves = self._moves(out.vector)
             return lambda values, piece, at: _put(values, out, at, moves)

@@ -50,6 +50,7 @@ class Promotion:
     def __init__(self, batches: Batches, acc: Buffer, warpgroup: Expr, ping_pong: bool) -> None:
         self._acc, self._warpgroup, self._ping_pong = acc, warpgroup, ping_pong and batches.can_ping_pong
         self._scale: Scale | None = None
+        self.is_running = False
         shapes = [(batches.registers,)] * (1 + batches.overlap)
         self._shorts = [named("partial_sum", T.alloc_local(shape, acc.dtype)) for shape in shapes]
         T.evaluate(T.clear(self._short(-1)))
@@ -60,7 +61,7 @@ class Promotion:
         self, batches: Batches, start: Start, clear: Expr, scale: Scale | None, load_scales: Callable[[], None]
     ) -> None:
         """`load_scales` is called once the last call's sums have been promoted, while the tensor cores are busy."""
-        overlap, self._scale = batches.overlap, scale
+        overlap, self._scale, self.is_running = batches.overlap, scale, True
         for batch in range(batches.count):  # The last is left running, to hide the caller's barriers.
             if batch == 0 or not overlap:  # If ptxas must count them across a loop, it serialises them.
                 T.evaluate(T.warpgroup_wait(0))
@@ -78,6 +79,7 @@ class Promotion:
 
     def finish(self, batches: Batches) -> None:
         """Waits for the batch that was left running, and promotes it."""
+        self.is_running = False
         T.evaluate(T.warpgroup_wait(0))
         self._promote(batches, -1, self._scale)
         T.evaluate(T.clear(self._short(-1)))

@@ -10,7 +10,19 @@ import tilelang.language as T
 
 from ..isa import find_mma
 from ..layout.bits import BitLayout
-from ._tilelang import Buffer, Expr, branches, constant, fence, held, in_a_loop, is_first, is_local, macro_method
+from ._tilelang import (
+    Buffer,
+    Expr,
+    branches,
+    constant,
+    fence,
+    held,
+    in_a_loop,
+    is_at_most,
+    is_first,
+    is_local,
+    macro_method,
+)
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Scale
 from .operand import Operand
@@ -56,16 +68,20 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
     def at_width(self, rows: Expr, among: Iterable[int] | None = None) -> Iterator[Self]:
         """A branch for each of the `widths`, with an emitter that multiplies only so many of A's first rows.
 
-        The narrowest that covers `rows` runs. `among` lists fewer widths, and must cover every value of `rows`.
+        The narrowest that covers `rows` runs. `among` lists fewer widths, and must be seen to cover `rows`.
         """
         widths = self.widths if among is None else sorted(set(among))
         if not widths or not set(widths) <= set(self.widths):
             raise ValueError(f"among must list some of the widths {self.widths}, not {widths}")
+        if widths[-1] < self.tile[0] and not is_at_most(rows, widths[-1]):
+            raise ValueError(f"rows may pass {widths[-1]}; add {self.tile[0]} to among, or bound rows with T.min")
         for width in branches(rows, widths):
             narrow = copy(self)
             if width < self.tile[0]:
                 narrow.rows, narrow.width = width, width // self._across
             yield narrow
+            if narrow.rows < self.tile[0] and any(each.is_running for each in self._promotions.values()):
+                raise ValueError("fp8 sums are promoted at the width that made them; call wait(acc) in each branch")
 
     def alloc_acc(self, *, ping_pong: bool = False) -> Buffer:
         """With `ping_pong`, two warpgroups that promote take turns at the tensor cores, if `batches` says they can."""

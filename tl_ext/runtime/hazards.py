@@ -21,6 +21,11 @@ def refuse_hazards(program: PrimFunc, target: Target) -> None:
         raise ValueError(
             f"{name}'s layout splits the 16 bytes that an emitter moves whole; annotate it before that use"
         )
+    if targets_of(program) and _starts_early(program):
+        raise ValueError(
+            "TileLang lets a cluster kernel start before the one ahead of it has ended; "
+            "call T.pdl_sync() before touching global memory"
+        )
     for node in nodes(program.body):
         if isinstance(node, tir.BufferLoad | tir.BufferStore) and str(node.buffer.dtype) in _FP8_NAMES:
             require_native(target, as_dtype(str(node.buffer.dtype)))
@@ -42,6 +47,12 @@ def _split_under_a_matrix_move(program: PrimFunc) -> str | None:
         if is_its_own and not keeps_vectors(layout, buffer, VECTOR_BYTES // dtype_bytes(buffer.dtype)):
             return str(buffer.name)
     return None
+
+
+def _starts_early(program: PrimFunc) -> bool:
+    blocks = (node for node in nodes(program.body) if isinstance(node, tir.SBlock))
+    clusters = (block for block in blocks if "cluster_dims" in block.annotations)
+    return any("pdl_sync" not in map(intrinsic, nodes(block.body)) for block in clusters)
 
 
 def _is_left_running(loop: Any) -> bool:

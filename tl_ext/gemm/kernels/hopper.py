@@ -1,12 +1,13 @@
 """sm_90a's persistent schedule."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import tilelang.language as T
 
 from ...intrinsics import ClusterReduction, WarpgroupEmitter
-from ...intrinsics.emit import Buffer, Epilogue, Operand, macro_method
+from ...intrinsics.emit import Buffer, Epilogue, Operand, least, macro_method
 from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ...runtime._tilelang import cluster_of
@@ -43,7 +44,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         with T.Kernel(scheduler.grid, threads=self.threads, cluster_dims=cluster_of(scheduler.args.cluster)):
             T.annotate_min_blocks_per_sm(self.occupancy)
             producer = Producer(scheduler, consumers=emitter.threads // WARP)
-            reduction = ClusterReduction(emitter, scheduler.args.splits) if self.can_split else None
+            reduction = ClusterReduction(emitter, scheduler.args.splits, unchecked=True) if self.can_split else None
             if T.get_thread_binding() >= emitter.threads:
                 if kept < taken:
                     T.dec_max_nreg(kept)
@@ -63,7 +64,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         for tile in scheduler.tiles():
             T.clear(acc)
             T.pdl_sync()
-            for emitter in self.emitter.at_width(tile.width, self._widths_in_use):
+            for emitter in self._at_width(tile):
                 self._multiply(emitter, scheduler, producer, tile, acc)
             first, rows = 0, tile.width
             if reduction is not None:
@@ -123,13 +124,13 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     def cuts_rows(self) -> bool:
         return self._streams_by_tma and len(self.emitter.widths) > 1
 
-    @property
-    def _widths_in_use(self) -> list[int]:
-        """With a shape, only those that its work tiles have."""
-        if not (shape := self.desc.shape):
-            return self.widths
+    def _at_width(self, tile: WorkTile) -> Iterator[WarpgroupEmitter]:
+        """With a shape, only at the widths that its work tiles have."""
+        if not (shape := self.desc.shape) or tile.width is None:
+            return self.emitter.at_width(tile.width, self.widths)
         groups, tiles = ceil_div(shape.m, CORE_ROWS), self.config.tile_counts(shape)[0]
-        return [self.width_for(count * CORE_ROWS) for count in (groups // tiles, ceil_div(groups, tiles))]
+        widths = [self.width_for(count * CORE_ROWS) for count in (groups // tiles, ceil_div(groups, tiles))]
+        return self.emitter.at_width(least(tile.width, widths[-1]), widths)
 
     def width_for(self, tokens: int) -> int:
         return next((width for width in self.widths if width >= tokens), self.widths[-1])

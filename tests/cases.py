@@ -160,6 +160,12 @@ CONFIGURED += [
     tiled("fp16", target="gfx1100", accum="fp16", tile=(48, 96, 16), warps=(1, 2)),
     tiled("bf16", (67, 35, 99), target="gfx1201", accum="bf16"),
 ]
+# Hopper's own choice for a small M, and with one field given.
+CONFIGURED += [
+    *(persistent(d, (m, 200, 4112)) for d, m in [("bf16", 19), ("int8", 1), ("e4m3", 70), ("tf32", 8)]),
+    *(persistent("bf16", TALL, **field) for field in [{"blocks": 3}, {"panel": 3}, {"stages": 2}, {"warps": (1, 8)}]),
+    persistent("bf16", ODD, tile=(48, 64, 64), warps=(1, 4), tma=False),
+]
 
 # The preshuffled MFMA matmul, and what goes silently wrong in kernels of its kind.
 MFMA = [
@@ -210,6 +216,7 @@ STAGED += [
     ),
     staged("sm_90a", "resident", "streamed", ODD, schedule="persistent", tma=False),
     staged("sm_90a", "streamed", "resident", schedule="tiled"),
+    staged("sm_90a", "streamed", "resident", tile=(48, 64, 64), warps=(1, 4)),
     staged("sm_90a", "direct", "resident", dtype="e4m3", flags=(False, True)),
     staged("sm_100a", "resident", "resident", tma=False),
     staged("sm_100a", "streamed", "resident", TALL, "int8", SHUFFLED),

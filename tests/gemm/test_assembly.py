@@ -3,12 +3,21 @@
 import re
 
 import pytest
+import tilelang.language as T
 from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, pairwise, params, persistent
+from schemes import KINDS, PLAIN, weight
 
 import tl_ext
 from tl_ext.bench.case import Case
+from tl_ext.gemm import GemmConfig, gemm_kernel
+from tl_ext.gemm.heuristics import candidates
+from tl_ext.intrinsics import WarpgroupEmitter
 from tl_ext.intrinsics.isa.targets import TARGETS
-from tl_ext.runtime import toolchain
+from tl_ext.ops.layer import desc_of
+from tl_ext.ops.tensors import output_dtype
+from tl_ext.runtime import context_of, toolchain
+from tl_ext.runtime.build import Build
+from tl_ext.weights.header import parse
 
 SPELLINGS = {"fp16": "f16", "int8": "s8"}
 
@@ -22,6 +31,12 @@ SAMPLE += [large("sm_90a", "int8"), large("sm_90a", "e5m2"), large("sm_100a", "i
 EVERY = [large(t, d) for t in NVIDIA for d in dtypes(t)]
 
 
+def slowdowns(build):
+    """What ptxas did that no result shows: each of its C75xx messages on serialised wgmma, and any spill."""
+    serialised = re.findall(r"^.*(?:C75\d\d.*serialized|serialized.*C75\d\d).*$", build.assembly.log, re.MULTILINE)
+    return serialised + [f"spills {size} bytes" for size in [build.assembly.resources.spill_bytes] if size]
+
+
 def built(case):
     if case.target in AMD:
         try:
@@ -29,7 +44,7 @@ def built(case):
         except RuntimeError as error:
             pytest.skip(str(error))
     kernel = tl_ext.compile(case.program())
-    assert kernel.resources.spill_bytes == 0
+    assert slowdowns(kernel._build) == []  # noqa: SLF001
     assert 0 < kernel.resources.registers <= TARGETS[case.target].thread_registers
     shared, target = kernel.resources.shared_bytes, TARGETS[case.target]
     assert shared == 0 if target.is_amd and case.staging == ("direct", "direct") else 0 < shared <= target.shared_bytes
@@ -83,6 +98,50 @@ OTHERS = [case for target in GROUPS for case in pairwise(target)] + CONFIGURED
 @pytest.mark.parametrize("case", params(OTHERS[::96], OTHERS + STAGED))
 def test_other_flags_and_configurations_build_without_spills(case):
     assert re.search(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma", built(case))
+
+
+def hopper_desc(kind):
+    with tl_ext.emulation("sm_90a"):
+        w = weight(kind, 8, 128)
+    context = context_of(w.device, "sm_90a")
+    return desc_of(parse(w._header), context, w.dtype, output_dtype(w.dtype, None), None)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", [*PLAIN, *KINDS])
+def test_no_candidate_on_hopper_is_serialised_or_spills(kind):
+    desc = hopper_desc(kind)
+    configs = dict.fromkeys(config.built for config in candidates(desc))
+    found = {str(config): slowdowns(Build(gemm_kernel(desc, config), desc.target)) for config in configs}
+    assert {config: each for config, each in found.items() if each} == {}
+
+
+@pytest.mark.parametrize(("kind", "tile"), [("int4", (32, 128, 256)), ("block", (32, 128, 128))])
+def test_nor_is_one_that_decodes_or_promotes_at_several_widths(kind, tile):
+    desc = hopper_desc(kind)
+    assert slowdowns(Build(gemm_kernel(desc, GemmConfig("persistent", tile, (1, 8), 3)), desc.target)) == []
+
+
+def test_both_slowdowns_are_seen():
+    emitter = WarpgroupEmitter("float16", "float32", tile=(64, 8, 32), warps=(4, 1), target="sm_90a")
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), "float16"), Index: T.Tensor((2,), "int32"), C: T.Tensor((64, 8), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, table = T.alloc_shared((64, 32), "float16"), T.alloc_local((64,), "float32")
+            acc = emitter.alloc_acc()
+            T.copy(A, tile)
+            T.clear(acc)
+            for i in T.serial(Index[0]):
+                emitter.mma(tile, tile[:8, :], acc)
+                table[i] = acc[emitter.partition.element(T.get_thread_binding(), 0)]  # Before the wait.
+                emitter.mma(tile, tile[:8, :], acc)
+                emitter.wait(acc)
+            emitter.stmatrix(acc, C, epilogue=lambda value: value + table[Index[1]])
+
+    serialised, spill = slowdowns(Build(main, TARGETS["sm_90a"]))
+    assert "wgmma.mma_async instructions are serialized" in serialised
+    assert spill.startswith("spills")
 
 
 def test_blackwell_without_tma_has_none():

@@ -14,7 +14,7 @@ import tl_ext
 from tl_ext.formats import PLAIN, Header
 from tl_ext.gemm.config import GemmConfig
 from tl_ext.gemm.desc import Shape
-from tl_ext.gemm.heuristics.choose import MOST_KERNELS, with_splits
+from tl_ext.gemm.heuristics.choose import MOST_KERNELS
 from tl_ext.gemm.kernels import gemm_kernel
 from tl_ext.intrinsics.device import EMULATED
 from tl_ext.intrinsics.isa.targets import TARGETS
@@ -39,8 +39,8 @@ CASES = [
     ("sm_90a", "fp8", decode(16, 256, 8, 5)),
     ("sm_90a", "bfloat16", GemmConfig("persistent", (64, 48, 128), (4, 1), 4)),
     ("sm_90a", "float16", GemmConfig("persistent", (128, 176, 64), (8, 1), 4)),
-    ("sm_90a", "int8", GemmConfig("persistent", (128, 64, 128), (4, 1), 3, 5)),
-    ("sm_90a", "fp8", GemmConfig("persistent", (256, 64, 128), (8, 1), 3, 5)),
+    ("sm_90a", "int8", GemmConfig("persistent", (128, 64, 128), (4, 1), 3)),
+    ("sm_90a", "fp8", GemmConfig("persistent", (256, 64, 128), (8, 1), 3)),
     ("sm_90a", "fp8", GemmConfig("persistent", (128, 256, 128), (8, 1), 3)),
     ("sm_100a", "bfloat16", GemmConfig("persistent", (128, 96, 64), (4, 1), 3)),
     ("sm_100a", "int8", GemmConfig("persistent", (128, 64, 128), (4, 1), 3, 5)),
@@ -52,10 +52,10 @@ CASES = [
 ]
 QUANTISED = [
     ("sm_90a", "int4", GemmConfig("persistent", (256, 128, 64), (1, 8), 3)),
-    ("sm_90a", "int4 zeros 32", GemmConfig("persistent", (32, 256, 128), (1, 8), 3, 5)),
+    ("sm_90a", "int4 zeros 32", GemmConfig("persistent", (32, 256, 128), (1, 8), 3, 2)),
     ("sm_90a", "block", GemmConfig("persistent", (128, 96, 128), (8, 1), 3)),
-    ("sm_90a", "block", GemmConfig("persistent", (64, 256, 256), (4, 2), 2, 5)),
-    ("sm_90a", "int8", GemmConfig("persistent", (128, 64, 128), (4, 1), 3, 5)),
+    ("sm_90a", "block", GemmConfig("persistent", (64, 256, 256), (4, 2), 2)),
+    ("sm_90a", "int8", GemmConfig("persistent", (64, 128, 128), (1, 8), 3, 5)),
     ("sm_90a", "int4 zeros row", GemmConfig("decode", (16, 48, 128), (1, 1), 3, 5)),
     ("sm_90a", "block", GemmConfig("decode", (8, 32, 256), (1, 1), 2)),
     ("sm_90a", "int4 64", GemmConfig("persistent", (96, 64, 128), (1, 4), 2)),
@@ -85,7 +85,7 @@ def assert_right(dtype, config):
     for m, n, k in SHAPES:
         x, weight = random(m, k, dtype=dtype), random(n, k, dtype=dtype)
         layer, rows = the_layer(x.device, dtype, n, k), padded(x)
-        launch = layer.launch(with_splits(config, Shape(m, n, k), config.splits), m, k, activation=1)
+        launch = layer.launch(config.fitted(Shape(m, n, k)), m, k, activation=1)
         outs = [poisoned(m, n, dtype=output_dtype(dtype, None)) for _ in range(2)]
         bias = random(n, dtype=torch.int8).to(outs[0].dtype)
         for out in outs:
@@ -113,7 +113,7 @@ def test_on_a_gpu(target, dtype, config):
 def assert_right_quantised(monkeypatch):
     def check(kind, config):
         def choose(layer, m):
-            return with_splits(config, Shape(m, 1, layer.k), min(config.splits, 3))
+            return config.fitted(Shape(m, layer.n, layer.k))
 
         monkeypatch.setattr(Layer, "choose", choose)
         for m, n, k in SHAPES:
@@ -176,15 +176,16 @@ def test_a_few_kernels_serve_every_m(target, n, k):
         layer = the_layer(torch.device("cpu"), torch.bfloat16, n, k)
     used = {layer.choose(m).built for m in [*range(1, 600), 4096, 10**6]}
     assert used <= set(layer.configs)
-    assert len(layer.configs) <= MOST_KERNELS < 8
+    assert len(layer.configs) <= MOST_KERNELS <= 12
 
 
 def test_k_is_split_only_where_the_card_would_idle():
     with tl_ext.emulation("sm_90a"):
         narrow, wide = (the_layer(torch.device("cpu"), torch.bfloat16, n, 16384) for n in (256, 4096))
     assert [narrow.choose(m).splits > 1 for m in (1, 64, 16384)] == [True, True, False]
-    assert [wide.choose(m).splits for m in (1, 64, 4096)] == [1, 1, 1]
-    assert [wide.choose(m).schedule for m in (1, 16, 256)] == ["decode", "decode", "persistent"]
+    assert [wide.choose(m).splits for m in (1024, 4096)] == [1, 1]
+    assert [wide.choose(m).schedule for m in (256, 4096)] == ["persistent"] * 2
+    assert not any(each.choose(m).has_partials for each in (narrow, wide) for m in (1, 16, 64, 256))
 
 
 @pytest.mark.parametrize("config", one_in(3, [decode(16, 128, 8, 5), CASES[2][2], CASES[5][2]]), ids=str)
@@ -194,6 +195,6 @@ def test_nothing_is_read_before_the_wait_for_the_predecessor(config):
     ptx = Build(gemm_kernel(layer.desc, config), layer.desc.target).assembly.text
     assert "ld.global.nc" not in ptx  # ptxas may move those.
     for kernel in ptx.split(".entry")[1:]:
-        before, _ = kernel.split("griddepcontrol.wait")
+        before, _ = kernel.split("griddepcontrol.wait", 1)
         assert not re.search(r"ld\.global|st\.global|cp\.async\.bulk\.tensor", before)
     assert "prefetch.global" in ptx.split("griddepcontrol.wait")[0]

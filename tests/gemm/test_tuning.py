@@ -1,10 +1,14 @@
 """The tuner and tuning files."""
 
+import json
 import shutil
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
-from calls import K, N
+from calls import K, N, checked_linear, layer, random
+from cases import sampled, skip_unless_runs
 
 import tl_ext
 from tl_ext.bench import tuner
@@ -61,30 +65,64 @@ def test_version_1_still_opens():
     """This file is what a released tl-ext wrote. It is never made again."""
     shutil.copy(RELEASED, tuning.location())
     winners = tuning.read(tuning.location())
-    assert [winner.config.schedule for winner in winners] == ["decode", "tiled", "persistent"]
+    assert [(winner.m, winner.config) for winner in winners] == [
+        (1, GemmConfig("decode", (16, 16, 128), (1, 1), 8, 4)),
+        (64, GemmConfig("tiled", (64, 64, 32), (2, 2), 3)),
+        (256, GemmConfig("persistent", (128, 64, 64), (8, 1), 4, 8)),
+    ]
     with tl_ext.emulation("sm_90a"):
-        for winner in winners:
-            choice = PackedCase(winner.m, 256, 4096, "bf16").layer.choose(winner.m)
-            assert choice == winner.config
+        layer = PackedCase(1, 256, 4096, "bf16").layer
+    assert layer.choose(64) == winners[1].config
+    for m in (1, 256):  # These had a second kernel, and now have clusters.
+        assert layer.choose(m).splits > 1 and not layer.choose(m).has_partials
+    assert layer.choose(256).tile[1:] == (64, 64)
 
 
-def test_a_file_is_written_as_version_1_was():
-    tuning.add(tuning.read(RELEASED), tuning.location())
-    assert tuning.location().read_text() == RELEASED.read_text()
+@pytest.mark.parametrize("place", ["sm_90a", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize(("version", "m"), sampled(product([1, 2], [1, 64, 256]), [(1, 1), (1, 64), (1, 256)]))
+def test_each_released_winner_runs(place, version, m):
+    if place == "cuda":
+        skip_unless_runs("sm_90a")
+    key = PackedCase(m, 256, 4096, "bf16").layer.key
+    winners = tuning.read(RELEASED.with_name(f"tuning-{version}.json"))
+    tuning.add([replace(winner, key=key) for winner in winners], tuning.location())
+    forget_choices()
+    checked_linear(random(m, 4096), *layer(256, 4096))
+
+
+def test_version_2_is_used_and_written_as_it_was():
+    winners = tuning.read(released := RELEASED.with_name("tuning-2.json"))
+    tuning.add(winners, tuning.location())
+    assert tuning.location().read_text() == released.read_text()
+    with tl_ext.emulation("sm_90a"):
+        layer = PackedCase(1, 256, 4096, "bf16").layer
+    assert [layer.choose(winner.m) for winner in winners] == [winner.config for winner in winners]
+    assert [layer.choose(m).multicast for m in (256, 192)] == [True, False]  # Three tiles make no pairs.
+
+
+def test_version_1_is_written_again_as_version_2():
+    shutil.copy(RELEASED, tuning.location())
+    tuning.add([], tuning.location())
+    assert json.loads(tuning.location().read_text())["version"] == 2
+    assert tuning.read(tuning.location()) == tuning.read(RELEASED)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("version", "old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "upgrade"),
-        ("]}", "", "damaged"),
-        ('"tiled"', '"other"', "damaged"),
-        ('"stages": 3', '"stages": 3, "panel": 4', "damaged"),
-        ('"m": 64', '"m": []', "damaged"),
+        (1, '"version": 1', '"version": 3', "upgrade"),
+        (1, '"version": 1', '"version": 2', "damaged"),
+        (1, "]}", "", "damaged"),
+        (1, '"tiled"', '"other"', "damaged"),
+        (1, '"stages": 3', '"stages": 3, "panel": 4', "damaged"),
+        (1, '"m": 64', '"m": []', "damaged"),
+        (2, '"width": 64', '"width": -8', "damaged"),
+        (2, '"width": 64', '"width": null', "damaged"),
+        (2, '"multicast": true', '"multicast": 1', "damaged"),
     ],
 )
-def test_a_bad_file_is_neither_used_nor_overwritten(old, new, message):
-    tuning.location().write_text(text := RELEASED.read_text().replace(old, new))
+def test_a_bad_file_is_neither_used_nor_overwritten(version, old, new, message):
+    tuning.location().write_text(text := RELEASED.with_name(f"tuning-{version}.json").read_text().replace(old, new))
     with pytest.raises(ValueError, match=message):
         tuning.add([], tuning.location())
     with tl_ext.emulation("sm_90a"), pytest.warns(UserWarning, match=message):

@@ -87,12 +87,15 @@ def test_lists_of_shapes(tmp_path, content):
         assert found and all(isinstance(shape, Shape) and min(shape) > 0 for shape in found)
 
 
-TUNING = (RELEASED / "tuning-1.json").read_bytes()
+def tuning_files():
+    for version in 1, 2:
+        content = (RELEASED / f"tuning-{version}.json").read_bytes()
+        yield changed_json(json.loads(content)).map(lambda each: json.dumps(each).encode()) | changed_bytes(content)
 
 
 @pytest.mark.exhaustive
 @fuzz
-@given(changed_json(json.loads(TUNING)).map(lambda each: json.dumps(each).encode()) | changed_bytes(TUNING))
+@given(st.one_of(*tuning_files()))
 def test_tuning_files(content):
     """One that is read is also used. One that is not must cost only speed."""
     tuning.location().write_bytes(content)

@@ -17,7 +17,7 @@ import tl_ext
 from tl_ext.formats import FORMATS
 from tl_ext.gemm import ACTIVATIONS
 from tl_ext.integrations import transformers
-from tl_ext.intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
+from tl_ext.intrinsics import ClusterReduction, TmemEmitter, WarpEmitter, WarpgroupEmitter
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -111,6 +111,7 @@ def test_every_member_of_an_emitter_is_documented():
     for kind, target in [(WarpEmitter, "sm_80"), (WarpgroupEmitter, "sm_90a"), (TmemEmitter, "sm_100a")]:
         emitter = kind("fp16", "fp32", tile=(128, 64, 64), warps=(4, 1), target=target)
         assert [name for name in dir(emitter) if name[0] != "_" and not re.search(rf"`{name}[`(]", code)] == []
+    assert [name for name in dir(ClusterReduction) if name[0] != "_" and f"`{name}(" not in code] == []
 
 
 def test_the_reference_has_every_public_name_with_its_signature():

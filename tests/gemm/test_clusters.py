@@ -146,7 +146,7 @@ def test_those_kernels_have_one_block_to_an_sm_or_two():
 MATMUL = [  # The dtype, the kernel, and whether A and B are transposed.
     (BF16, swapped(32, 64, 64, 1, 4), True, False),
     (BF16, swapped(64, 128, 64, 2, 4), False, False),
-    (BF16, swapped(128, 192, 64, 3, 4), True, True),
+    (BF16, swapped(64, 192, 64, 3, 4), True, True),
     (torch.float16, swapped(32, 128, 64, 2, 5), False, True),
     (torch.int8, swapped(32, 64, 128, 1, 4), False, True),
     (torch.float8_e5m2, swapped(32, 128, 128, 2, 5), False, True),

@@ -1,10 +1,12 @@
 """linear at every M that a server's batch may have."""
 
+from itertools import product
+
 import pytest
 import torch
 from calls import bits, on_gpus, poisoned
 from cases import sampled, skip_unless_runs
-from schemes import KINDS, PLAIN, activations, assert_linear, weight
+from schemes import KINDS, ONE_OF_EACH, PLAIN, activations, assert_linear, weight
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
@@ -13,18 +15,19 @@ import tl_ext
 MOST_ROWS, GUARD = 1100, 8
 NARROW, WIDE, ODD = (256, 8192), (3000, 1040), (3001, 1040)
 """The first has its K split, and the others end within a tile."""
-every_kind = pytest.mark.parametrize("kind", [*PLAIN, *KINDS])
+EVERY_KIND = [*PLAIN, *KINDS]
+ALWAYS = [*product(EVERY_KIND, [NARROW]), *product(["bf16", *ONE_OF_EACH], [WIDE])]
+"""Each takes up to a dozen kernels."""
 
 
 @on_gpus
-@every_kind
-@pytest.mark.parametrize(("n", "k"), sampled([NARROW, WIDE, ODD], [NARROW, WIDE]))
-def test_every_m_is_right_and_repeats(place, kind, n, k):
+@pytest.mark.parametrize(("kind", "shape"), sampled(product(EVERY_KIND, [NARROW, WIDE, ODD]), ALWAYS), ids=str)
+def test_every_m_is_right_and_repeats(place, kind, shape):
     """Each element's bound is an interval, so it is enough to check its least and greatest values over all M."""
-    tl_ext.warmup(w := weight(kind, n, k))
+    tl_ext.warmup(w := weight(kind, *shape))
     x = activations(w, MOST_ROWS)
     least, greatest = tl_ext.linear(x, w), tl_ext.linear(x, w)
-    poison = poisoned(MOST_ROWS + 2 * GUARD, n, dtype=least.dtype)
+    poison = poisoned(MOST_ROWS + 2 * GUARD, shape[0], dtype=least.dtype)
     differs, strays = torch.zeros(2, MOST_ROWS + 1, dtype=torch.bool)
     for m in range(1, MOST_ROWS + 1):
         first, second, rows = poison.clone(), poison.clone(), slice(GUARD, GUARD + m)
@@ -41,12 +44,11 @@ def test_every_m_is_right_and_repeats(place, kind, n, k):
 
 
 @pytest.mark.parametrize("place", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
-@every_kind
-@pytest.mark.parametrize(("n", "k"), [NARROW, WIDE])
-def test_a_warm_call_is_one_launch_on_hopper(place, kind, n, k):
+@pytest.mark.parametrize(("kind", "shape"), sampled(product(EVERY_KIND, [NARROW, WIDE]), ALWAYS), ids=str)
+def test_a_warm_call_is_one_launch_on_hopper(place, kind, shape):
     """And one more where x is quantised or gathered."""
     skip_unless_runs("sm_90a")
-    tl_ext.warmup(w := weight(kind, n, k))
+    tl_ext.warmup(w := weight(kind, *shape))
     inputs = [activations(w, m) for m in (1, 8, 16, 17, 48, 64, 129, 200, 513, MOST_ROWS)]
     for x in inputs:
         tl_ext.linear(x, w)

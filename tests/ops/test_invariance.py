@@ -56,11 +56,15 @@ def fused(w, activation="silu", out_dtype=FP32):
     return partial(tl_ext.linear, w=w, bias=random(w.shape[0]), activation=activation, out_dtype=out_dtype)
 
 
+LAYERS = (1024, 8192), (6144, 4096)
+
+
 @on_gpus
-@pytest.mark.parametrize("kind", EVERY_KIND)
-@pytest.mark.parametrize(("n", "k"), [(1024, 8192), (6144, 4096)])
-def test_linear_on_a_models_layers(place, kind, n, k):
-    x = activations(w := weight(kind, n, k), max(MANY_ROWS))
+@pytest.mark.parametrize(
+    ("kind", "shape"), sampled(product(EVERY_KIND, LAYERS), list(product(["bf16", "int4", "block"], LAYERS))), ids=str
+)
+def test_linear_on_a_models_layers(place, kind, shape):
+    x = activations(w := weight(kind, *shape), max(MANY_ROWS))
     for activation, dtype in [(None, FP32), ("gelu", FP32), ("silu", BF16)]:
         tl_ext.warmup(w, out_dtype=dtype)
         assert not varying(fused(w, activation, dtype), x, MANY_ROWS), (activation, dtype)

@@ -35,6 +35,8 @@ from tl_ext.runtime import DeviceContext, build_all, emulation
 SCHEMES = None, "w4a16", "w8a8_fp8_block"
 GPU_FIELDS = "processors", "clusters", "bandwidth", "mma_slowdown"
 ROUNDS, STEPS = 3, 600
+FEW_COPIES = 8
+"""Of the weight, where M is so large that it hardly matters whether L2 holds it."""
 
 
 def contenders(desc: GemmDesc, shape: Shape, count: int) -> list[GemmConfig]:
@@ -56,7 +58,9 @@ def measure(path: Path, selection: Selection, count: int) -> None:
     for layer in by_layer(cases):
         contest = Contest(layer[0])
         for case in layer:
-            times = race(contest.entrants(case, [case.layer.choose(case.m), *tried[case]]), ROUNDS)
+            entrants = contest.entrants(case, [case.layer.choose(case.m), *tried[case]])
+            most = FEW_COPIES if BANDS[-1].holds(case.m) else None
+            times = race({config: calls[:most] for config, calls in entrants.items()}, ROUNDS)
             timed = {str(config): round(time, 2) for config, time in times.items()}
             lines.append({"scheme": case.scheme, "shape": (case.m, case.n, case.k), "times": timed})
         with replacing(path) as draft:

@@ -165,6 +165,7 @@ CONFIGURED += [
     *(persistent(d, (m, 200, 4112)) for d, m in [("bf16", 19), ("int8", 1), ("e4m3", 70), ("tf32", 8)]),
     *(persistent("bf16", TALL, **field) for field in [{"blocks": 3}, {"panel": 3}, {"stages": 2}, {"warps": (1, 8)}]),
     persistent("bf16", ODD, tile=(48, 64, 64), warps=(1, 4), tma=False),
+    persistent("bf16", (104, 328, 72), tile=(16, 64, 64), warps=(1, 4), blocks=1),  # More tiles than a warp has lanes.
 ]
 
 # The preshuffled MFMA matmul, and what goes silently wrong in kernels of its kind.

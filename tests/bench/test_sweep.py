@@ -4,7 +4,6 @@ import json
 import runpy
 import sys
 from collections import Counter
-from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from tl_ext.bench import calls, race, sweep
 from tl_ext.bench.case import Case
 from tl_ext.bench.race import Limits, Timing
 from tl_ext.cli.results import Results
+from tl_ext.ops import mode
 
 bench = import_module("tl_ext.cli.bench")
 MODEL = {"model_type": "mixtral", "hidden_size": 128, "num_attention_heads": 2, "num_local_experts": 8}
@@ -113,26 +113,23 @@ def test_long_calls_get_fewer_rounds_in_a_fair_order(gpu, milliseconds, entrants
 
 
 def test_a_sweep_of_a_model(gpu, command, tmp_path, monkeypatch):
-    counts, modes = Counter(), []
+    counts = Counter()
 
     def count(module, name):
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *arguments: counts.update([name]) or function(*arguments))
 
-    @contextmanager
-    def set_batch_invariant(mode):
-        modes.append(mode)
-        yield
-        counts["ran invariant"] = counts["run_linear"]
+    def run_linear(*arguments):
+        counts["ran invariant"] += mode.is_invariant
+        torchs_linear(*arguments)
 
-    monkeypatch.setattr(tl_ext, "set_batch_invariant", set_batch_invariant, raising=False)
     monkeypatch.setattr(calls, "build_all", list)
-    monkeypatch.setattr(calls, "run_linear", torchs_linear)
+    monkeypatch.setattr(calls, "run_linear", run_linear)
     count(calls, "pack"), count(calls, "run_linear"), count(sweep, "copies")
     (tmp_path / "config.json").write_text(json.dumps(MODEL))
     files = f"--json {tmp_path}/times.json --plot {tmp_path}/plot.svg"
     status, out, _ = command(f"bench --model {tmp_path} --tensor-parallel 2 --per-band 2 --batch-invariant {files}")
-    assert (status, modes) == (0, [True])
+    assert (status, mode.is_invariant) == (0, False)
     assert counts == {"pack": 2, "copies": 4, "run_linear": 16 * 4, "ran invariant": 16 * 4}
     assert "Speed-up over cuBLAS: linear, bfloat16, batch-invariant, on a GPU" in out
     saved = json.loads((tmp_path / "times.json").read_text())

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import tilelang.language as T
-from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, pairwise, params, persistent
+from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, pairwise, params, persistent, sampled
 from schemes import KINDS, PLAIN, weight
 
 import tl_ext
@@ -32,8 +32,8 @@ EVERY = [large(t, d) for t in NVIDIA for d in dtypes(t)]
 
 
 def slowdowns(build):
-    """What ptxas did that no result shows: each of its C75xx messages on serialised wgmma, and any spill."""
-    serialised = re.findall(r"^.*(?:C75\d\d.*serialized|serialized.*C75\d\d).*$", build.assembly.log, re.MULTILINE)
+    """What ptxas did that no result shows: it serialised wgmma, added a wait for it, or spilled."""
+    serialised = re.findall(r"C75\d\d.*(?:are serialized|warpgroup\.wait is injected).*", build.assembly.log)
     return serialised + [f"spills {size} bytes" for size in [build.assembly.resources.spill_bytes] if size]
 
 
@@ -122,7 +122,11 @@ def test_nor_is_one_that_decodes_or_promotes_at_several_widths(kind, tile):
     assert slowdowns(Build(gemm_kernel(desc, GemmConfig("persistent", tile, (1, 8), 3)), desc.target)) == []
 
 
-def test_both_slowdowns_are_seen():
+@pytest.mark.parametrize(
+    ("pending", "message"),
+    sampled(MESSAGES := [(1, "instructions are serialized"), (0, "wait is injected")], MESSAGES[:1]),
+)
+def test_slowdowns_are_seen(pending, message):
     emitter = WarpgroupEmitter("float16", "float32", tile=(64, 8, 32), warps=(4, 1), target="sm_90a")
 
     @T.prim_func
@@ -134,13 +138,15 @@ def test_both_slowdowns_are_seen():
             T.clear(acc)
             for i in T.serial(Index[0]):
                 emitter.mma(tile, tile[:8, :], acc)
-                table[i] = acc[emitter.partition.element(T.get_thread_binding(), 0)]  # Before the wait.
+                if pending:
+                    emitter.wait(acc, pending)
+                table[i] = acc[emitter.partition.element(T.get_thread_binding(), 0)]  # Too early.
                 emitter.mma(tile, tile[:8, :], acc)
                 emitter.wait(acc)
             emitter.stmatrix(acc, C, epilogue=lambda value: value + table[Index[1]])
 
     serialised, spill = slowdowns(Build(main, TARGETS["sm_90a"]))
-    assert "wgmma.mma_async instructions are serialized" in serialised
+    assert message in serialised
     assert spill.startswith("spills")
 
 

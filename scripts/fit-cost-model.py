@@ -101,15 +101,15 @@ def fit(cases: Sequence[Timed]) -> Constants:
     demand, is_timed = Demand(*(count + 1e-6 for count in counts)), times > 0
     logs = times.where(is_timed, 1e30).log()
     lost = logs - logs.amin(1, keepdim=True)
-    weights, constants = (-3 * lost).exp(), torch.tensor(FITTED, dtype=torch.float64).log().requires_grad_()
+    weights, constants = (-6 * lost).exp(), torch.tensor(FITTED, dtype=torch.float64).log().requires_grad_()
     optimiser = torch.optim.Adam([constants], 0.05)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, STEPS)
     for _ in range(STEPS):
         model = nanoseconds(demand, Constants(*constants.exp())).log()
-        choice_loses = ((-40 * model).where(is_timed, -torch.inf).softmax(1) * lost).sum(1)
+        choice_loses = ((-100 * model).where(is_timed, -torch.inf).softmax(1) * lost).sum(1)
         error = (weights * (model - logs) ** 2).sum() / weights.sum()
         optimiser.zero_grad()
-        (error + (choice_loses + 20 * choice_loses**2).mean()).backward()
+        (3 * error + (choice_loses + 10 * choice_loses**2 + 300 * choice_loses**3).mean()).backward()
         optimiser.step()
         schedule.step()
     return Constants(*(float(f"{value:.3g}") for value in constants.exp().tolist()))

@@ -40,8 +40,6 @@ class MainloopStep:
     """What its accumulators must be multiplied by."""
     pending = 1
     """The calls of `wgmma` that may still be running as the next tile's starts."""
-    decode_cost = 0
-    """The 16-bit instructions that two weights take, which the tensor cores wait for."""
 
     def __init__(self, emitter: Any, format: Any, start: Expr, n: Expr) -> None:
         """`start` is the tile's first row of the weight's `n`."""

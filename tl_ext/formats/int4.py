@@ -117,7 +117,7 @@ class _FusedStep(NibbleStep):
     exact until its one rounding. A word's odd pairs stay in their bytes' high nibbles, and are of the second row.
     """
 
-    gain, decode_cost = 2**23, 1
+    gain = 2**23
 
     def __init__(self, emitter: Any, format: Int4, start: Expr, n: Expr) -> None:
         super().__init__(emitter, format, start, n)

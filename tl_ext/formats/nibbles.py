@@ -103,7 +103,7 @@ class NibbleFormat(WeightFormat):
 class NibbleStep(MainloopStep):
     """The tensor cores get each weight as `unpack` gives it."""
 
-    pending, decode_cost = 0, 2
+    pending = 0
     """With operands in registers across the loop, ptxas serialises the wgmmas of a kernel with many widths."""
 
     def __init__(self, emitter: Any, format: NibbleFormat, start: Expr, n: Expr) -> None:

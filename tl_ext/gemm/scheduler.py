@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tilelang.language as T
 
@@ -11,6 +11,7 @@ from ..intrinsics.emit import Buffer, Expr, Operand, View, divide, each, held, l
 from ..intrinsics.layout import CORE_ROWS, VECTOR_BYTES, ceil_div
 from .args import GemmArgs
 from .desc import Shape
+from .pipeline import WARP
 from .tiles import OperandTiles, ScaleTiles
 
 if TYPE_CHECKING:
@@ -18,6 +19,16 @@ if TYPE_CHECKING:
 
 _FEW_TOKENS = 640
 """Up to this M, all the blocks that need a tile of B ask for it at about the same time."""
+
+
+class Place(NamedTuple):
+    """Of a work tile, counted in tiles."""
+
+    part: Expr | None
+    row: Expr
+    col: Expr
+    first_k_tile: Expr
+    k_tiles: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,14 +98,35 @@ class TileScheduler:
 
     def waves(self) -> Iterator[Expr]:
         """A loop, with a pass for each of the block's tiles."""
-        return each(T.serial(T.truncdiv(self.count - T.get_block_binding() + self.grid - 1, self.grid)))
+        return each(T.serial(self._waves))
 
     def tiles(self) -> Iterator[WorkTile]:
         return map(self.tile, self.waves())
 
+    def warps_tiles(self) -> Iterator[WorkTile]:
+        """The same for whole warps, whose lanes locate a tile each. Dividing between tiles would idle the tensor cores.
+
+        All of a block's tiles have the same range of K.
+        """
+        waves, lane = held("waves", self._waves), T.get_thread_binding() % WARP
+        for turn in each(T.serial(ceil_div(waves, WARP))):
+            own = self.locate(self._number(T.min(turn * WARP + lane, waves - 1)))
+            for i in each(T.serial(T.min(WARP, waves - turn * WARP))):
+                part, row, col = (None if x is None else held("place", T.shfl_sync(x, i)) for x in own[:3])
+                yield self._tile_at(own._replace(part=part, row=row, col=col), turn * WARP + i)
+
     def tile(self, wave: Expr = 0) -> WorkTile:
-        kernel, (a, b) = self.kernel, self.kernel.operands
-        part, (row, col), (first, count) = self.locate(wave * self.grid + T.get_block_binding())
+        return self._tile_at(self.locate(self._number(wave)), wave)
+
+    @property
+    def _waves(self) -> Expr:
+        return T.truncdiv(self.count - T.get_block_binding() + self.grid - 1, self.grid)
+
+    def _number(self, wave: Expr) -> Expr:
+        return wave * self.grid + T.get_block_binding()
+
+    def _tile_at(self, place: Place, wave: Expr) -> WorkTile:
+        kernel, (a, b), (part, row, col, first, count) = self.kernel, self.kernel.operands, place
         (top, width), left = self.rows(row), self._start(b, col)
         of = {
             "A": OperandTiles(a, self.a, self._batch(self.a, part), top, first),
@@ -107,10 +139,9 @@ class TileScheduler:
         c = View(self.c, (part, top, left)[part is None :], kernel.config.tile[:2])
         return WorkTile(of["A"], of["B"], c, row, width, count, scales, wave)
 
-    def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
-        """A work tile's part, its row and column, and its first tile of K with their count."""
+    def locate(self, number: Expr) -> Place:
         part, number = divide(number, prod(self.tile_counts)) if len(self.c.shape) > 2 else (None, number)
-        return part, self._rasterize(number), (0, self.kernel.config.tile_counts(self.shape)[2])
+        return Place(part, *self._rasterize(number), 0, self.kernel.config.tile_counts(self.shape)[2])
 
     def rows(self, row: Expr) -> tuple[Expr, Expr | None]:
         """A tile's first row of A, and its `width`."""
@@ -151,9 +182,9 @@ class TileScheduler:
 class SplitKScheduler(TileScheduler):
     """Its C is the partials, with a part for each run of K."""
 
-    def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
-        part, place, (_, count) = super().locate(number)
-        return part, place, _share(count, self.args.splits, part)
+    def locate(self, number: Expr) -> Place:
+        place = super().locate(number)
+        return Place(*place[:3], *_share(place.k_tiles, self.args.splits, place.part))
 
 
 class ClusterScheduler(TileScheduler):
@@ -192,10 +223,10 @@ class ClusterScheduler(TileScheduler):
             select(self.shape.m <= _FEW_TOKENS, 1, 2) if operand.name == "B" and not self.kernel.desc.resident_k else 2
         )
 
-    def locate(self, number: Expr) -> tuple[Expr | None, tuple[Expr, Expr], tuple[Expr, Expr]]:
+    def locate(self, number: Expr) -> Place:
         number, rank = divide(number, self.splits)
-        part, place, (_, count) = super().locate(number)
-        return part, place, _share(count, self.splits, rank)
+        place = super().locate(number)
+        return Place(*place[:3], *_share(place.k_tiles, self.splits, rank))
 
     def rows(self, row: Expr) -> tuple[Expr, Expr | None]:
         if not self.kernel.cuts_rows:

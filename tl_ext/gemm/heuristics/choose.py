@@ -12,14 +12,14 @@ from .cost import nanoseconds
 from .demand import demand_of
 from .launches import launches
 
-MOST_KERNELS = 12
+MOST_KERNELS = 15
 """For one weight."""
 MOST_WINNERS = 6
 """Of those. The rest is for values of M that were not measured."""
 
-_WORTH_A_KERNEL = 0.03
+_WORTH_A_KERNEL = 0.002
 """The least that one must gain, added up over the usual rows."""
-_USUAL_ROWS = 1, 8, *(round(16 * 2 ** (step / 3)) for step in range(28)), 2**20
+_USUAL_ROWS = 1, 8, *(round(16 * 2 ** (step / 4)) for step in range(37)), 2**20
 """The last makes sure of a kernel that is not split."""
 
 

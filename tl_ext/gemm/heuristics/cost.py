@@ -9,38 +9,48 @@ from .demand import Demand
 
 
 class Constants(NamedTuple):
-    """Each is the nanoseconds for one of a `Demand`'s units, but for the last."""
+    """Each but the last is the nanoseconds for one unit of a `Demand`'s count."""
 
     launch: float
     wave: float
     memory: float
+    reread: float
     round_trip: float
-    tensor_clock: float
-    power: float
-    shared_clock: float
-    loaded_clock: float
-    uncoalesced_clock: float
-    decoded_word: float
+    load: float
+    tensor: float
+    word: float
+    shared: float
     pause: float
-    exchanged_clock: float
-    peer: float
+    exchange: float
     overlap: float
-    """The order of the norm that joins what goes on at once. Parts that are nearly the slowest hold it up a little."""
+    """The order of the norm that joins what goes on at once, so that each part holds the slowest up a little."""
 
 
-FITTED = Constants(900, 1200, 0.56, 1000, 0.476, 0.23, 0.85, 0.35, 0.7, 2.2, 170, 4.1, 300, 4.3)
+FITTED = Constants(
+    launch=0.514,
+    wave=1790.0,
+    memory=0.999,
+    reread=0.3,
+    round_trip=317.0,
+    load=0.347,
+    tensor=0.454,
+    word=2.51,
+    shared=0.7,
+    pause=135.0,
+    exchange=6.64,
+    overlap=2.52,
+)
 
 
 def nanoseconds(demand: Demand, c: Constants = FITTED) -> Any:
     at_once = (
-        c.memory * demand.memory,
-        c.round_trip * demand.round_trips,
-        c.tensor_clock * demand.tensor + c.decoded_word * demand.words,
-        c.tensor_clock * demand.own_tensor + c.pause * demand.pauses,
-        c.power * demand.mean_tensor,
-        c.shared_clock * demand.shared,
-        c.loaded_clock * demand.loaded,
-        c.uncoalesced_clock * demand.uncoalesced,
+        c.memory * demand.memory + c.reread * demand.reread,
+        c.load * demand.loads,
+        c.load * demand.uncoalesced,
+        c.tensor * demand.tensor + c.word * demand.words,
+        c.shared * demand.shared,
+        c.round_trip * demand.round_trips + c.load * demand.awaited_loads + c.word * demand.awaited_words,
+        c.pause * demand.pauses + c.word * demand.own_words,
     )
-    in_turn = c.launch * demand.launches + c.wave * demand.waves + c.exchanged_clock * demand.exchanged
-    return in_turn + c.peer * demand.peers + sum(part**c.overlap for part in at_once) ** (1 / c.overlap)
+    in_turn = c.launch * demand.launches + c.wave * demand.waves + c.exchange * demand.exchanged
+    return in_turn + sum(part**c.overlap for part in at_once) ** (1 / c.overlap)

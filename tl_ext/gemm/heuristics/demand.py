@@ -3,139 +3,125 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ...intrinsics.emit import Operand, TmemEmitter, WarpEmitter, WarpgroupEmitter
+from ...intrinsics.emit import TmemEmitter, WarpEmitter, WarpgroupEmitter
 from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ..config import GemmConfig
 from ..desc import Shape
 from ..kernels.base import GemmKernel
-from ..kernels.decode import DecodeKernel
 from ..kernels.hopper import HopperKernel
 from .registers import is_gathered, spills
 
-_GIGAHERTZ = 1.8
 _TENSOR_CORES = 4
 _TENSOR_BYTES = {"warp": 2048, "warpgroup": 4096, "tmem": 8192}
 """An SM's multiply-adds in a clock, times the bytes of an element."""
 _PORT_BYTES = 64
 """That an SM can take from L2, or from another SM, in a clock."""
+_BARRIER_CLOCKS = 60
 _SPILLING = 10
 
 
 class Demand(NamedTuple):
-    """Of the busiest SM, unless it is a mean."""
+    """Of the busiest SM, where it says nothing else."""
 
-    launches: float
     waves: float
     """Each starts with empty stages, and ends with a store."""
     memory: float
-    """The clocks in which each tensor moves once."""
+    """The nanoseconds in which the weight and the output move once, at the peak bandwidth."""
     round_trips: float
     """To memory, one after the other: the bytes to load over the bytes in flight."""
-    tensor: float
-    own_tensor: float
-    """The tensor cores' clocks for one warp."""
-    mean_tensor: float
-    """Which sets the power, and so the clock rate."""
-    shared: float
-    """The clocks of reading shared memory."""
-    loaded: float
+    loads: float
     """The clocks of taking tiles from L2."""
+    tensor: float
+    """The tensor cores' clocks."""
+    words: float
+    """That are decoded or converted, a register of each lane at a time."""
+    launches: float
+    """Less the part that hides behind the last kernel, where blocks share an SM."""
+    reread: float = 0
+    """`memory` again, if several blocks ask for each tile of the weight. Not all of them find it in L2."""
     uncoalesced: float = 0
-    """Their mean where neighbouring SMs do not ask for the same lines, so that L2 serves each on its own."""
-    words: float = 0
-    """Of codes, that each warp of a warpgroup decodes."""
+    """The mean of the `loads` that L2 serves to each SM alone. It merges only those that neighbours make together."""
+    shared: float = 0
+    """The clocks of reading shared memory."""
     pauses: float = 0
-    """The steps at which a warp stops to decode or to promote."""
+    """The steps at which one warpgroup stops, to decode or to promote."""
+    own_words: float = 0
+    """Those that it decodes meanwhile."""
+    awaited_loads: float = 0
+    awaited_words: float = 0
+    """What a warp of the decode schedule goes through before it asks for its next tile."""
     exchanged: float = 0
     """The clocks of moving split K's partials."""
-    peers: float = 0
-    """The other blocks of its cluster."""
 
 
 def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Demand:
     """`config` is one of the kernel's launches."""
-    desc, target, (rows, cols, k_tiles) = kernel.desc, kernel.target, config.tile_counts(shape)
-    (_, n, k), b = config.tile, kernel.operands[1]
-    moved = shape.n * (shape.k * b.bytes / (n * k) + shape.m * desc.out.itemsize) * shape.batches
-    memory = moved * _GIGAHERTZ / (target.bandwidth * target.processors)
+    desc, target, (rows, cols, k_tiles), (_, n, k) = kernel.desc, kernel.target, config.tile_counts(shape), config.tile
+    moved = shape.batches * shape.n * (shape.k * kernel.operands[1].bytes / (n * k) + shape.m * desc.out.itemsize)
+    memory = moved / (target.bandwidth * target.processors)
     tiles, steps = rows * cols * shape.batches * config.splits, ceil_div(k_tiles, config.splits)
-    count = _decode if isinstance(kernel, DecodeKernel) else _in_stages
-    demand = count(kernel, config, shape, tiles, steps, memory)  # type: ignore[arg-type]
-    if config.has_partials:  # They are written and read.
-        partials = 2 * config.splits * shape.m * shape.n * desc.accum.itemsize / target.processors
-        return demand._replace(launches=2, exchanged=partials / _PORT_BYTES / 4)
-    return demand
+    demand = (_decode if config.schedule == "decode" else _staged)(kernel, config, shape, tiles, steps, memory)
+    if config.has_partials:  # Another kernel reads them.
+        partials = config.splits * shape.m * shape.n * desc.accum.itemsize / (target.processors * _PORT_BYTES)
+        demand = demand._replace(launches=2, waves=demand.waves + 1, exchanged=partials)
+    return demand._replace(reread=memory) if rows > 1 + config.multicast else demand
 
 
-def _in_stages(
-    kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float
-) -> Demand:
-    target, step, occupancy, cluster = kernel.target, _step(kernel), kernel.occupancy, 1
-    if isinstance(kernel, HopperKernel) and (cluster := config.cluster) > 1:
-        at_once = target.clusters[occupancy - 1][cluster - 1] * cluster
-    else:
-        at_once = min(kernel.blocks, kernel.grid(shape, tiles)) if kernel.desc.resident_k else kernel.blocks
-    waves, own_tiles, mean_tiles = (
-        ceil_div(tiles, at_once),
-        ceil_div(tiles * occupancy, at_once),
-        tiles / target.processors,
-    )
+def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
+    """For a kernel whose loads run ahead, into a ring."""
+    target, step, occupancy, cluster = kernel.target, _step(kernel), kernel.occupancy, config.cluster
+    at_once = target.clusters[occupancy - 1][cluster - 1] * cluster if cluster > 1 else kernel.blocks
+    if kernel.desc.resident_k:
+        at_once = min(at_once, kernel.grid(shape, tiles))
+    waves, own_steps = ceil_div(tiles, at_once), ceil_div(tiles * occupancy, at_once) * steps
     tokens: float = config.width or config.tile[0]
     if isinstance(kernel, HopperKernel) and kernel.cuts_rows and waves > 1:  # An SM gets wide tiles and narrow ones.
         tokens = max(kernel.widths[0], ceil_div(shape.m, CORE_ROWS) * CORE_ROWS / ceil_div(shape.m, tokens))
-    tensor, loaded = (
-        steps * tokens * step.tensor,
-        steps * (min(tokens, shape.m) * step.a_bytes + step.b_bytes) / _PORT_BYTES,
-    )
-    is_split = cluster > 1 and config.splits > 1
+    a_load, is_split = min(tokens, shape.m) * step.a_load, cluster > 1 and not config.multicast
+    uncoalesced = a_load + step.b_load if is_split else step.b_load / cluster
     return Demand(
-        launches=1,
-        waves=waves * (1 + 1 / occupancy),
+        waves=waves,
+        launches=1 / occupancy,
         memory=memory,
         round_trips=waves * steps / step.in_flight,
-        tensor=own_tiles * tensor,
-        own_tensor=waves * tensor * _TENSOR_CORES / step.warps,
-        mean_tensor=mean_tiles * tensor / target.mma_slowdown,
-        shared=own_tiles * steps * (tokens * step.shared_each + step.shared) / target.banks.line,
-        loaded=own_tiles * loaded + kernel.resident_bytes / _PORT_BYTES,
-        uncoalesced=mean_tiles * loaded * is_split,
-        words=own_tiles * steps * step.words,
+        loads=own_steps * (a_load + step.b_load) + kernel.resident_bytes / _PORT_BYTES,
+        tensor=own_steps * tokens * step.tensor,
+        words=own_steps * step.words,
+        uncoalesced=tiles / target.processors * steps * uncoalesced,
+        shared=own_steps * (tokens * step.shared_for_each + step.shared),
         pauses=waves * steps * step.pauses,
-        exchanged=own_tiles * tokens * config.tile[1] * 4 / _PORT_BYTES * is_split,
-        peers=cluster - 1,
+        own_words=waves * steps * step.words * _TENSOR_CORES / step.warps,
+        exchanged=own_steps / steps * tokens * config.tile[1] * kernel.desc.accum.itemsize / _PORT_BYTES * is_split,
     )
 
 
-def _decode(kernel: DecodeKernel, config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
-    """Each warp waits for its tile before it asks for the next."""
-    target, step, (m, _, _), occupancy = kernel.target, _step(kernel), config.tile, kernel.occupancy
-    own_tiles, turns = ceil_div(tiles, target.processors), ceil_div(steps, config.stages)
-    waves, tensor = ceil_div(own_tiles, occupancy), m * step.tensor
+def _decode(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
+    """Blocks crowd the SMs that came free first."""
+    (m, n, k), step, occupancy = config.tile, _step(kernel), kernel.occupancy
+    waves = ceil_div(tiles, kernel.target.processors * occupancy)
+    turns, load = waves * ceil_div(steps, config.stages), min(m, shape.m) * step.a_load + step.b_load
+    words = step.words + m * n * k / 2048 * kernel.emitter.promotes  # Hopper's mma.sync converts fp8 in software.
     return Demand(
-        launches=1,
-        waves=1.5 * (own_tiles if waves > 1 else 1) / occupancy,
+        waves=waves,
+        launches=1 / occupancy,
         memory=memory,
-        round_trips=1.25 * waves * turns,
-        tensor=own_tiles * steps * tensor,
-        own_tensor=waves * turns * tensor * _TENSOR_CORES,
-        mean_tensor=0,
-        shared=0,
-        loaded=own_tiles * steps * (min(m, shape.m) * step.a_bytes + step.b_bytes) / _PORT_BYTES,
-        words=own_tiles * steps * step.words,
+        round_trips=turns,
+        loads=waves * occupancy * steps * load,
+        tensor=waves * occupancy * steps * m * step.tensor,
+        words=waves * occupancy * steps * words,
+        awaited_loads=waves * steps * load,
+        awaited_words=turns * words * _TENSOR_CORES,
     )
 
 
 class _Step(NamedTuple):
-    """A block's demand for one tile of K."""
+    """A block's clocks and counts for one tile of K. The first three are for each token."""
 
     tensor: float
-    """Clocks, for each token."""
-    a_bytes: float
-    """That it loads, for each token."""
-    b_bytes: float
-    shared_each: float
-    """The bytes that it reads from shared memory for each token, and beside those."""
+    a_load: float
+    shared_for_each: float
     shared: float
+    b_load: float
     words: float
     pauses: bool
     warps: int
@@ -145,36 +131,42 @@ class _Step(NamedTuple):
 
 @lru_cache(maxsize=2**12)
 def _step(kernel: GemmKernel[Any]) -> _Step:
-    desc, emitter, (m, n, k), (a, b) = kernel.desc, kernel.emitter, kernel.config.tile, kernel.operands
+    desc, emitter, config, (m, n, k) = kernel.desc, kernel.emitter, kernel.config, kernel.config.tile
     depth, warps = k * desc.dtype.itemsize, emitter.threads // desc.target.warp_size
-    tensor = n * depth / _TENSOR_BYTES[emitter.unit] * desc.target.mma_slowdown
-    if isinstance(emitter, WarpEmitter):  # Each warp reads its own part of both.
-        parts = zip(kernel.operands, emitter.partition.unit_shape, strict=True)
-        each, shared = (
-            0.0,
-            1.0 * sum(warps * extent * depth * (4 if _is_narrow(kernel, x) else 1) for x, extent in parts),
-        )
-        tensor *= _SPILLING if not isinstance(kernel, DecodeKernel) and spills(kernel) else 1
-        in_flight = 2 * (kernel.config.stages - 1)  # A second block shares the SM.
+    tensor, pauses = n * depth / _TENSOR_BYTES[emitter.unit] * desc.target.mma_slowdown, False
+    if config.schedule == "decode":
+        reads, in_flight = (0.0, 0.0), config.stages
+    elif isinstance(emitter, WarpEmitter):  # A second block shares the SM.
+        reads, in_flight = (0, _read_by_warps(kernel)), 2 * (config.stages - 1)
+        tensor = (tensor * max(1, _TENSOR_CORES / warps) + _BARRIER_CLOCKS / m) * (_SPILLING if spills(kernel) else 1)
     else:
-        each, shared = _read_by_descriptors(kernel, emitter)
-        in_flight = kernel.config.stages - kernel.step_type.pending
-    loads = (operand.bytes * (kernel.path(operand) != "resident") for operand in (a, b))
-    words = n * k / 256 * kernel.step_type.decode_cost
-    pauses = desc.format.decodes or emitter.promotes or isinstance(emitter, WarpEmitter)
-    return _Step(tensor, next(loads) / m, next(loads), each, shared, words, pauses, warps, in_flight)
+        reads, in_flight = _read_by_descriptors(kernel, emitter), config.stages - kernel.step_type.pending
+        pauses = desc.format.decodes or emitter.promotes
+    a_load, b_load = (each.bytes * (kernel.path(each) != "resident") / _PORT_BYTES for each in kernel.operands)
+    for_each, shared = (each / desc.target.banks.line for each in reads)
+    return _Step(
+        tensor, a_load / m, for_each, shared, b_load, n * k / 256 * desc.format.decodes, pauses, warps, in_flight
+    )
 
 
 def _read_by_descriptors(kernel: GemmKernel[Any], emitter: WarpgroupEmitter | TmemEmitter) -> tuple[float, float]:
-    """For each token, and beside those. Each instruction reads its part of both operands."""
+    """The bytes of shared memory for each token, and beside those. Each instruction reads its part of both operands."""
     (_, n, k), (height, _, _) = kernel.config.tile, emitter.instruction.shape
     depth = k * kernel.desc.dtype.itemsize
     if not emitter.swaps:
         return n * depth / height + n // emitter.width * depth, 0
-    scales = emitter.threads * ("A" in kernel.scale_tiles)  # Each thread needs those of a quarter of the tokens.
+    scales = 2 * emitter.threads * ("A" in kernel.scale_tiles)  # A thread reads a quarter of them, at half the rate.
     return n // height * depth + scales, kernel.operands[1].bytes
 
 
-def _is_narrow(kernel: GemmKernel[WarpEmitter], operand: Operand) -> bool:
-    """Whether its loads take few bytes at a time."""
-    return kernel.path(operand) == "direct" or is_gathered(kernel, operand)
+def _read_by_warps(kernel: GemmKernel[WarpEmitter]) -> float:
+    """Each reads its own part of both operands. Loads that are not ldmatrix's or whole vectors count four times."""
+    emitter, depth = kernel.emitter, kernel.config.tile[2] * kernel.desc.dtype.itemsize
+    return (
+        emitter.threads
+        / kernel.target.warp_size
+        * sum(
+            extent * depth * (4 if kernel.path(operand) == "direct" or is_gathered(kernel, operand) else 1)
+            for operand, extent in zip(kernel.operands, emitter.partition.unit_shape, strict=True)
+        )
+    )

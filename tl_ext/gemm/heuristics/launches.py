@@ -11,6 +11,8 @@ from ..kernels.base import GemmKernel
 from ..kernels.hopper import HopperKernel
 
 _MOST_SPLITS = 32
+_LEAST_CUT = 32
+"""A tile of fewer tokens takes as long."""
 
 
 def launches(kernel: GemmKernel[Any], candidate: GemmConfig, shape: Shape) -> Iterator[GemmConfig]:
@@ -30,12 +32,11 @@ def _whole(kernel: HopperKernel, candidate: GemmConfig, shape: Shape) -> Iterato
     """With the fewest tiles along M, or with as many as fill their last wave, or the one after it."""
     fewest, cols, _ = candidate.tile_counts(shape)
     waves = ceil_div(fewest * cols * shape.batches, kernel.blocks)
-    full, next_full = (each * kernel.blocks // (cols * shape.batches) for each in (waves, waves + 1))
-    counts = fewest, full, max(fewest, full // 2 * 2), next_full
+    counts = fewest, *(each * kernel.blocks // (cols * shape.batches) for each in (waves, waves + 1))
     for width in sorted({_width(kernel, shape, rows) for rows in counts}):
-        config = replace(candidate, width=width)
-        yield config
-        if kernel.can_multicast and config.tile_counts(shape)[0] % 2 == 0:
+        yield (config := replace(candidate, width=width))
+        # With more tiles along M, L2's own merging of neighbours' loads does as well.
+        if kernel.can_multicast and config.tile_counts(shape)[0] == 2:
             yield replace(config, multicast=True)
 
 
@@ -50,4 +51,4 @@ def _split_by_clusters(kernel: HopperKernel, candidate: GemmConfig, shape: Shape
 
 def _width(kernel: HopperKernel, shape: Shape, rows: int) -> int:
     """The kernel's narrowest that covers M in so many tiles."""
-    return kernel.width_for(ceil_div(shape.m, rows)) if kernel.cuts_rows else 0
+    return kernel.width_for(max(ceil_div(shape.m, rows), min(shape.m, _LEAST_CUT))) if kernel.cuts_rows else 0

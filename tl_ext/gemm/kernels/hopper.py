@@ -20,7 +20,7 @@ from .base import ALIGNMENT
 from .persistent import PersistentKernel
 
 _MOST_CONSUMERS = 3
-_PRODUCER_REGISTERS, _FOR_SCALES = 40, 16
+_PRODUCER_REGISTERS, _FOR_SCALES = 40, 8
 """The producer leaves the rest of its share to the consumers."""
 _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
@@ -61,7 +61,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         self.prefetch_weight(scheduler)
         acc, epilogue = self.emitter.alloc_acc(ping_pong=True), self.epilogue()
         producer.wait_for_resident()
-        for tile in scheduler.tiles():
+        for tile in scheduler.warps_tiles():
             T.clear(acc)
             T.pdl_sync()
             for emitter in self._at_width(tile):
@@ -193,5 +193,5 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     def _registers(self) -> tuple[int, int]:
         """Of a producer's thread and of a consumer's. A single consumer warpgroup needs none of the producer's."""
         consumers, each = self.emitter.threads // WARPGROUP, self._registers_at_launch
-        kept = each if consumers == 1 else _PRODUCER_REGISTERS + _FOR_SCALES * bool(self.scale_tiles)
+        kept = each if consumers == 1 else _PRODUCER_REGISTERS + _FOR_SCALES * len(self.scale_tiles)
         return kept, each + (each - kept) // consumers // 8 * 8

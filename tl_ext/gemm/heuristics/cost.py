@@ -27,18 +27,18 @@ class Constants(NamedTuple):
 
 
 FITTED = Constants(
-    launch=0.514,
-    wave=1790.0,
-    memory=0.999,
-    reread=0.3,
-    round_trip=317.0,
-    load=0.347,
+    launch=0.00972,
+    wave=1780.0,
+    memory=0.989,
+    reread=0.248,
+    round_trip=349.0,
+    load=0.299,
     tensor=0.454,
-    word=2.51,
-    shared=0.7,
-    pause=135.0,
-    exchange=6.64,
-    overlap=2.52,
+    word=2.47,
+    shared=0.67,
+    pause=158.0,
+    exchange=5.66,
+    overlap=2.35,
 )
 
 

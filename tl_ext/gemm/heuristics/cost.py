@@ -27,18 +27,18 @@ class Constants(NamedTuple):
 
 
 FITTED = Constants(
-    launch=0.00972,
-    wave=1780.0,
-    memory=0.989,
-    reread=0.248,
-    round_trip=349.0,
-    load=0.299,
-    tensor=0.454,
-    word=2.47,
-    shared=0.67,
-    pause=158.0,
-    exchange=5.66,
-    overlap=2.35,
+    launch=646.0,
+    wave=1210.0,
+    memory=0.987,
+    reread=0.241,
+    round_trip=336.0,
+    load=0.307,
+    tensor=0.461,
+    word=2.45,
+    shared=0.671,
+    pause=157.0,
+    exchange=5.63,
+    overlap=2.34,
 )
 
 

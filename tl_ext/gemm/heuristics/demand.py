@@ -35,8 +35,7 @@ class Demand(NamedTuple):
     """The tensor cores' clocks."""
     words: float
     """That are decoded or converted, a register of each lane at a time."""
-    launches: float
-    """Less the part that hides behind the last kernel, where blocks share an SM."""
+    launches: float = 1
     reread: float = 0
     """`memory` again, if several blocks ask for each tile of the weight. Not all of them find it in L2."""
     uncoalesced: float = 0
@@ -81,7 +80,6 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
     uncoalesced = a_load + step.b_load if is_split else step.b_load / cluster
     return Demand(
         waves=waves,
-        launches=1 / occupancy,
         memory=memory,
         round_trips=waves * steps / step.in_flight,
         loads=own_steps * (a_load + step.b_load) + kernel.resident_bytes / _PORT_BYTES,
@@ -103,7 +101,6 @@ def _decode(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
     words = step.words + m * n * k / 2048 * kernel.emitter.promotes  # Hopper's mma.sync converts fp8 in software.
     return Demand(
         waves=waves,
-        launches=1 / occupancy,
         memory=memory,
         round_trips=turns,
         loads=waves * occupancy * steps * load,

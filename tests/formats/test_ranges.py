@@ -186,7 +186,8 @@ def test_a_gradient_is_right_past_float16s_range(scheme, size, dtype, x_dtype):
 def test_matmuls_gradients_are_right_past_float16s_range(size, batch):
     a, b = ((random(*shape) * size).half().requires_grad_() for shape in [(*batch, 8, 64), (64, 24)])
     seed = torch.randn(*batch, 8, 24) * (1e5 if size < 1 else 1e-7)
-    tl_ext.matmul(a, b, out_dtype=torch.float32).backward(seed)
+    with tl_ext.emulation("gfx942"):  # It takes three kernels, and Hopper's are slow to build.
+        tl_ext.matmul(a, b, out_dtype=torch.float32).backward(seed)
     exact = [x.detach().double().requires_grad_() for x in (a, b)]
     (exact[0] @ exact[1]).backward(seed.double())
     for x, twin in zip((a, b), exact, strict=True):

@@ -72,7 +72,6 @@ QUANTISED = [
     ("gfx1100", "int4 zeros 32", decode(32, 64, 2)),
     ("gfx1201", "int4", GemmConfig("tiled", (32, 64, 64), (2, 2), 2)),
 ]
-"""The first few are in every run."""
 SHAPES = [(1, 8, 520), (37, 200, 1000), (300, 392, 648)]
 
 
@@ -124,7 +123,7 @@ def assert_right_quantised(monkeypatch):
     forget_choices()
 
 
-@pytest.mark.parametrize(("target", "kind", "config"), sampled(QUANTISED, QUANTISED[:1]), ids=str)
+@pytest.mark.parametrize(("target", "kind", "config"), sampled(QUANTISED, QUANTISED[1:2]), ids=str)
 def test_quantised_emulated(target, kind, config, assert_right_quantised):
     with tl_ext.emulation(target):
         assert_right_quantised(kind, config)
@@ -158,7 +157,7 @@ def test_quantised_defaults_build_without_spills(target, kind, m):
     ("target", "dtype", "m"),
     sampled(
         product(TARGETS, ("bfloat16", "int8", "fp8"), (1, 4096)),
-        [("sm_90a", "bfloat16", 4096), ("gfx942", "bfloat16", 1)],
+        [("gfx942", "bfloat16", 1)],
     ),
 )
 def test_defaults_build_without_spills_and_load_in_vectors(target, dtype, m):
@@ -188,7 +187,10 @@ def test_k_is_split_only_where_the_card_would_idle():
     assert not any(each.choose(m).has_partials for each in (narrow, wide) for m in (1, 16, 64, 256))
 
 
-@pytest.mark.parametrize("config", one_in(3, [decode(16, 128, 8, 5), CASES[2][2], CASES[5][2]]), ids=str)
+WAITING = decode(16, 128, 8), CASES[2][2], CASES[5][2], GemmConfig("persistent", (16, 64, 64), (1, 4), 3)
+
+
+@pytest.mark.parametrize("config", one_in(4, WAITING), ids=str)
 def test_nothing_is_read_before_the_wait_for_the_predecessor(config):
     with tl_ext.emulation("sm_90a"):
         layer = the_layer(torch.device("cpu"), torch.bfloat16, 64, 64)

@@ -34,7 +34,7 @@ def test_linears_gradients(place, activation):
     assert_gradients(ours, theirs, random(2, 4, K) / 16, random(N))
 
 
-@on_one_target
+@sampled_on("gfx942")
 @pytest.mark.parametrize(
     ("left", "right"),
     [

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from calls import BF16, K, N, assert_product, checked_linear, layer, on_gpus, on_one_target, poisoned, random
+from calls import BF16, K, N, assert_product, checked_linear, layer, on_gpus, poisoned, random, sampled_on
 
 import tl_ext
 from tl_ext.runtime import _tilelang
@@ -116,7 +116,7 @@ def test_a_weight_from_another_target_is_not_repacked_in_a_capture(place):
         tl_ext.linear(x + 1, w)
 
 
-@on_one_target
+@sampled_on("gfx942")
 def test_nothing_compiles_after_warmup(place, monkeypatch):
     weight, w = layer()
     tl_ext.warmup({"weight": w, "bias": random(N)})

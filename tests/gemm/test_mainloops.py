@@ -187,16 +187,28 @@ def test_k_is_split_only_where_the_card_would_idle():
     assert not any(each.choose(m).has_partials for each in (narrow, wide) for m in (1, 16, 64, 256))
 
 
-WAITING = decode(16, 128, 8), CASES[2][2], CASES[5][2], GemmConfig("persistent", (16, 64, 64), (1, 4), 3)
-
-
-@pytest.mark.parametrize("config", one_in(4, WAITING), ids=str)
-def test_nothing_is_read_before_the_wait_for_the_predecessor(config):
+def built_on_hopper(config):
     with tl_ext.emulation("sm_90a"):
         layer = the_layer(torch.device("cpu"), torch.bfloat16, 64, 64)
-    ptx = Build(gemm_kernel(layer.desc, config), layer.desc.target).assembly.text
-    assert "ld.global.nc" not in ptx  # ptxas may move those.
+    build = Build(gemm_kernel(layer.desc, config), layer.desc.target)
+    assert "ld.global.nc" not in build.assembly.text  # ptxas may move those.
+    return build
+
+
+@pytest.mark.parametrize("config", one_in(2, [decode(16, 128, 8, 5), CASES[2][2]]), ids=str)
+def test_nothing_is_read_before_the_wait_for_the_predecessor(config):
+    ptx = built_on_hopper(config).assembly.text
     for kernel in ptx.split(".entry")[1:]:
-        before, _ = kernel.split("griddepcontrol.wait", 1)
+        before, _ = kernel.split("griddepcontrol.wait")
         assert not re.search(r"ld\.global|st\.global|cp\.async\.bulk\.tensor", before)
     assert "prefetch.global" in ptx.split("griddepcontrol.wait")[0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("config", [CASES[5][2], GemmConfig("persistent", (16, 64, 64), (1, 4), 3)], ids=str)
+def test_each_role_of_a_persistent_kernel_waits_for_itself(config):
+    """The threads that load A and B, and then the consumers, which first prefetch."""
+    letters = {"DependencySynchronize": "W", "tma_load": "L", "prefetch_l2": "P", "Bias[": "B", "tma_store(": "S"}
+    body = built_on_hopper(config).lowered.source.split("__launch_bounds__")[-1]
+    order = "".join(letters[name] for name in re.findall("|".join(map(re.escape, letters)), body))
+    assert re.fullmatch("WL+WL+P+W(B+S+)+", order), order

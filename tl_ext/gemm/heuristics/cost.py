@@ -17,6 +17,7 @@ class Constants(NamedTuple):
     reread: float
     round_trip: float
     load: float
+    miss: float
     tensor: float
     word: float
     shared: float
@@ -33,6 +34,7 @@ FITTED = Constants(
     reread=0.241,
     round_trip=336.0,
     load=0.307,
+    miss=0.5,
     tensor=0.461,
     word=2.45,
     shared=0.671,
@@ -45,7 +47,7 @@ FITTED = Constants(
 def nanoseconds(demand: Demand, c: Constants = FITTED) -> Any:
     at_once = (
         c.memory * demand.memory + c.reread * demand.reread,
-        c.load * demand.loads,
+        c.load * demand.loads + c.miss * demand.misses,
         c.load * demand.uncoalesced,
         c.tensor * demand.tensor + c.word * demand.words,
         c.shared * demand.shared,

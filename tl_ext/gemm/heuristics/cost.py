@@ -17,7 +17,6 @@ class Constants(NamedTuple):
     reread: float
     round_trip: float
     load: float
-    miss: float
     tensor: float
     word: float
     shared: float
@@ -28,26 +27,25 @@ class Constants(NamedTuple):
 
 
 FITTED = Constants(
-    launch=646.0,
-    wave=1210.0,
-    memory=0.987,
-    reread=0.241,
-    round_trip=336.0,
+    launch=609.0,
+    wave=1320.0,
+    memory=0.994,
+    reread=0.257,
+    round_trip=343.0,
     load=0.307,
-    miss=0.5,
-    tensor=0.461,
+    tensor=0.488,
     word=2.45,
-    shared=0.671,
-    pause=157.0,
-    exchange=5.63,
-    overlap=2.34,
+    shared=0.657,
+    pause=156.0,
+    exchange=5.64,
+    overlap=2.46,
 )
 
 
 def nanoseconds(demand: Demand, c: Constants = FITTED) -> Any:
     at_once = (
         c.memory * demand.memory + c.reread * demand.reread,
-        c.load * demand.loads + c.miss * demand.misses,
+        c.load * demand.loads,
         c.load * demand.uncoalesced,
         c.tensor * demand.tensor + c.word * demand.words,
         c.shared * demand.shared,

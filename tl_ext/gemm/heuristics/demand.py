@@ -38,8 +38,6 @@ class Demand(NamedTuple):
     launches: float = 1
     reread: float = 0
     """`memory` again, if several blocks ask for each tile of the weight. Not all of them find it in L2."""
-    misses: float = 0
-    """Those of its `loads` that L2 must fetch first. An SM keeps only so many of them in flight."""
     uncoalesced: float = 0
     """The mean of the `loads` that L2 serves to each SM alone. It merges only those that neighbours make together."""
     shared: float = 0
@@ -87,7 +85,6 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
         loads=own_steps * (a_load + step.b_load) + kernel.resident_bytes / _PORT_BYTES,
         tensor=own_steps * tokens * step.tensor,
         words=own_steps * step.words,
-        misses=own_steps * step.b_load / config.tile_counts(shape)[0],
         uncoalesced=tiles / target.processors * steps * uncoalesced,
         shared=own_steps * (tokens * step.shared_for_each + step.shared),
         pauses=waves * steps * step.pauses,

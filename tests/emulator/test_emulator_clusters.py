@@ -42,7 +42,7 @@ RIGHT = {  # The kernel, and its outputs for its inputs.
     "to rank 1": (kernels.hand_over, lambda x: [x]),
     "to rank 0": (partial(kernels.hand_over, sender=1), lambda x: [x]),
     "split in 4": (kernels.split_sum, summed),
-    "split in 1": (partial(kernels.split_sum, ranks=1), summed),
+    "split in 2": (partial(kernels.split_sum, ranks=2), summed),
     "halves": (kernels.halves, lambda x: [x.sum(0).expand(2, -1)]),
     "matmul by rows": (kernels.matmul, lambda a, b: [a.float() @ b.float().T]),
     "matmul by columns": (lambda: kernels.matmul("column"), lambda a, b: [a.float() @ b.float().T]),
@@ -157,6 +157,13 @@ def test_an_edited_fault_raises(pattern, replacement, message):
     program = kernels.split_sum()
     with pytest.raises(RuntimeError, match=message):
         is_right("split in 4", edited(program, pattern, replacement, target=TARGET).emulate, program)
+
+
+def test_st_async_needs_a_second_block():
+    """An H200 stops this kernel with an illegal instruction."""
+    program = kernels.split_sum(ranks=1)
+    with pytest.raises(RuntimeError, match="illegal in a cluster of 1"):
+        is_right("split in 4", tl_ext.compile(program, TARGET).emulate, program)
 
 
 def test_the_launch_gives_the_clusters_size():

@@ -159,6 +159,9 @@ void store_remotely(void* shared, int rank, const void* barrier, const void* wor
   std::array<char, 16> value;
   check(shared, value.size(), "stores", Space::shared);
   check(words, value.size(), "reads"), note(words, value.size(), Use::read);
+  if (cluster_size == 1)
+    stop("out_of_bounds", window_of(shared)->name, "it stores to %s by st.async, which is illegal in a cluster of 1",
+         element_name(shared).c_str());
   memcpy(value.data(), words, value.size());
   void* target = remote(shared, rank);
   send(target, value.size(), barrier, "stores to", [=](Event) { memcpy(target, value.data(), value.size()); });

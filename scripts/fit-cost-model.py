@@ -11,6 +11,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -117,7 +118,7 @@ def fit(cases: Sequence[Timed]) -> Constants:
 
 def check(cases: Sequence[Timed]) -> None:
     """The chosen launch's time over the best one's, as a mean and at worst. The model's favourites come first."""
-    for name, group in groupby(cases, lambda case: case.name):
+    for name, group in groupby(sorted(cases, key=attrgetter("name")), attrgetter("name")):
         ratios = [
             (case.shape.m, next(t for x, t in case.times.items() if x.built in case.kernels) / min(case.times.values()))
             for case in group

@@ -14,14 +14,16 @@ BF16 = torch.bfloat16
 N, K = 200, 712  # Whole vectors, but not whole tiles or blocks.
 GPUS = [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("rocm", marks=pytest.mark.rocm)]
 on_gpus = pytest.mark.parametrize("place", GPUS, indirect=True)
-on_one_target = pytest.mark.parametrize("place", ["sm_90a", *GPUS], indirect=True)
-"""For what no target changes."""
 
 
 def sampled_on(target, among=("sm_80", "sm_90a", "gfx942")):
     """The other emulated targets run only with --all."""
     emulated = sampled([(each,) for each in among], [(target,)])
     return pytest.mark.parametrize("place", [*emulated, *GPUS], indirect=True)
+
+
+on_one_target = sampled_on("gfx942", among=("sm_90a", "gfx942"))
+"""For what no target changes. Hopper's kernels take the longest to build."""
 
 
 def native(name):

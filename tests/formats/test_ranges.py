@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from calls import BF16, K, N, assert_product, random
+from cases import one_in
 from schemes import FP16, assert_linear, int4_parts
 
 import tl_ext
@@ -182,7 +183,7 @@ def test_a_gradient_is_right_past_float16s_range(scheme, size, dtype, x_dtype):
     assert (x.grad - expected).norm() <= torch.finfo(x_dtype).eps * expected.norm()
 
 
-@pytest.mark.parametrize(("size", "batch"), [(1e-4, ()), (1e4, (2,))])
+@pytest.mark.parametrize(("size", "batch"), one_in(2, [(1e4, (2,)), (1e-4, ())]))
 def test_matmuls_gradients_are_right_past_float16s_range(size, batch):
     a, b = ((random(*shape) * size).half().requires_grad_() for shape in [(*batch, 8, 64), (64, 24)])
     seed = torch.randn(*batch, 8, 24) * (1e5 if size < 1 else 1e-7)

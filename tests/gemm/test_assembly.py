@@ -4,7 +4,7 @@ import re
 
 import pytest
 import tilelang.language as T
-from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, pairwise, params, persistent, sampled
+from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, one_in, pairwise, params, persistent, sampled
 from schemes import KINDS, PLAIN, weight
 
 import tl_ext
@@ -116,7 +116,7 @@ def test_no_candidate_on_hopper_is_serialised_or_spills(kind):
     assert {config: each for config, each in found.items() if each} == {}
 
 
-@pytest.mark.parametrize(("kind", "tile"), [("int4", (32, 128, 256)), ("block", (32, 128, 128))])
+@pytest.mark.parametrize(("kind", "tile"), one_in(2, [("int4", (32, 128, 256)), ("block", (32, 128, 128))]))
 def test_nor_is_one_that_decodes_or_promotes_at_several_widths(kind, tile):
     desc = hopper_desc(kind)
     assert slowdowns(Build(gemm_kernel(desc, GemmConfig("persistent", tile, (1, 8), 3)), desc.target)) == []

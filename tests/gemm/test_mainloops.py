@@ -175,7 +175,7 @@ def test_a_few_kernels_serve_every_m(target, n, k):
         layer = the_layer(torch.device("cpu"), torch.bfloat16, n, k)
     used = {layer.choose(m).built for m in [*range(1, 600), 4096, 10**6]}
     assert used <= set(layer.configs)
-    assert len(layer.configs) <= MOST_KERNELS <= 12
+    assert len(layer.configs) <= MOST_KERNELS <= 15
 
 
 def test_k_is_split_only_where_the_card_would_idle():

@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from cases import sampled, skip_unless_runs
+from cases import skip_unless_runs
 from split_k import split_k
 
 import tl_ext
@@ -39,7 +39,8 @@ def test_the_example_on_a_gpu(ranks):
     assert_example_is_right(tl_ext.compile(split_k(N, K, ranks)), "cuda")
 
 
-@pytest.mark.parametrize(("ranks", "m"), sampled([(3, 43), (8, 5)], [(3, 43)]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("ranks", "m"), [(3, 43), (8, 5)])
 def test_the_example_has_no_faults(ranks, m):
     tl_ext.assert_no_faults(split_k(N, K, ranks), inputs={"M": m})
 

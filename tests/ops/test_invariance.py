@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 from calls import BF16, K, N, assert_product, bits, native, on_gpus, on_one_target, random
-from cases import sampled
+from cases import one_in, sampled
 from schemes import KINDS, PLAIN, activations, assert_linear, by_the_rule, weight
 
 import tl_ext
@@ -71,7 +71,7 @@ def test_linear_on_a_models_layers(place, kind, shape):
 
 
 @everywhere
-@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("kind", one_in(3, EVERY_KIND))
 def test_linear_on_a_ragged_layer(place, kind):
     x = activations(w := weight(kind, N + 1, K), max(rows_on(place)))
     call = fused(w)
@@ -102,7 +102,9 @@ def test_a_familys_tiles_give_the_same_bits(place, kind, monkeypatch):
     assert results[0].isfinite().all() and torch.equal(*results)
 
 
-@pytest.mark.parametrize("place", ["gfx942", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize(
+    "place", [pytest.param("sm_90a", marks=exhaustive), pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
 def test_only_this_mode_is_invariant(place):
     x = activations(w := weight("bf16", *((1024, 8192) if place == "cuda" else (256, 2048))), max(rows_on(place)))
     for is_on in (False, True):

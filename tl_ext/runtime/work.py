@@ -61,6 +61,8 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
         elif isinstance(statement, tir.For) and not is_data(extent := resolved(statement.extent)):
             most = bounds.const_int_bound(extent).max_value
             repeats = max(most, 0) if most < _UNBOUNDED else 1
+            if 0 < most < _UNBOUNDED and isinstance(start := statement.min, tir.IntImm):  # An inner loop may use it.
+                bounds.bind(statement.loop_var, Range(start, start + most))
         elif isinstance(statement, tir.AttrStmt) and statement.attr_key == "thread_extent":
             bounds.bind(statement.node.var, Range(0, substituted(statement.value, values)))
             thread = statement.node.var.name if statement.node.thread_tag == "threadIdx.x" else thread

@@ -233,7 +233,7 @@ def test_a_module_holds_a_quantised_weight(place):
 
 @pytest.mark.parametrize("origin", [FP16, torch.float32])
 def test_autocast_chooses_xs_dtype_and_casts_no_codes(origin):
-    with tl_ext.emulation("sm_90a"), torch.autocast("cpu", BF16):
+    with tl_ext.emulation("gfx942"), torch.autocast("cpu", BF16):
         module, x = tl_ext.nn.Linear.from_packed(tl_ext.quantize(varied(N, K, origin), "w8a8_int8")), 1e5 * random(4, K)
         results = module(x), module(x.float())
         with pytest.raises(ValueError, match="needs its x_scale"):

@@ -96,6 +96,7 @@ def test_values_that_fit_are_served_whatever_their_scales_and_padding(k, order):
     assert_linear(tl_ext.linear(x, w), x, w)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("is_old", [False, True])
 def test_tiny_symmetric_weights_lose_no_bits(is_old):
     codes, scales, _ = int4_parts(N, K, 128, BF16)

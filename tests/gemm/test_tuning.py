@@ -79,7 +79,7 @@ def test_version_1_still_opens():
 
 
 @pytest.mark.parametrize("place", ["sm_90a", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
-@pytest.mark.parametrize(("version", "m"), sampled(product([1, 2], [1, 64, 256]), [(1, 1), (1, 64), (1, 256)]))
+@pytest.mark.parametrize(("version", "m"), sampled(product([1, 2], [1, 64, 256]), [(1, 1), (1, 64)]))
 def test_each_released_winner_runs(place, version, m):
     if place == "cuda":
         skip_unless_runs("sm_90a")

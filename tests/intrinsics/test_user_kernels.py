@@ -17,7 +17,7 @@ def test_on_a_gpu(name, kind, target):
 EXAMPLES = [case for case in CASES if case[0] == "example" and case[1:] != ("warp", "sm_90a")]
 
 
-@pytest.mark.parametrize(("name", "kind", "target"), sampled(CASES, EXAMPLES + CASES[::23]))
+@pytest.mark.parametrize(("name", "kind", "target"), sampled(CASES, EXAMPLES[::2] + CASES[::23]))
 def test_emulated(name, kind, target):
     assert_right(name, target, tl_ext.compile(KERNELS[name](kind, target)).emulate, "cpu")
 

@@ -126,7 +126,7 @@ def run(rank, folder, jobs):
     torch.set_num_threads(1)
     store = distributed.FileStore(str(folder / "store"), 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
-    with tl_ext.emulation("sm_90a"):
+    with tl_ext.emulation("gfx942" if jobs == SAMPLE else "sm_90a"):  # Hopper's kernels are slow to build.
         for job, kind in jobs:
             torch.manual_seed(0)
             with torch.set_grad_enabled(job is gradients):

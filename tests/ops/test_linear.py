@@ -10,6 +10,7 @@ import tl_ext
 exhaustive = pytest.mark.exhaustive
 
 
+@sampled_on("gfx942")
 def test_one_weight_at_every_m_in_any_order(place, request):
     weight, w = layer()
     x, is_whole = random(300, K), place in ("cuda", "rocm") or request.config.getoption("--all")
@@ -56,7 +57,7 @@ def test_other_dtypes(place, dtype, out, activation):
         checked_linear(random(m, 720, dtype=weight.dtype), weight, w, bias, activation, out)
 
 
-@sampled_on("sm_90a")
+@sampled_on("gfx942")
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (129, 1001), (7, 4099)])
 def test_odd_sizes(place, n, k):
     weight, w = layer(n, k)

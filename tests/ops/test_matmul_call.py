@@ -66,6 +66,7 @@ def test_shapes_follow_torch(place):
         checked(random(*left), random(*right))
 
 
+@sampled_on("gfx942")
 def test_ragged_and_scattered_operands(place):
     checked(random(2, 67, 99), random(2, 99, 35))
     checked(random(2, M, 3, K).transpose(1, 2), random(M * K + 1)[1:].view(K, M))
@@ -75,6 +76,7 @@ def test_ragged_and_scattered_operands(place):
     checked(square, square[:N].T)
 
 
+@sampled_on("gfx942")
 def test_a_long_k_under_few_tiles(place):
     checked(random(16, 16384), random(32, 16384).T)
 

@@ -22,23 +22,25 @@ class Constants(NamedTuple):
     shared: float
     pause: float
     exchange: float
+    transpose: float
     overlap: float
     """The order of the norm that joins what goes on at once, so that each part holds the slowest up a little."""
 
 
 FITTED = Constants(
-    launch=609.0,
-    wave=1320.0,
-    memory=0.994,
-    reread=0.257,
-    round_trip=343.0,
-    load=0.307,
-    tensor=0.488,
-    word=2.45,
-    shared=0.657,
-    pause=156.0,
-    exchange=5.64,
-    overlap=2.46,
+    launch=804.0,
+    wave=1080.0,
+    memory=1.01,
+    reread=0.186,
+    round_trip=250.0,
+    load=0.346,
+    tensor=0.484,
+    word=2.47,
+    shared=0.599,
+    pause=181.0,
+    exchange=4.82,
+    transpose=1.24,
+    overlap=2.41,
 )
 
 
@@ -52,5 +54,6 @@ def nanoseconds(demand: Demand, c: Constants = FITTED) -> Any:
         c.round_trip * demand.round_trips + c.load * demand.awaited_loads + c.word * demand.awaited_words,
         c.pause * demand.pauses + c.word * demand.own_words,
     )
-    in_turn = c.launch * demand.launches + c.wave * demand.waves + c.exchange * demand.exchanged
+    at_the_end = c.exchange * demand.exchanged + c.transpose * demand.transposed
+    in_turn = c.launch * demand.launches + c.wave * demand.waves + at_the_end
     return in_turn + sum(part**c.overlap for part in at_once) ** (1 / c.overlap)

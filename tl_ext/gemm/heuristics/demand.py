@@ -51,6 +51,8 @@ class Demand(NamedTuple):
     """What a warp of the decode schedule goes through before it asks for its next tile."""
     exchanged: float = 0
     """The clocks of moving split K's partials."""
+    transposed: float = 0
+    """The clocks of storing accumulators whose columns are the tokens."""
 
 
 def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Demand:
@@ -78,6 +80,7 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
         tokens = max(kernel.widths[0], ceil_div(shape.m, CORE_ROWS) * CORE_ROWS / ceil_div(shape.m, tokens))
     a_load, is_split = min(tokens, shape.m) * step.a_load, cluster > 1 and not config.multicast
     uncoalesced = a_load + step.b_load if is_split else step.b_load / cluster
+    stored = min(tokens, shape.m) * config.tile[1] * kernel.desc.out.itemsize
     return Demand(
         waves=waves,
         memory=memory,
@@ -90,6 +93,7 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
         pauses=waves * steps * step.pauses,
         own_words=waves * steps * step.words * _TENSOR_CORES / step.warps,
         exchanged=own_steps / steps * tokens * config.tile[1] * kernel.desc.accum.itemsize / _PORT_BYTES * is_split,
+        transposed=waves * stored / _PORT_BYTES * config.swaps,
     )
 
 

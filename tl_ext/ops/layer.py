@@ -12,6 +12,7 @@ from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
 from ..intrinsics.layout import VECTOR_BYTES, ceil_div
 from ..runtime import DeviceContext, build_all, context_of
+from ..runtime.kernel import Kernel
 from ..weights.header import parse
 from ..weights.packed import PackedWeight
 from . import mode
@@ -70,9 +71,11 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
 
     `weights` is a packed weight, a module that holds some, or a list or dict of those.
     """
-    found, jobs = list(_packed_in(weights)), []
+    found = list(_packed_in(weights))
     if not found and isinstance(weights, torch.nn.Module):
         raise ValueError(f"this {type(weights).__name__} holds no packed weight")
+    slow: list[tuple[Kernel, DeviceContext]] = []
+    quick: list[tuple[Kernel, DeviceContext]] = []
     for weight, wanted in found:
         dtype = weight.dtype if weight.dtype != torch.float32 else torch.bfloat16
         if x_dtype is not None:
@@ -90,9 +93,10 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         require_fit(header, dtype)
         if weight.shape.numel():
             layer, prologue = layer_of(header, context, dtype, out), prologue_kernel(header, context, dtype)
-            kernels = *(gemm_kernel(layer.desc, config) for config in layer.configs), prologue
-            jobs += [(kernel, context) for kernel in kernels if kernel]
-    build_all(jobs)
+            for config in layer.configs:
+                (slow if config.swaps else quick).append((gemm_kernel(layer.desc, config), context))
+            quick += [(prologue, context)] if prologue else []
+    build_all(slow + quick)  # A kernel with several widths takes twice as long, so none should start last.
 
 
 def _packed_in(value: object) -> Iterable[tuple[PackedWeight, torch.dtype | None]]:

@@ -4,7 +4,9 @@ import json
 import shutil
 from dataclasses import replace
 from itertools import product
+from math import prod
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from calls import K, N, checked_linear, layer, random
@@ -15,7 +17,7 @@ from tl_ext.bench import tuner
 from tl_ext.bench.calls import PackedCase, run_linear
 from tl_ext.formats import FORMATS
 from tl_ext.gemm.config import GemmConfig
-from tl_ext.gemm.heuristics import choose, tuning
+from tl_ext.gemm.heuristics import candidates, choose, exists, tuning
 from tl_ext.ops.launch import GemmLaunch
 from tl_ext.ops.linear import forget_choices
 
@@ -55,10 +57,48 @@ def test_a_wrong_candidate_stops_the_tuner(monkeypatch):
 def test_winners_do_not_add_kernels():
     with tl_ext.emulation("sm_90a"):
         case = PackedCase(1, N, K, "bf16")
-        configs = {2**i: GemmConfig("persistent", (64, 8 * i, 64), (4, 1), 2) for i in range(1, 12)}
+        configs = {2**i: GemmConfig("persistent", (64, 8 * i, 64), (4, 1), 2) for i in range(1, 17)}
         tuning.add([tuning.Winner(case.layer.key, m, config) for m, config in configs.items()], tuning.location())
         forget_choices()
-        assert len({case.layer.choose(m).built for m in range(1, 5000, 7)}) <= choose.MOST_KERNELS
+        assert len({case.layer.choose(m).built for m in (*configs, *range(1, 5000, 7))}) <= choose.MOST_KERNELS
+
+
+@pytest.mark.parametrize("default_time", [0, 2])
+def test_a_layer_with_no_room_stores_only_what_beats_the_kernel_in_use(monkeypatch, default_time):
+    monkeypatch.setattr(tuner, "Contest", lambda case: SimpleNamespace(entrants=lambda case, configs: configs))
+    monkeypatch.setattr(tuner, "race", lambda configs: dict.fromkeys(configs, 1) | {configs[0]: default_time})
+    with tl_ext.emulation("sm_90a"):
+        case = PackedCase(4096, 4096, 4096, "bf16")
+        smallest = sorted({each.built for each in candidates(case.layer.desc)}, key=lambda each: prod(each.tile[:2]))
+        full = [tuning.Winner(case.layer.key, m, each) for m, each in enumerate(smallest[: choose.MOST_WINNERS], 1)]
+        tuning.add(full, tuning.location())
+        forget_choices()
+        default = case.layer.choose(case.m)
+        winner, time, before = tuner.tune_case(case, 4)
+        assert time <= before and case.layer.choose(case.m) == winner.config
+        assert (winner.config == default) == (default_time == 0)
+        assert tuning.read(tuning.location()) == full + [winner] * (default_time > 0)
+
+
+def test_winners_that_migrate_to_one_kernel_take_one_place(monkeypatch):
+    monkeypatch.setattr(tuner, "Contest", lambda case: SimpleNamespace(entrants=lambda case, configs: configs))
+    monkeypatch.setattr(tuner, "race", lambda configs: {config: -i for i, config in enumerate(configs)})
+    with tl_ext.emulation("sm_90a"):
+        case = PackedCase(4096, 4096, 4096, "bf16")
+        gone = {m: GemmConfig("decode", (16, 16, 128), (1, 1), m + 1, 2) for m in range(1, choose.MOST_WINNERS + 1)}
+        tuning.add([tuning.Winner(case.layer.key, *each) for each in gone.items()], tuning.location())
+        forget_choices()
+        winner, time, before = tuner.tune_case(case, 4)
+        assert time < before and case.layer.choose(case.m) == winner.config
+
+
+def test_a_winner_with_more_splits_than_k_allows_gives_a_launch_that_exists():
+    """The partials of 7 splits take more room than those of 8."""
+    with tl_ext.emulation("sm_90a"):
+        case, config = PackedCase(128, 128, 448, "bf16"), GemmConfig("persistent", (128, 128, 64), (1, 8), 4, 8, 128)
+        tuning.add([tuning.Winner(case.layer.key, case.m, config)], tuning.location())
+        forget_choices()
+        assert exists(case.layer.desc, config) and exists(case.layer.desc, case.layer.choose(case.m))
 
 
 def test_version_1_still_opens():
@@ -116,6 +156,8 @@ def test_version_1_is_written_again_as_version_2():
         (1, '"tiled"', '"other"', "damaged"),
         (1, '"stages": 3', '"stages": 3, "panel": 4', "damaged"),
         (1, '"m": 64', '"m": []', "damaged"),
+        (1, '"m": 64', f'"m": {2**64}', "at most"),
+        (1, "[64, 64, 32]", f"[64, 64, {2**64}]", "at most"),
         (2, '"width": 64', '"width": -8', "damaged"),
         (2, '"width": 64', '"width": null', "damaged"),
         (2, '"multicast": true', '"multicast": 1', "damaged"),

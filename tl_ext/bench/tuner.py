@@ -17,18 +17,22 @@ from .race import Call, copies, race
 
 
 def tune_case(case: PackedCase, count: int) -> tuple[tuning.Winner, float, float]:
-    """Stores the winner. Gives it, its microseconds, and those of the kernel that was in use."""
+    """Gives the winner, its microseconds, and those of the kernel that was in use.
+
+    It stores the winner, unless that is the kernel in use and the layer has no room for another.
+    """
     layer, shape = case.layer, Shape(case.m, case.n, case.k)
-    kept = {winner.config.built for winner in tuning.winners_for(layer.key) if winner.m != case.m}
+    kept = {config.built for m, config in layer.winners.items() if m != case.m}
 
     def is_allowed(config: GemmConfig) -> bool:
         return len(kept) < MOST_WINNERS or config.built in kept
 
     default, best = layer.choose(case.m), ranked(layer.desc, filter(is_allowed, candidates(layer.desc)), shape)
     times = race(Contest(case).entrants(case, [default, *best[:count]]))
-    winner = tuning.Winner(layer.key, case.m, min(list(filter(is_allowed, times)) or times, key=times.__getitem__))
-    tuning.add([winner], tuning.location())
-    forget_choices()
+    winner = tuning.Winner(layer.key, case.m, min(times, key=times.__getitem__))
+    if is_allowed(winner.config):
+        tuning.add([winner], tuning.location())
+        forget_choices()
     return winner, times[winner.config], times[default]
 
 

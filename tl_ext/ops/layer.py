@@ -25,25 +25,25 @@ class Layer:
     def __init__(self, context: DeviceContext, desc: GemmDesc, n: int, k: int, is_invariant: bool) -> None:
         self.context, self.desc, self.n, self.k = context, desc, n, k
         self.key = tuning.Key(context.name, f"{desc.dtype} {desc.format}".strip(), str(desc.out), n, k)
-        configs, winners = candidates(desc), {w.m: self._migrated(w) for w in tuning.winners_for(self.key)}
-        measured = list(winners.values())
+        self.winners = {winner.m: self._migrated(winner) for winner in tuning.winners_for(self.key)}
+        configs, measured = candidates(desc), list(self.winners.values())
         if is_invariant:
             configs, measured = invariant(desc, configs), invariant(desc, measured)
         self.configs = shortlist(desc, configs, n, k, measured)
         """One for each kernel."""
         self._candidates = [config for config in configs if config.built in self.configs]
-        self._winners = {m: each for m, each in winners.items() if each in measured and each.built in self.configs}
+        self._used = {m: each for m, each in self.winners.items() if each in measured and each.built in self.configs}
 
     def choose(self, m: int) -> GemmConfig:
         """A winner serves its own M, and those down to half of it."""
-        winner = next((config for most, config in self._winners.items() if most // 2 < m <= most), None)
+        winner = next((config for most, config in self._used.items() if most // 2 < m <= most), None)
         shape = Shape(m, self.n, self.k)
         return winner.fitted(shape) if winner else fastest(self.desc, self._candidates, shape)
 
     def _migrated(self, winner: tuning.Winner) -> GemmConfig:
         """Its configuration or, if that no longer exists, the nearest."""
-        config, shape = winner.config, Shape(winner.m, self.n, self.k)
-        return config.fitted(shape) if exists(self.desc, config) else nearest(self.desc, config, shape)
+        config = winner.config.fitted(shape := Shape(winner.m, self.n, self.k))
+        return config if exists(self.desc, config) else nearest(self.desc, config, shape)
 
     def launch(
         self, config: GemmConfig, m: int, row: int, scales: slice | None = None, activation: int = 0

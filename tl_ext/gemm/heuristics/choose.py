@@ -14,7 +14,7 @@ from .launches import launches
 
 MOST_KERNELS = 15
 """For one weight."""
-MOST_WINNERS = 6
+MOST_WINNERS = 12
 """Of those. The rest is for values of M that were not measured."""
 
 _WORTH_A_KERNEL = 0.002

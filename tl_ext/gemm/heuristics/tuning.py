@@ -14,6 +14,7 @@ from filelock import FileLock
 from ...files import replacing, user_folder
 from ...intrinsics.emit import positive_ints
 from ..config import GemmConfig, Schedule
+from ..desc import MAX_EXTENT
 
 VERSION = 2
 MOST_BYTES = 16 * 2**20
@@ -64,7 +65,9 @@ def _winner(layer: dict[str, Any], m: int, config: dict[str, Any]) -> Winner:
         name: positive_ints(config[name], count, name) for name, count in (("tile", 3), ("warps", 2))
     }
     key, found = Key(**layer), GemmConfig(**config | sizes)
-    positive_ints([m, key.n, key.k, found.stages, found.splits], 5, "m, n, k, stages and splits")
+    counts = positive_ints([m, key.n, key.k, found.stages, found.splits], 5, "m, n, k, stages and splits")
+    if max(*counts, *found.tile, *found.warps) > MAX_EXTENT:
+        raise ValueError(f"a number may be at most {MAX_EXTENT}")
     are_named = all(isinstance(name, str) for name in (key.gpu, key.dtype, key.out))
     is_launch = type(found.width) is int and found.width >= 0 and type(found.multicast) is bool
     if not (are_named and is_launch and found.schedule in get_args(Schedule) and config.keys() <= {*_FIELDS}):

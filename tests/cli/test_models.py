@@ -101,6 +101,20 @@ def test_a_nested_config_may_leave_out_its_defaults(layers):
     assert layers({"model_type": "gemma3", "text_config": text, "vision_config": SMALL})["qkv"] == (4096, 2560)
 
 
+@pytest.mark.parametrize("family", one_in(10, [family for family, _ in PLAIN if not family.startswith("deepseek")]))
+def test_heads_that_are_left_out_are_transformers_defaults(layers, family):
+    sizes = {"hidden_size": 64 * 72, "num_attention_heads": 64}
+    whole = json.loads(AutoConfig.for_model(family, **sizes).to_json_string(use_diff=False))
+    short = {name: value for name, value in whole.items() if name not in ("head_dim", "num_key_value_heads")}
+    assert layers(short) == layers(whole)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_llavas_text_config_may_give_no_size(layers, family):
+    whole = AutoConfig.for_model(family).to_json_string(use_diff=False).encode()
+    assert layers({"model_type": "llava", "text_config": {"model_type": family}}) == layers(whole)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_as_people_save_it(layers, encoding):
     text = json.dumps(

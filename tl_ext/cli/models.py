@@ -22,15 +22,24 @@ _FOURFOLD = "bloom", "falcon", "gpt2", "gpt_bigcode", "gptj"
 """Their MLP has no gate, and is four times as wide as the model unless the config gives a width."""
 _UNGATED = *_FOURFOLD, "apertus", "arcee", "gpt_neox", "nemotron", "opt", "persimmon", "phi", "starcoder2"
 FAMILIES = *_GATED.split(), *_UNGATED
-_OMITTED: dict[str, dict[str, Any]] = {
-    "gemma": {"head_dim": 256},
-    "gemma2": {"head_dim": 256},
-    "gemma3_text": {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4},
-    "qwen3": {"head_dim": 128},
-    "falcon": {"multi_query": True},
-    "gpt_bigcode": {"multi_query": True},
-}
-"""transformers' defaults for fields that published configs leave out."""
+_OMITTED = (
+    ("head_dim", 64, "gpt_oss"),
+    ("head_dim", 128, "ernie4_5 glm glm4 llama4_text minimax_m2 ministral3 qwen3 qwen3_vl_text seed_oss"),
+    ("head_dim", 256, "gemma gemma2 gemma3_text"),
+    ("hidden_size", 4096, "llama mistral"),
+    ("intermediate_size", 11008, "llama"),
+    ("intermediate_size", 14336, "mistral"),
+    ("multi_query", True, "falcon gpt_bigcode"),
+    ("num_attention_heads", 8, "gemma3_text"),
+    ("num_attention_heads", 32, "llama mistral"),
+    ("num_key_value_heads", 2, "ernie4_5 glm glm4 starcoder2"),
+    ("num_key_value_heads", 4, "gemma2 gemma3_text qwen3_moe smollm3"),
+    ("num_key_value_heads", 8, "glm4_moe gpt_oss llama4_text minimax_m2 ministral ministral3 mistral mixtral phimoe"),
+    ("num_key_value_heads", 8, "qwen2_5_vl qwen2_5_vl_text qwen2_vl qwen2_vl_text seed_oss"),
+    ("num_key_value_heads", 16, "gemma qwen2_moe qwen3_vl_moe_text"),
+    ("num_key_value_heads", 32, "dots1 exaone4 qwen2 qwen3 qwen3_vl_text stablelm"),
+)
+"""transformers' defaults for fields that configs leave out, each with its families."""
 _UNLIKE_LLAMA = re.compile(r"expert|moe|mamba|ssm|state_size|^linear_|^conv_|block_configs")
 
 
@@ -58,7 +67,7 @@ def layers_of(path: Path, ranks: int) -> Layers:
 class _Model:
     def __init__(self, fields: dict[str, Any], ranks: int) -> None:
         self.family, self.ranks = str(fields.get("model_type")), ranks
-        self.fields = _OMITTED.get(self.family, {}) | fields
+        self.fields = {name: value for name, value, families in _OMITTED if self.family in families.split()} | fields
         unlike = [key for key in fields if fields[key] and _UNLIKE_LLAMA.search(key)]
         if self.family not in FAMILIES and unlike:
             raise ValueError(

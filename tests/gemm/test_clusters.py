@@ -232,6 +232,20 @@ def test_a_field_of_config_holds_when_it_is_given_alone(shape, fields):
         assert not (config.multicast and config.panel % 2)
 
 
+@pytest.mark.parametrize("processors", [131, 132])
+def test_multicast_needs_a_grid_of_whole_pairs(processors):
+    target, shape = replace(TARGETS[TARGET], processors=processors), Shape(257, 28672, 4096)
+    desc = GemmDesc(target, *map(as_dtype, ("bf16", "bf16", "fp32")), shape=shape)
+    assert any(config.multicast for config in ranked(desc, candidates(desc), shape)) == (processors == 132)
+
+
+@pytest.mark.parametrize("schedule", [None, "persistent"])
+def test_many_stages_keep_the_persistent_schedule(schedule):
+    desc = GemmDesc(TARGETS[TARGET], *map(as_dtype, ("fp16", "fp16", "fp32")), shape=Shape(1024, 1024, 512))
+    configs = candidates(desc, tl_ext.Config(schedule=schedule, stages=13))
+    assert {(config.schedule, config.stages) for config in configs} == {("persistent", 13)}
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(16, 1024, 16384), (512, 4096, 4096)], ids=str)
 def test_no_more_blocks_are_launched_than_config_allows(shape):

@@ -31,7 +31,8 @@ COUNTS = [
 @pytest.mark.parametrize(("target", "staging", "blocks", "of_a", "of_b"), sampled(COUNTS, COUNTS[::6]), ids=str)
 def test_a_resident_operand_is_read_once_a_block(target, staging, blocks, of_a, of_b):
     """Four blocks hold A's two panels twice, and six hold B's six once. A streamed one is read for every tile."""
-    case = Case(M, N, K, "fp16", target=target, staging=staging, config=Config(tile=TILE, blocks=blocks))
+    config = Config(tile=TILE, blocks=blocks, panel=None if blocks else 1)  # A panel of 1 has no pairs to multicast to.
+    case = Case(M, N, K, "fp16", target=target, staging=staging, config=config)
     kernel, reads = tl_ext.compile(case.program()), {}
     assert not case.check(lambda *tensors: reads.update(kernel.count_reads(*tensors)), "cpu").wrong
     expected = {"A": of_a * M * K * 2, "B": of_b * N * K * 2, "C": 0}

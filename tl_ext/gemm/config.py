@@ -88,7 +88,7 @@ class Config:
     tile: tuple[int, int, int] | None = None
     """A block's (M, N, K)."""
     warps: tuple[int, int] | None = None
-    """The multiplying warps along M and N. The persistent schedule takes them in fours along M."""
+    """The multiplying warps along M and N. The persistent schedule takes fours along M or, on sm_90a, along N."""
     stages: int | None = None
     """The tiles of each streamed operand that shared memory holds, at least 2."""
     panel: int | None = None

@@ -139,15 +139,14 @@ def _schedules(desc: GemmDesc, given: Config) -> list[Schedule]:
 def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
     if "tcgen05" in desc.target.features:
         return _grid(_PERSISTENT_TILES, [(4, 1)], 12)
+    general = _grid(_PERSISTENT_TILES, [(8, 1), (4, 1), (4, 2)], 12)
     if given.tile or given.warps or desc.resident_k or "tma" not in desc.target.features:
-        return _grid(_PERSISTENT_TILES, [(8, 1), (4, 1), (4, 2)], 12)
+        return general
     if desc.format.decodes:
         return _HOPPER_CODES
-    return (
-        _HOPPER_PROMOTED + _HOPPER_PROMOTED_WIDE
-        if desc.dtype in FP8 and not given.fast_accum
-        else _HOPPER + _HOPPER_WIDE
-    )
+    promotes = desc.dtype in FP8 and not given.fast_accum
+    usual = _HOPPER_PROMOTED + _HOPPER_PROMOTED_WIDE if promotes else _HOPPER + _HOPPER_WIDE
+    return usual + general if given.stages else usual  # Only the smallest tiles have room for many stages.
 
 
 def _tiled(desc: GemmDesc, given: Config) -> list[_Option]:

@@ -156,7 +156,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     @property
     def can_multicast(self) -> bool:
-        return self._streams_by_tma and not self.config.blocks and self.config.panel % 2 == 0
+        return self._streams_by_tma and not self.config.blocks and self.config.panel % 2 == self.blocks % 2 == 0
 
     @property
     def can_split(self) -> bool:

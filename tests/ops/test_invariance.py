@@ -197,6 +197,12 @@ def test_it_is_a_call_and_a_context_for_all_threads():
     assert not mode.is_invariant
 
 
+def test_as_a_decorator_it_is_refused_and_changes_nothing():
+    with pytest.raises(TypeError, match="with statement"):
+        tl_ext.set_batch_invariant(False)(print)
+    assert mode.is_invariant
+
+
 @pytest.mark.parametrize("value", [1, "False", None, torch.tensor(False)], ids=repr)
 def test_it_takes_only_a_bool(value):
     with pytest.raises(TypeError, match="True or False"):

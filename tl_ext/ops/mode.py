@@ -1,5 +1,7 @@
 """Whether the calls are batch invariant."""
 
+from typing import NoReturn
+
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -22,6 +24,10 @@ class set_batch_invariant:
 
     def __exit__(self, *_: object) -> None:
         _exchange(self._previous)
+
+    def __call__(self, _: object) -> NoReturn:
+        _exchange(self._previous)
+        raise TypeError("set_batch_invariant is no decorator; use it in a with statement")
 
 
 def _exchange(mode: bool) -> bool:

@@ -46,8 +46,8 @@ ON_BLACKWELL = {
     "too few columns": (r"(tmem_allocate.*), 512", r"\1, 256", "columns 256 to 511 of TMEM, which are not allocated"),
     "not freed": (r"tl::tmem_deallocate.*", "", "without freeing its 512 columns"),
     "freed early": (
-        r"cudaGridDependencySynchronize\(\);",
-        "if (threadIdx.x < 32) tl::tmem_deallocate(acc, 512); __syncthreads();",
+        r"(if \(256 <= \(\(int\)threadIdx.x\)\))",
+        r"if (threadIdx.x < 32) tl::tmem_deallocate(acc, 512); __syncthreads(); \1",
         "not allocated",
     ),
 }

@@ -48,7 +48,8 @@ def built(case):
     assert 0 < kernel.resources.registers <= TARGETS[case.target].thread_registers
     shared, target = kernel.resources.shared_bytes, TARGETS[case.target]
     assert shared == 0 if target.is_amd and case.staging == ("direct", "direct") else 0 < shared <= target.shared_bytes
-    assert not re.search(r'\basm\b(?! volatile\("" )|tl::gemm', kernel.get_kernel_source())
+    beside_header = re.sub(r"(?s)#ifndef TL_EXT_NVIDIA_H.*#endif  // TL_EXT_NVIDIA_H", "", kernel.get_kernel_source())
+    assert not re.search(r'\basm\b(?! volatile\("" )|tl::gemm', beside_header)
     return kernel.get_assembly()
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from ...intrinsics.isa import FP8
+from ...intrinsics.isa import FP8, INT32
 from ..config import Config, GemmConfig, Schedule
 from ..desc import GemmDesc
 from ..kernels import gemm_kernel, kernel_type
@@ -146,6 +146,8 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
         return _HOPPER_CODES
     promotes = desc.dtype in FP8 and not given.fast_accum
     usual = _HOPPER_PROMOTED + _HOPPER_PROMOTED_WIDE if promotes else _HOPPER + _HOPPER_WIDE
+    if desc.accum is INT32:  # ptxas serialises a lone tokens-first warpgroup's wgmma. With scales, 256x112 spills.
+        usual = [option for option in usual if option.warps != (4, 1) and option.tile[:2] != (256, 112)]
     return usual + general if given.stages else usual  # Only the smallest tiles have room for many stages.
 
 

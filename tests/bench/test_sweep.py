@@ -20,7 +20,13 @@ from tl_ext.cli.results import Results
 from tl_ext.ops import mode
 
 bench = import_module("tl_ext.cli.bench")
-MODEL = {"model_type": "mixtral", "hidden_size": 128, "num_attention_heads": 2, "num_local_experts": 8}
+MODEL = {
+    "model_type": "mixtral",
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "num_local_experts": 8,
+    "num_key_value_heads": 2,
+}
 """It has two layers."""
 PEERS = {
     "humming/layer.py": """

@@ -110,14 +110,14 @@ class TileCopy:
     def run(self, *, unrolled: bool = True) -> None:
         self._each_vector(self._copy_vector, unrolled)
 
-    def start(self) -> None:
+    def start(self, *, unrolled: bool = True) -> None:
         """By cp.async, which the caller must commit and wait for."""
 
         def start_vector(turn: Expr, at: Sequence[Expr]) -> Expr:
             pointers = self.target.pointer(at, "w", self.width), self.source.pointer(at, "r", self.width)
             return T.ptx_cp_async(*pointers, self.width, self.source.contains(at))
 
-        self._each_vector(start_vector)
+        self._each_vector(start_vector, unrolled)
 
     def load(self, registers: Buffer) -> None:
         """The first half of a copy through `turns * width` registers of each thread, into a shared tile."""
@@ -129,7 +129,8 @@ class TileCopy:
 
     @macro_method
     def _each_vector(self, move: Callable[[Expr, Sequence[Expr]], object], unrolled: bool = True) -> None:
-        for turn in T.unroll(self.turns) if unrolled and self.turns <= MOST_UNROLLED else T.serial(self.turns):
+        loop = T.unroll if self.turns <= MOST_UNROLLED else T.serial
+        for turn in loop(self.turns) if unrolled else T.unroll(self.turns, unroll_factor=1):
             first = (turn * self.threads + T.get_thread_binding() % self.threads) * self.width
             if first < prod(self.source.shape):
                 move(turn, unravel(first, self.source.shape))

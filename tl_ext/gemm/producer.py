@@ -15,6 +15,8 @@ from .tiles import OperandTiles, Ring
 
 BESIDE_BARRIERS = 512
 """A ring of scales up to this size fits in the gap after them."""
+_UNROLLED_TURNS = 4
+"""Each keeps its addresses in the producer's few registers."""
 
 
 class Producer:
@@ -96,7 +98,8 @@ class Producer:
             for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.
                 self.pipeline.acquire()
                 for source, target in zip(tile.scales(k, is_whole), self.scales, strict=True):
-                    TileCopy(source, target, WARP).start()
+                    copy = TileCopy(source, target, WARP)
+                    copy.start(unrolled=copy.turns <= _UNROLLED_TURNS)
                 T.cp_async_barrier_noinc(self.pipeline.full)
                 self.pipeline.advance()
         T.ptx_commit_group()

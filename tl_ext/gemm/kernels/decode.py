@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import tilelang.language as T
@@ -72,6 +73,8 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
     def occupancy(self) -> int:
         (m, n, _), (a, b), target = self.config.tile, self.operands, self.target
         held = b.bytes + a.bytes // (self.emitter.k_steps if self.stages_a else 1) + 4 * m * n
+        if self.desc.format.decodes:  # Four lanes hold each scale.
+            held += 4 * prod(self.scale_tiles["B"][0]) * self.desc.format.scale.itemsize
         registers = _SPARE_REGISTERS * target.warp_size + held // 4
         warps = target.registers // (_QUARTERS * registers) * _QUARTERS
         room = warps // self.config.stages, target.shared_bytes // self.shared_bytes

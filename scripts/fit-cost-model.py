@@ -25,7 +25,7 @@ from tl_ext.bench.sweep import by_layer
 from tl_ext.bench.tuner import Contest
 from tl_ext.cli.selection import Selection
 from tl_ext.files import replacing
-from tl_ext.gemm import GemmConfig, GemmDesc, Shape, gemm_kernel
+from tl_ext.gemm import GemmConfig, GemmDesc, Shape, built, gemm_kernel
 from tl_ext.gemm.heuristics import candidates, ranked
 from tl_ext.gemm.heuristics.cost import FITTED, Constants, nanoseconds
 from tl_ext.gemm.heuristics.demand import Demand, demand_of
@@ -44,7 +44,7 @@ def contenders(desc: GemmDesc, shape: Shape, count: int) -> list[GemmConfig]:
     """The model's favourites, and each other kernel's that is within twice their time: a fit needs poor ones too."""
     found = ranked(desc, candidates(desc), shape)
     times = {config: nanoseconds(demand_of(gemm_kernel(desc, config), config, shape)) for config in found}
-    others = {config.built: config for config in reversed(found) if times[config] < 2 * times[found[0]]}
+    others = {built(desc, config): config for config in reversed(found) if times[config] < 2 * times[found[0]]}
     return list(dict.fromkeys([*found[:count], *reversed(others.values())]))
 
 
@@ -78,6 +78,11 @@ class Timed:
     times: dict[GemmConfig, float]
     kernels: list[GemmConfig]
     """Its layer's shortlist."""
+
+    @property
+    def chosen(self) -> float:
+        """The time of the launch that `linear` takes. The model's favourites come first."""
+        return next(time for config, time in self.times.items() if built(self.desc, config) in self.kernels)
 
 
 def read(paths: Sequence[Path]) -> Iterator[Timed]:
@@ -117,12 +122,9 @@ def fit(cases: Sequence[Timed]) -> Constants:
 
 
 def check(cases: Sequence[Timed]) -> None:
-    """The chosen launch's time over the best one's, as a mean and at worst. The model's favourites come first."""
+    """The chosen launch's time over the best one's, as a mean and at worst."""
     for name, group in groupby(sorted(cases, key=attrgetter("name")), attrgetter("name")):
-        ratios = [
-            (case.shape.m, next(t for x, t in case.times.items() if x.built in case.kernels) / min(case.times.values()))
-            for case in group
-        ]
+        ratios = [(case.shape.m, case.chosen / min(case.times.values())) for case in group]
         bands = {band.name: [ratio for m, ratio in ratios if band.holds(m)] for band in BANDS}
         print(name, *(f"M {band}: {geometric_mean(x):.3f} ({max(x):.2f})" for band, x in bands.items() if x), sep="; ")
 

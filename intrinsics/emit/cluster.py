@@ -7,7 +7,7 @@ from typing import NamedTuple, final
 import tilelang.language as T
 
 from ..isa.targets import MAX_CLUSTER
-from ..layout import CORE_ROWS, VECTOR_BYTES, ceil_div
+from ..layout import VECTOR_BYTES, ceil_div
 from ._tilelang import (
     Buffer,
     Expr,
@@ -15,6 +15,7 @@ from ._tilelang import (
     call,
     cluster_size,
     constant,
+    divide,
     held,
     import_source,
     in_a_branch,
@@ -72,7 +73,8 @@ class ClusterReduction:
     def __init__(self, emitter: WarpgroupEmitter, ranks: Expr, *, unchecked: bool = False) -> None:
         if not isinstance(emitter, WarpgroupEmitter):
             raise TypeError(f"a cluster adds up the sums of a WarpgroupEmitter, not of a {type(emitter).__name__}")
-        emitter.require(self.serves(emitter), "a cluster adds up 32-bit sums, with swap_operands and warps (1, n)")
+        layouts = "warps (M / 16, 1), or swap_operands and warps (1, n)"
+        emitter.require(self.serves(emitter), f"a cluster adds up 32-bit sums, with {layouts}")
         if (count := constant(ranks)) is not None and not 1 <= count <= MAX_CLUSTER:
             raise ValueError(f"a cluster has from 1 to {MAX_CLUSTER} blocks, not {ranks}")
         if not unchecked and count != cluster_size():
@@ -81,6 +83,7 @@ class ClusterReduction:
             raise ValueError("every thread makes a ClusterReduction, outside the kernel's loops and conditions")
         self.emitter, self.ranks = emitter, ranks if count is None else count
         self._is_checked, self._is_spent = not unchecked, False
+        self._group = emitter.partition.row_group
         if constant(ranks) != 1:
             import_source(_HEADER)
             import_source(_LOAD_VECTOR)
@@ -91,12 +94,16 @@ class ClusterReduction:
 
     @staticmethod
     def serves(emitter: WarpgroupEmitter) -> bool:
-        return emitter.swaps and emitter.warps[0] == 1 and emitter.instruction.accum.itemsize == 4
+        """Either every warp has a part of each group of rows, or each has one whole group."""
+        in_groups = emitter.tile[0] // emitter.partition.row_group, 1
+        is_laid_out = emitter.warps[0] == 1 if emitter.swaps else emitter.warps == in_groups
+        return is_laid_out and emitter.instruction.accum.itemsize == 4
 
     @staticmethod
     def scratch_bytes(emitter: WarpgroupEmitter, ranks: Expr, rows: Expr) -> Expr:
         """Room for every rank's partials of one rank's rows."""
-        return ranks * ceil_div(rows // CORE_ROWS, ranks) * CORE_ROWS * emitter.tile[1] * 4
+        group = emitter.partition.row_group
+        return ranks * ceil_div(rows // group, ranks) * group * emitter.tile[1] * 4
 
     def reduce(self, acc: Buffer, scratch: Buffer, rows: Expr | None = None) -> Rows:
         """Shares the tile's first `rows` among the ranks. This one's totals end up as the first rows of `acc`.
@@ -105,7 +112,7 @@ class ClusterReduction:
         """
         self.emitter._check_acc(acc)
         height = self.emitter.tile[0]
-        rows = height if rows is None else least(require_whole_groups(rows), height)
+        rows = height if rows is None else least(require_whole_groups(rows, self.emitter.partition), height)
         if not is_buffer(scratch) or not scratch.scope().startswith("shared"):
             raise TypeError(f"scratch must be a whole shared buffer, not {scratch!r}")
         if self._is_spent or (self._is_checked and in_a_loop()):
@@ -114,11 +121,11 @@ class ClusterReduction:
             return Rows(0, rows)
         if self._is_checked:
             self._require_room(
-                scratch, next(most for most in range(0, height + 1, CORE_ROWS) if is_at_most(rows, most))
+                scratch, next(most for most in range(0, height + 1, self._group) if is_at_most(rows, most))
             )
         self._is_spent, run = True, named("own_groups", T.alloc_local((2,), "int32"))
         self._reduce(acc, scratch, rows, run)
-        return Rows(run[0] * CORE_ROWS, run[1] * CORE_ROWS)
+        return Rows(run[0] * self._group, run[1] * self._group)
 
     def _require_room(self, scratch: Buffer, rows: int) -> None:
         needed, size = self.scratch_bytes(self.emitter, self.ranks, rows), int(prod(scratch.shape)) * itemsize(scratch)
@@ -129,18 +136,18 @@ class ClusterReduction:
 
     @macro_method
     def _reduce(self, acc: Buffer, scratch: Buffer, rows: Expr, run: Buffer) -> None:
-        """It counts rows in groups of 8, of which each rank owns a `share`."""
-        run[0], run[1] = 0, rows // CORE_ROWS
+        """It counts rows in groups, of which each rank owns a `share`."""
+        run[0], run[1] = 0, rows // self._group
         if self.ranks > 1:
             thread, rank = T.get_thread_binding(), held("rank", T.block_rank_in_cluster())
             T.sync_warp()
             if thread % self.emitter.partition.lanes < self.ranks:  # This warp has done with the scratch.
                 arrive_at(self._ready[0], thread % self.emitter.partition.lanes)
-            groups = held("groups", rows // CORE_ROWS)
+            groups = held("groups", rows // self._group)
             share = held("share", quotient(groups + self.ranks - 1, self.ranks))
             own = held("own", T.max(0, least(share, groups - rank * share)))
             if thread == 0:
-                T.mbarrier_arrive_expect_tx(self._landed[0], own * self.ranks * CORE_ROWS * self.emitter.tile[1] * 4)
+                T.mbarrier_arrive_expect_tx(self._landed[0], own * self.ranks * self._group * self.emitter.tile[1] * 4)
             T.mbarrier_wait_parity(self._ready[0], 0)
             self._send(acc, scratch, groups, share, rank)
             T.mbarrier_wait_parity(self._landed[0], 0)
@@ -149,10 +156,11 @@ class ClusterReduction:
 
     @macro_method
     def _send(self, acc: Buffer, scratch: Buffer, groups: Expr, share: Expr, rank: Expr) -> None:
-        owner, place = T.alloc_var("int32", init=0), T.alloc_var("int32", init=0)
+        first_owner, first_place = divide(self._first, T.max(1, share)) if self.emitter.warps[0] > 1 else (0, 0)
+        owner, place = T.alloc_var("int32", init=first_owner), T.alloc_var("int32", init=first_place)
         words = T.alloc_local((_WORDS,), acc.dtype)
         for group in T.unroll(self.emitter.partition.repeats[0]):
-            if group < groups:
+            if self._first + group < groups:
                 for repeat in T.unroll(self.emitter.partition.repeats[1]):
                     for i in T.unroll(_WORDS):
                         words[i] = acc[self._element(group, repeat, i)]
@@ -169,12 +177,22 @@ class ClusterReduction:
         T.clear(acc)
         for rank in T.unroll(self.ranks, unroll_factor=1):
             for group in T.unroll(ceil_div(self.emitter.partition.repeats[0], 2)):
-                if group < own:
+                if self._first + group < own:
                     for repeat in T.unroll(self.emitter.partition.repeats[1]):
-                        source = self._slot(scratch, rank * share + group, repeat)
+                        source = self._slot(scratch, rank * share + self._first + group, repeat)
                         T.call_extern("handle", "load_vector", T.access_ptr(words, "w"), source)
                         for i in T.unroll(_WORDS):
                             acc[self._element(group, repeat, i)] += words[i]
+
+    @property
+    def _first(self) -> Expr:
+        """The first of the thread's groups."""
+        return T.get_thread_binding() // self._holders if self.emitter.warps[0] > 1 else 0
+
+    @property
+    def _holders(self) -> int:
+        """The threads that share a group."""
+        return self.emitter.threads // self.emitter.warps[0]
 
     def _element(self, group: Expr, repeat: Expr, i: Expr) -> tuple[Expr, Expr]:
         partition = self.emitter.partition
@@ -182,5 +200,6 @@ class ClusterReduction:
 
     def _slot(self, scratch: Buffer, group: Expr, repeat: Expr) -> Expr:
         """Each thread has a vector for each repeat, beside its neighbours'."""
-        vector = (group * self.emitter.partition.repeats[1] + repeat) * self.emitter.threads + T.get_thread_binding()
+        thread = T.get_thread_binding() % self._holders
+        vector = (group * self.emitter.partition.repeats[1] + repeat) * self._holders + thread
         return T.handle_add_byte_offset(T.access_ptr(scratch, "rw"), vector * VECTOR_BYTES)

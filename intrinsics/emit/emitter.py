@@ -127,7 +127,7 @@ class Emitter(ABC):
         """Converts the accumulator to the dtype of `out`, a global or shared tile, and stores what lies inside it.
 
         `epilogue(value)` or `epilogue(value, row, col)` returns what to store instead of each value;
-        `row` and `col` index the last two axes of `out`'s buffer. With `rows`, a multiple of 8, it stores only so many.
+        `row` and `col` index the last two axes of `out`'s buffer. With `rows`, it stores only so many.
         """
         self._check_acc(acc)
         view = self._output(out)

@@ -42,10 +42,11 @@ def working_dtype(out: View) -> str:
     return "float32" if "float" in out.dtype and out.itemsize < 4 else out.dtype
 
 
-def require_whole_groups(rows: Expr) -> Expr:
+def require_whole_groups(rows: Expr, partition: Partition) -> Expr:
     """Gives them back."""
-    if not is_multiple(rows, CORE_ROWS):
-        raise ValueError(f"rows must be seen to be a multiple of 8, as T.ceildiv(rows, 8) * 8 is, and not be {rows}")
+    if not is_multiple(rows, group := partition.row_group):
+        example = f"T.ceildiv(rows, {group}) * {group}"
+        raise ValueError(f"rows must be seen to be a multiple of {group}, as {example} is, and not be {rows}")
     return rows
 
 
@@ -105,7 +106,7 @@ class Epilogue:
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count,), out.dtype) if narrows else values
         for piece in T.unroll(self.pieces):
-            if True if rows is None else partition.warp_origin(0, piece * count)[0] < rows:
+            if True if rows is None else partition.warp_origin(thread, piece * count)[0] < rows:
                 if fetch is not None:
                     fetch(acc, partition.warp_origin(thread, piece * count))
                 for r in T.unroll(count):
@@ -130,16 +131,16 @@ class Epilogue:
         if out.itemsize != self.itemsize:
             raise ValueError(f"this epilogue is for elements of {self.itemsize} bytes, not for {out.dtype}")
         if rows is not None:
-            if out.is_shared or not self.partition.runs_down or self.partition.units[0] > 1:
-                raise ValueError("rows needs a global tile, and a WarpgroupEmitter with swap_operands and warps (1, n)")
-            require_whole_groups(rows)
+            if out.is_shared:
+                raise ValueError("rows needs a global tile")
+            require_whole_groups(rows, self.partition)
         if out.is_shared or self.target.is_amd:
             moves = self._moves(out.vector)
             return lambda values, piece, at: _put(values, out, at, moves)
         moves, shape = self._moves(VECTOR_BYTES // self.itemsize), self.staging_shape
         if self._has_tma and tma.addressable(out):
             self._stores_pending, (height, width) = True, self.slot_shape
-            box = tma.Box(out, (height if rows is None else CORE_ROWS, width), width * self.itemsize)
+            box = tma.Box(out, (height if rows is None else self.partition.row_group, width), width * self.itemsize)
             staging = self._staging(hardware_swizzle(shape, self.itemsize), out.dtype)
             return partial(self._by_tma, box, staging, moves, rows)
         reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)

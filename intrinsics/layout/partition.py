@@ -53,6 +53,11 @@ class Partition:
     def runs_down(self) -> bool:
         return self.warp_atom.shape[1] < self.atom.shape[1]
 
+    @property
+    def row_group(self) -> int:
+        """The rows that one repeat gives a warp."""
+        return self.warp_atom.shape[0]
+
     def register(self, down: Index, across: Index) -> Index:
         """The first register of a repeat."""
         repeat = across * self.repeats[0] + down if self.runs_down else down * self.repeats[1] + across

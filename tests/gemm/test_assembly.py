@@ -112,7 +112,7 @@ def hopper_desc(kind):
 @pytest.mark.parametrize("kind", [*PLAIN, *KINDS])
 def test_no_candidate_on_hopper_is_serialised_or_spills(kind):
     desc = hopper_desc(kind)
-    configs = dict.fromkeys(config.built for config in candidates(desc))
+    configs = dict.fromkeys(gemm_kernel(desc, config).config for config in candidates(desc))
     found = {str(config): slowdowns(Build(gemm_kernel(desc, config), desc.target)) for config in configs}
     assert {config: each for config, each in found.items() if each} == {}
 

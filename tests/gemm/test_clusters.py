@@ -33,7 +33,7 @@ def swapped(m, n, k, warpgroups, stages, **launch):
 
 
 def unswapped(m, n, k, stages, **launch):
-    return GemmConfig("persistent", (m, n, k), (8, 1), stages, **launch)
+    return GemmConfig("persistent", (m, n, k), (m // 16, 1), stages, **launch)
 
 
 def both_places(cases, always):
@@ -110,6 +110,9 @@ LINEAR = [  # The weight, the kernel, the output's dtype, and the columns of the
     ("block", swapped(96, 256, 128, 2, 4), None, 8),
     ("block", swapped(128, 64, 128, 1, 8), FP32, 8),
     ("block", unswapped(128, 160, 128, 4), None, 8),
+    ("block", unswapped(64, 48, 128, 12), FP32, 3),
+    ("bf16", unswapped(128, 72, 64, 8), None, 3),
+    ("int8", unswapped(64, 40, 256, 8), None, 8),
 ]
 
 
@@ -124,7 +127,7 @@ def linear_kernel(kind, config, out, n):
 )
 def test_linear(device, kind, config, out, rest, force):
     kernel, out = linear_kernel(kind, config, out, rest)
-    assert any(launch.splits > 1 for launch, *_ in launches(kernel)) == config.swaps
+    assert any(launch.splits > 1 for launch, *_ in launches(kernel)) == kernel.can_split
     for launch, m, cols, k_tiles in launches(kernel):
         n, k = cols * config.tile[1] + rest, k_tiles * config.tile[2] - 24
         if device == "cuda" or m * n * k <= MOST_EMULATED:
@@ -150,7 +153,7 @@ MATMUL = [  # The dtype, the kernel, and whether A and B are transposed.
     (torch.float16, swapped(32, 128, 64, 2, 5), False, True),
     (torch.int8, swapped(32, 64, 128, 1, 4), False, True),
     (torch.float8_e5m2, swapped(32, 128, 128, 2, 5), False, True),
-    (BF16, unswapped(128, 112, 64, 4), True, True),
+    (BF16, unswapped(128, 112, 64, 5), True, True),
 ]
 
 
@@ -160,7 +163,7 @@ MATMUL = [  # The dtype, the kernel, and whether A and B are transposed.
 def test_matmul_with_batches(device, dtype, config, a_transposed, b_transposed, force):
     (rows, cols, depth), out = config.tile, output_dtype(dtype, None)
     m, n, k = 2 * rows - 8, cols + 24, 7 * depth - 16
-    splits = [replace(config, splits=count) for count in (2, 5) if config.swaps]
+    splits = [replace(config, splits=count) for count in (2, 5)]
     for launch in (config, replace(config, multicast=True), *splits):
         force(launch)
         for left, right in [(3, 3), (1, 2)]:
@@ -184,6 +187,8 @@ FACTORY = [
     (persistent("e4m3", (141, 264, 1360)), swapped(96, 256, 128, 2, 4, splits=3, width=72)),
     (persistent("e4m3", (100, 264, 400)), swapped(64, 128, 128, 2, 3, multicast=True, width=56)),
     (persistent("e5m2", (9, 72, 1360), fast_accum=True), swapped(16, 64, 128, 1, 4, splits=8, fast_accum=True)),
+    (persistent("bf16", (139, 203, 680)), unswapped(128, 80, 64, 6, splits=3)),
+    (persistent("e4m3", (50, 136, 1360)), unswapped(64, 64, 128, 8, splits=4)),
     (persistent("bf16", (500, 264, 328)), unswapped(128, 256, 64, 3, multicast=True, panel=2)),
 ]
 
@@ -197,7 +202,7 @@ def test_the_factory(device, case, config, force):
         assert not verdict.wrong, verdict
 
 
-@pytest.mark.parametrize(("case", "config"), sampled(FACTORY, FACTORY[:2]), ids=name)
+@pytest.mark.parametrize(("case", "config"), sampled(FACTORY, [*FACTORY[:2], FACTORY[-2]]), ids=name)
 def test_check_finds_no_fault_in_them(case, config, force):
     force(config)
     tl_ext.assert_no_faults(case.program())

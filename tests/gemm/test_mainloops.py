@@ -15,7 +15,7 @@ from tl_ext.formats import PLAIN, Header
 from tl_ext.gemm.config import GemmConfig
 from tl_ext.gemm.desc import Shape
 from tl_ext.gemm.heuristics.choose import MOST_KERNELS
-from tl_ext.gemm.kernels import gemm_kernel
+from tl_ext.gemm.kernels import built, gemm_kernel
 from tl_ext.intrinsics.device import EMULATED
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.ops.layer import Layer, layer_of
@@ -173,7 +173,7 @@ def test_defaults_build_without_spills_and_load_in_vectors(target, dtype, m):
 def test_a_few_kernels_serve_every_m(target, n, k):
     with tl_ext.emulation(target):
         layer = the_layer(torch.device("cpu"), torch.bfloat16, n, k)
-    used = {layer.choose(m).built for m in [*range(1, 600), 4096, 10**6]}
+    used = {built(layer.desc, layer.choose(m)) for m in [*range(1, 600), 4096, 10**6]}
     assert used <= set(layer.configs)
     assert len(layer.configs) <= MOST_KERNELS <= 15
 
@@ -184,7 +184,9 @@ def test_k_is_split_only_where_the_card_would_idle():
     assert [narrow.choose(m).splits > 1 for m in (1, 64, 16384)] == [True, True, False]
     assert [wide.choose(m).splits for m in (1024, 4096)] == [1, 1]
     assert [wide.choose(m).schedule for m in (256, 4096)] == ["persistent"] * 2
-    assert not any(each.choose(m).has_partials for each in (narrow, wide) for m in (1, 16, 64, 256))
+    assert not any(
+        gemm_kernel(each.desc, each.choose(m)).has_partials for each in (narrow, wide) for m in (1, 16, 64, 256)
+    )
 
 
 def built_on_hopper(config):

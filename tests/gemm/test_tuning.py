@@ -16,7 +16,7 @@ import tl_ext
 from tl_ext.bench import tuner
 from tl_ext.bench.calls import PackedCase, run_linear
 from tl_ext.formats import FORMATS
-from tl_ext.gemm.config import GemmConfig
+from tl_ext.gemm import GemmConfig, built, gemm_kernel
 from tl_ext.gemm.heuristics import candidates, choose, exists, tuning
 from tl_ext.ops.launch import GemmLaunch
 from tl_ext.ops.linear import forget_choices
@@ -43,7 +43,7 @@ def test_later_calls_use_the_winner(monkeypatch, scheme):
         assert tuning.read(tuning.location()) == [winner]
         assert winner.config != before[0]
         assert [case.layer.choose(m) for m in (21, 40)] == [winner.config] * 2
-        assert case.layer.choose(4000).built != winner.config.built
+        assert built(case.layer.desc, case.layer.choose(4000)) != built(case.layer.desc, winner.config)
         assert not case.check(run_linear, "cpu").wrong
 
 
@@ -60,7 +60,10 @@ def test_winners_do_not_add_kernels():
         configs = {2**i: GemmConfig("persistent", (64, 8 * i, 64), (4, 1), 2) for i in range(1, 17)}
         tuning.add([tuning.Winner(case.layer.key, m, config) for m, config in configs.items()], tuning.location())
         forget_choices()
-        assert len({case.layer.choose(m).built for m in (*configs, *range(1, 5000, 7))}) <= choose.MOST_KERNELS
+        assert (
+            len({built(case.layer.desc, case.layer.choose(m)) for m in (*configs, *range(1, 5000, 7))})
+            <= choose.MOST_KERNELS
+        )
 
 
 @pytest.mark.parametrize("default_time", [0, 2])
@@ -69,7 +72,9 @@ def test_a_layer_with_no_room_stores_only_what_beats_the_kernel_in_use(monkeypat
     monkeypatch.setattr(tuner, "race", lambda configs: dict.fromkeys(configs, 1) | {configs[0]: default_time})
     with tl_ext.emulation("sm_90a"):
         case = PackedCase(4096, 4096, 4096, "bf16")
-        smallest = sorted({each.built for each in candidates(case.layer.desc)}, key=lambda each: prod(each.tile[:2]))
+        smallest = sorted(
+            {built(case.layer.desc, each) for each in candidates(case.layer.desc)}, key=lambda each: prod(each.tile[:2])
+        )
         full = [tuning.Winner(case.layer.key, m, each) for m, each in enumerate(smallest[: choose.MOST_WINNERS], 1)]
         tuning.add(full, tuning.location())
         forget_choices()
@@ -114,7 +119,7 @@ def test_version_1_still_opens():
         layer = PackedCase(1, 256, 4096, "bf16").layer
     assert layer.choose(64) == winners[1].config
     for m in (1, 256):  # These had a second kernel, and now have clusters.
-        assert layer.choose(m).splits > 1 and not layer.choose(m).has_partials
+        assert layer.choose(m).splits > 1 and not gemm_kernel(layer.desc, layer.choose(m)).has_partials
     assert layer.choose(256).tile[1:] == (64, 64)
 
 

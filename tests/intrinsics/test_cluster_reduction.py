@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 import torch
-from cases import skip_unless_runs
+from cases import sampled, skip_unless_runs
 from split_k import split_k
 
 import tl_ext
@@ -53,14 +53,14 @@ def make(dtype=BF16, accum="float32", **changes):
 def program(body, emitter=None, cluster=2, waits=True):
     """Each of a cluster's blocks has loaded its half of K, when `body(emitter, x, w, acc, Y, m)` takes over."""
     emitter = emitter or make()
-    dtype = emitter.instruction.dtype.storage
+    dtype, rows = emitter.instruction.dtype.storage, emitter.tile[0]
 
     @T.prim_func
     def main(
-        X: T.Tensor((32, 256), dtype), W: T.Tensor((64, 256), dtype), Y: T.Tensor((32, 64), "float32"), m: T.int32
+        X: T.Tensor((rows, 256), dtype), W: T.Tensor((64, 256), dtype), Y: T.Tensor((rows, 64), "float32"), m: T.int32
     ):
         with T.Kernel(2, threads=emitter.threads, cluster_dims=cluster) as rank:
-            x, w, acc = T.alloc_shared((32, 128), dtype), T.alloc_shared((64, 128), dtype), emitter.alloc_acc()
+            x, w, acc = T.alloc_shared((rows, 128), dtype), T.alloc_shared((64, 128), dtype), emitter.alloc_acc()
             if waits:
                 T.pdl_sync()
             T.copy(X[0, rank * 128], x)
@@ -99,6 +99,61 @@ def test_only_the_rows_asked_for_are_stored(device, dtype):
         assert y[m:].isnan().all()
     if device == "cpu":
         tl_ext.assert_no_faults(main, inputs={"m": 32})
+
+
+@T.macro
+def in_groups_of_16(e, x, w, acc, Y, m):
+    reduction = ClusterReduction(e, 2)
+    e.mma(x, w, acc)
+    e.wait(acc)
+    first, rows = reduction.reduce(acc, T.alloc_shared((4096,), "float32"), T.ceildiv(m, 16) * 16)
+    e.stmatrix(acc, Y[first, 0], rows=rows)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_with_a_as_the_first_operand(device):
+    if device == "cuda":
+        skip_unless_runs(TARGET)
+    emitter = make(tile=(64, 64, 128), warps=(4, 1), swap_operands=False)
+    kernel, (x, w) = tl_ext.compile(main := program(in_groups_of_16, emitter)), operands(64, 64, 256, device)
+    if device == "cpu":
+        tl_ext.assert_no_faults(main, inputs={"m": 64})
+    for m in (0, 16, 48, 1000):
+        (kernel if device == "cuda" else kernel.emulate)(x, w, y := torch.full((64, 64), torch.nan, device=device), m)
+        assert torch.equal(y[:m], x[:m].float() @ w.float().T)
+        assert y[m:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "target", "options"),
+    sampled(
+        STORING := [
+            (WarpEmitter, "gfx942", {"warps": (2, 2)}),
+            (WarpEmitter, "gfx1100", {"warps": (2, 2)}),
+            (WarpEmitter, "sm_80", {"warps": (2, 2)}),
+            (WarpgroupEmitter, TARGET, {"warps": (4, 2)}),
+            (WarpgroupEmitter, TARGET, {"warps": (2, 4), "swap_operands": True}),
+        ],
+        STORING[:1],
+    ),
+)
+def test_any_emitter_stores_only_the_rows_asked_for(kind, target, options, dtype):
+    emitter = kind(BF16, "float32", tile=(128, 64, 32), target=target, **options)
+    group = emitter.partition.row_group
+
+    @T.prim_func
+    def main(Y: T.Tensor((128, 64), dtype), groups: T.int32):
+        with T.Kernel(1, threads=emitter.threads):
+            acc = emitter.alloc_acc()
+            T.clear(acc)
+            emitter.stmatrix(acc, Y, epilogue=lambda value, row, col: value + row - col, rows=groups * group)
+
+    kernel, expected = tl_ext.compile(main), torch.arange(128)[:, None] - torch.arange(64)
+    for rows in range(0, 129, group):
+        kernel.emulate(y := torch.full((128, 64), torch.nan, dtype=dtype), rows // group)
+        assert torch.equal(y[:rows], expected[:rows].to(dtype))
+        assert y[rows:].isnan().all()
 
 
 @T.macro
@@ -148,6 +203,7 @@ def reducing(scratch=None, rows=lambda m: None, ranks=lambda m: 2):
         (reducing(rows=lambda m: 12), {}, "multiple of 8"),
         (reducing(rows=lambda m: m), {}, "multiple of 8"),
         (reducing(), {"emitter": make("float16", "float16")}, "32-bit sums"),
+        (reducing(), {"emitter": make(tile=(128, 64, 128), warps=(4, 1), swap_operands=False)}, "M / 16"),
         (reducing(), {"waits": False}, "T.pdl_sync"),
         (made_by_one_warp, {}, "every thread"),
         (in_a_loop, {}, "serves once"),

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from ..gemm import GemmConfig, Shape, gemm_kernel
+from ..gemm import GemmConfig, Shape, built, gemm_kernel
 from ..gemm.heuristics import MOST_WINNERS, candidates, ranked, tuning
 from ..ops.linear import forget_choices
 from ..ops.tensors import padded
@@ -22,10 +22,10 @@ def tune_case(case: PackedCase, count: int) -> tuple[tuning.Winner, float, float
     It stores the winner, unless that is the kernel in use and the layer has no room for another.
     """
     layer, shape = case.layer, Shape(case.m, case.n, case.k)
-    kept = {config.built for m, config in layer.winners.items() if m != case.m}
+    kept = {built(layer.desc, config) for m, config in layer.winners.items() if m != case.m}
 
     def is_allowed(config: GemmConfig) -> bool:
-        return len(kept) < MOST_WINNERS or config.built in kept
+        return len(kept) < MOST_WINNERS or built(layer.desc, config) in kept
 
     default, best = layer.choose(case.m), ranked(layer.desc, filter(is_allowed, candidates(layer.desc)), shape)
     times = race(Contest(case).entrants(case, [default, *best[:count]]))

@@ -5,4 +5,4 @@ from .args import GemmArgs
 from .config import Config, GemmConfig
 from .desc import GemmDesc, Shape
 from .epilogue import Bias
-from .kernels import gemm_kernel
+from .kernels import built, gemm_kernel

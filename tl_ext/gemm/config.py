@@ -21,7 +21,7 @@ class GemmConfig:
     stages: int
     """The tiles of K that a block has in hand: in shared memory or, in decode, one for each warp."""
     splits: int = 1
-    """The blocks that share a tile's K: a cluster, if it `swaps`. If not, a second kernel adds their partials."""
+    """The blocks that share a tile's K: a cluster, in Hopper's persistent kernels. Others add a second kernel."""
     width: int = 0
     """The most rows of M that a work tile takes there. 0 is all of the tile's."""
     multicast: bool = False
@@ -43,19 +43,9 @@ class GemmConfig:
         return self.schedule == "persistent" and self.warps[0] == 1 and self.warps[1] % 4 == 0
 
     @property
-    def has_partials(self) -> bool:
-        """In global memory, for a second kernel."""
-        return self.splits > 1 and not self.swaps
-
-    @property
     def cluster(self) -> int:
-        """Its blocks."""
-        return 2 if self.multicast else self.splits if self.swaps else 1
-
-    @property
-    def built(self) -> "GemmConfig":
-        """That of a kernel which serves every shape, and takes the rest as its `arguments`."""
-        return replace(self, splits=1 + self.has_partials, width=0, multicast=False)
+        """Its blocks, if the kernel has clusters."""
+        return 2 if self.multicast else self.splits
 
     def fitted(self, shape: Shape) -> "GemmConfig":
         """Without what the shape does not allow: an empty split, or multicast where a tile would have no partner."""

@@ -199,7 +199,7 @@ class ClusterScheduler(TileScheduler):
 
     @property
     def splits(self) -> Expr:
-        return self.args.splits if self.kernel.config.swaps else 1
+        return self.args.splits if self.kernel.can_split else 1
 
     @property
     def tile_counts(self) -> tuple[Expr, Expr]:

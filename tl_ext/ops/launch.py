@@ -29,11 +29,12 @@ class GemmLaunch:
         b_scales: slice | None = None,
         **fixed: int,
     ) -> None:
-        self._context, self._run = context, launcher(gemm_kernel(desc, config), context)
+        kernel = gemm_kernel(desc, config)
+        self._context, self._run = context, launcher(kernel, context)
         self._args = [each or 0 for each in GemmArgs(**shape._asdict(), **config.arguments(shape), **fixed)]
         self._b_scales, self._out = b_scales, getattr(torch, desc.out.storage)
         size, dtype = config.splits * shape.m * (shape.n + -shape.n % WIDTH), getattr(torch, desc.accum.storage)
-        self._partials = ((size,), (1,), dtype) if config.has_partials else None
+        self._partials = ((size,), (1,), dtype) if kernel.has_partials else None
         self.c_unit = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1
         """C's address and its rows' stride are multiples of this many elements."""
 

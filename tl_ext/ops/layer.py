@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from ..formats import Header
-from ..gemm import Activation, Bias, GemmConfig, GemmDesc, Shape, compiled_with, gemm_kernel
+from ..gemm import Activation, Bias, GemmConfig, GemmDesc, Shape, built, compiled_with, gemm_kernel
 from ..gemm.heuristics import candidates, exists, fastest, invariant, nearest, shortlist, tuning
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
@@ -31,8 +31,9 @@ class Layer:
             configs, measured = invariant(desc, configs), invariant(desc, measured)
         self.configs = shortlist(desc, configs, n, k, measured)
         """One for each kernel."""
-        self._candidates = [config for config in configs if config.built in self.configs]
-        self._used = {m: each for m, each in self.winners.items() if each in measured and each.built in self.configs}
+        self._candidates = [config for config in configs if built(desc, config) in self.configs]
+        usable = [config for config in measured if built(desc, config) in self.configs]
+        self._used = {m: config for m, config in self.winners.items() if config in usable}
 
     def choose(self, m: int) -> GemmConfig:
         """A winner serves its own M, and those down to half of it."""

@@ -32,6 +32,7 @@ TL_DEVICE half2 __tl_cvt_fp8x2_to_half2(ushort bits, int format) {
 }
 template <class T> TL_DEVICE T __ldg(const T* address) { return *address; }
 #define __ldcs __ldg
+#define __builtin_assume(holds) ((holds) ? void() : emu::unsupported("a __builtin_assume that does not hold"))
 
 template <class T> TL_DEVICE T shuffled(uint mask, T value, int source) {
   emu::shuffle(mask, &value, sizeof(T), source);

@@ -61,9 +61,11 @@ _PERSISTENT_TILES = [
 ]
 _TILED_TILES = [*product([128], [256], (128, 64)), *product((128, 64, 32, 16), (128, 64, 32), (128, 64))]
 _TILED_WARPS = [(2, 2), (2, 4), (1, 4), (4, 1), (4, 2), (1, 2), (2, 1), (1, 1), (4, 4)]
-# N, the elements of 16 bits along K, and the warps. For 8-bit elements K is twice that.
-_DECODE = [(8, 128, 8), *product([16], [128], (8, 16, 5)), (32, 64, 8)]
-_DECODE_CODES = [(16, 256, 16), (16, 256, 8), (16, 512, 8), (32, 256, 8)]
+# M, and then N, the elements of 16 bits along K, and the warps. For 8-bit elements K is twice that.
+_DECODE_SIZES = [(8, 128, 8), *product([16], [128], (8, 16, 5)), (32, 64, 8)]
+_DECODE = [*product([16], _DECODE_SIZES)]
+_DECODE_FP8 = [*product([16], _DECODE_SIZES[:3]), *product([8], _DECODE_SIZES)]  # The others spill with 16 rows.
+_DECODE_CODES = [*product((16, 8), [(16, 256, 16), (16, 256, 8), (16, 512, 8), (32, 256, 8)])]
 _ANY = Config()
 
 
@@ -82,20 +84,20 @@ def candidates(desc: GemmDesc, given: Config = _ANY) -> list[GemmConfig]:
 def exists(desc: GemmDesc, config: GemmConfig) -> bool:
     """Whether it can be built, and has a second kernel only if a candidate does."""
     try:
-        gemm_kernel(desc, config)
+        kernel = gemm_kernel(desc, config)
     except ValueError:
         return False
-    return not config.has_partials or any(each.has_partials for each in candidates(desc))
+    return not kernel.has_partials or any(gemm_kernel(desc, each).has_partials for each in candidates(desc))
 
 
 def _with_decode_and_splits(desc: GemmDesc, configs: list[GemmConfig]) -> list[GemmConfig]:
     """K is split by clusters, or else with a second kernel, whose workspace needs a shape at run time."""
-    sizes = [] if desc.shape else _DECODE_CODES if desc.format.decodes else _DECODE if desc.b_preshuffle else []
+    sizes = _DECODE_CODES if desc.format.decodes else _DECODE_FP8 if desc.dtype in FP8 else _DECODE
     decoding = [
         GemmConfig("decode", (m, n, k * 2 // desc.dtype.itemsize), (1, 1), warps)
-        for m, (n, k, warps) in product((16, 8) if desc.format.decodes or desc.dtype in FP8 else [16], sizes)
+        for m, (n, k, warps) in (sizes if desc.b_preshuffle and not desc.shape else [])
     ]
-    by_clusters = [config for config in configs if config.swaps]
+    by_clusters = [config for config in configs if kernel_type(desc, config.schedule).has_clusters]
     splittable = by_clusters if by_clusters or desc.shape else [*configs, *decoding]
     for config in [*decoding, *(replace(each, splits=2) for each in splittable)]:
         with suppress(ValueError):
@@ -146,8 +148,8 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
         return _HOPPER_CODES
     promotes = desc.dtype in FP8 and not given.fast_accum
     usual = _HOPPER_PROMOTED + _HOPPER_PROMOTED_WIDE if promotes else _HOPPER + _HOPPER_WIDE
-    if desc.accum is INT32:  # ptxas serialises a lone tokens-first warpgroup's wgmma. With scales, 256x112 spills.
-        usual = [option for option in usual if option.warps != (4, 1) and option.tile[:2] != (256, 112)]
+    if desc.accum is INT32:  # With scales, it spills.
+        usual = [option for option in usual if option.tile[:2] != (256, 112)]
     return usual + general if given.stages else usual  # Only the smallest tiles have room for many stages.
 
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from ..config import GemmConfig
 from ..desc import GemmDesc, Shape
-from ..kernels import gemm_kernel
+from ..kernels import built, gemm_kernel
 from .candidates import candidates
 from .cost import nanoseconds
 from .demand import demand_of
@@ -38,10 +38,10 @@ def shortlist(
     desc: GemmDesc, configs: list[GemmConfig], n: int, k: int, winners: Iterable[GemmConfig]
 ) -> list[GemmConfig]:
     """A few kernels that serve every M between them: the measured `winners`, and then whichever would gain most."""
-    chosen = list(dict.fromkeys(winner.built for winner in winners))[:MOST_WINNERS]
+    chosen = list(dict.fromkeys(built(desc, winner) for winner in winners))[:MOST_WINNERS]
     kernels: dict[GemmConfig, list[GemmConfig]] = {config: [] for config in chosen}
     for config in configs:
-        kernels.setdefault(config.built, []).append(config)
+        kernels.setdefault(built(desc, config), []).append(config)
     table = {
         kernel: [
             log(min(_timed(desc, own, Shape(m, n, k)), key=itemgetter(0), default=[1e300])[0]) for m in _USUAL_ROWS

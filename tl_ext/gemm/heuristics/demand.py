@@ -62,7 +62,7 @@ def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Dema
     memory = moved / (target.bandwidth * target.processors)
     tiles, steps = rows * cols * shape.batches * config.splits, ceil_div(k_tiles, config.splits)
     demand = (_decode if config.schedule == "decode" else _staged)(kernel, config, shape, tiles, steps, memory)
-    if config.has_partials:  # Another kernel reads them.
+    if kernel.has_partials:  # Another kernel reads them.
         partials = config.splits * shape.m * shape.n * desc.accum.itemsize / (target.processors * _PORT_BYTES)
         demand = demand._replace(launches=2, waves=demand.waves + 1, exchanged=partials)
     return demand._replace(reread=memory) if rows > 1 + config.multicast else demand
@@ -70,7 +70,8 @@ def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Dema
 
 def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
     """For a kernel whose loads run ahead, into a ring."""
-    target, step, occupancy, cluster = kernel.target, _step(kernel), kernel.occupancy, config.cluster
+    target, step, occupancy = kernel.target, _step(kernel), kernel.occupancy
+    cluster = config.cluster if kernel.has_clusters else 1
     at_once = target.clusters[occupancy - 1][cluster - 1] * cluster if cluster > 1 else kernel.blocks
     if kernel.desc.resident_k:
         at_once = min(at_once, kernel.grid(shape, tiles))

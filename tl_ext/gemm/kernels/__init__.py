@@ -1,5 +1,6 @@
 """One mainloop each, with what it needs of a configuration."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,10 +19,16 @@ def kernel_type(desc: GemmDesc, schedule: Schedule) -> type[GemmKernel[Any]]:
     return DecodeKernel if schedule == "decode" else TiledKernel
 
 
+def built(desc: GemmDesc, config: GemmConfig) -> GemmConfig:
+    """That of a kernel which serves every shape, and takes the rest of a configuration as its `arguments`."""
+    has_partials = config.splits > 1 and not kernel_type(desc, config.schedule).has_clusters
+    return replace(config, splits=1 + has_partials, width=0, multicast=False)
+
+
 @lru_cache(maxsize=2**14)
 def gemm_kernel(desc: GemmDesc, config: GemmConfig) -> GemmKernel[Any]:
     """Raises ValueError for a configuration that cannot be built."""
-    kernel = kernel_type(desc, config.schedule)(desc, config if desc.shape else config.built)
+    kernel = kernel_type(desc, config.schedule)(desc, config if desc.shape else built(desc, config))
     kernel.validate()
     kernel.validate_launch(config)
     return kernel

@@ -44,6 +44,7 @@ class GemmKernel(Kernel, Generic[E]):
     outputs = "C", "Partials"
     emitter_type: ClassVar[type[Emitter]]
     scheduler_type: ClassVar[type[TileScheduler]] = TileScheduler
+    has_clusters: ClassVar[bool] = False
     avoids_edges = False
     """Whether the last tile along M or N overlaps its neighbour, rather than pass the tensor's edge."""
 
@@ -69,7 +70,7 @@ class GemmKernel(Kernel, Generic[E]):
     @property
     def name(self) -> str:
         config, format = self.config, f"{self.desc.format.scheme}_{self.desc.dtype.spelling}".lstrip("_")
-        return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}" + "_split" * config.has_partials
+        return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}" + "_split" * self.has_partials
 
     @property
     def plug_ins(self) -> tuple[object, ...]:
@@ -115,9 +116,14 @@ class GemmKernel(Kernel, Generic[E]):
         return self.step_type(emitter or self.emitter, self.desc.format, tile.b.start, scheduler.shape.n)
 
     @property
+    def has_partials(self) -> bool:
+        """Whether split K leaves its sums in global memory, for a second kernel."""
+        return self.config.splits > 1 and not self.has_clusters
+
+    @property
     def stored(self) -> DType:
         """What the mainloop writes."""
-        return self.desc.accum if self.config.has_partials else self.desc.out
+        return self.desc.accum if self.has_partials else self.desc.out
 
     def epilogue(self) -> Epilogue:
         return self.emitter.epilogue(self.stored.itemsize)
@@ -143,11 +149,16 @@ class GemmKernel(Kernel, Generic[E]):
 
     @property
     def is_batched(self) -> bool:
-        return not (self.desc.shape or self.desc.b_preshuffle or self.config.has_partials)
+        return not (self.desc.shape or self.desc.b_preshuffle or self.has_partials)
 
     @property
     def cuts_rows(self) -> bool:
         """Whether a work tile multiplies only as many rows of A as it has."""
+        return False
+
+    @property
+    def can_split(self) -> bool:
+        """Whether a cluster can share a work tile's K."""
         return False
 
     @cached_property
@@ -204,7 +215,7 @@ class GemmKernel(Kernel, Generic[E]):
             b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
         scale = Scale({} if desc.format.group else scales, self.step_type.gain)
         op = FusedOps((scale, *desc.epilogue), desc.activations, args)
-        if self.config.has_partials:
+        if self.has_partials:
             partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
             self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
             reduce_splits(partials, c, op, self.target)

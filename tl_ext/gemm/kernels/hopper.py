@@ -26,6 +26,8 @@ _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
 _WIDTH_RANGE = 64
 """How much narrower than its tile a kernel goes. Each width has a loop of its own, which takes time to build."""
+_WIDEST_SPLIT = 160
+"""The N of a tile whose first operand is the tokens. Wider ones have no registers to spare."""
 _PIECE_HEIGHTS = 64, 32, 16
 """The tokens that may be stored at a time. More take fewer barriers, and more shared memory."""
 
@@ -36,7 +38,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     If they lie side by side, the weight is wgmma's first operand, and a work tile has only the tokens that it needs.
     """
 
-    emitter_type, scheduler_type = WarpgroupEmitter, ClusterScheduler
+    emitter_type, scheduler_type, has_clusters = WarpgroupEmitter, ClusterScheduler, True
 
     @macro_method
     def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
@@ -78,6 +80,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         self, emitter: WarpgroupEmitter, scheduler: TileScheduler, producer: Producer, tile: WorkTile, acc: Buffer
     ) -> None:
         step, pipeline = self.step(scheduler, tile, emitter), producer.pipeline
+        T.call_extern("handle", "__builtin_assume", tile.k_tiles > 0)  # Or ptxas may serialise integer wgmma.
         for k in T.unroll(tile.k_tiles, unroll_factor=1):
             pipeline.wait()
             step.wgmma(*producer.tiles(k), producer.scales, acc)
@@ -160,7 +163,8 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     @property
     def can_split(self) -> bool:
-        return self._streams_by_tma and not self.config.blocks and ClusterReduction.serves(self.emitter)
+        is_worth_it = self.config.swaps or self.config.tile[1] <= _WIDEST_SPLIT
+        return is_worth_it and self._streams_by_tma and not self.config.blocks and ClusterReduction.serves(self.emitter)
 
     def splits_fit(self, splits: int, width: int) -> bool:
         room = self.config.stages * self._scratch.bytes

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib import import_module
+from itertools import product
 from math import prod
 
 import pytest
@@ -235,6 +236,16 @@ def test_a_field_of_config_holds_when_it_is_given_alone(shape, fields):
         assert not ("blocks" in fields and config.cluster > 1)
         assert not ("tile" in fields and config.width)
         assert not (config.multicast and config.panel % 2)
+
+
+@pytest.mark.parametrize(("dtype", "a_transposed"), [("bf16", False), ("bf16", True), ("int8", False), ("e4m3", False)])
+def test_every_launch_that_the_model_ranks_can_be_made(dtype, a_transposed):
+    dtypes = map(as_dtype, (dtype, "bf16", "int32" if dtype == "int8" else "fp32"))
+    desc = GemmDesc(TARGETS[TARGET], *dtypes, a_transposed=a_transposed)
+    for shape in product((1, 100, 300), (256, 1280, 2112), [8192]):
+        for config in ranked(desc, candidates(desc), Shape(*shape)):
+            assert gemm_kernel(desc, config).config.tile == config.tile
+            assert config.arguments(Shape(*shape))["splits"] == config.splits
 
 
 @pytest.mark.parametrize("processors", [131, 132])

@@ -42,11 +42,12 @@ def _whole(kernel: HopperKernel, candidate: GemmConfig, shape: Shape) -> Iterato
 
 def _split_by_clusters(kernel: HopperKernel, candidate: GemmConfig, shape: Shape) -> Iterator[GemmConfig]:
     """For each size of cluster, with as many tiles along M as can all run at once."""
-    fewest, cols, k_tiles = candidate.tile_counts(shape)
+    (fewest, cols, k_tiles), most = candidate.tile_counts(shape), candidate.tile[0]
     for splits, clusters in enumerate(kernel.target.clusters[kernel.occupancy - 1][1:k_tiles], 2):
         if (rows := clusters // (cols * shape.batches)) >= fewest:
-            widths = sorted({_width(kernel, shape, fewest), _width(kernel, shape, rows)})
-            yield from (replace(candidate, splits=splits, width=w) for w in widths if kernel.splits_fit(splits, w))
+            for width in sorted({_width(kernel, shape, fewest), _width(kernel, shape, rows)}):
+                if kernel.splits_fit(splits, width or most):
+                    yield replace(candidate, splits=splits, width=width)
 
 
 def _width(kernel: HopperKernel, shape: Shape, rows: int) -> int:

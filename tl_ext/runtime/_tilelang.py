@@ -268,9 +268,10 @@ def export(program: PrimFunc, target: Target, arch: str, path: Path) -> None:
     """Builds the program, with the host code that launches it, into a shared library."""
     program, _ = _with_results(program, target)
     unused = f"-DTL_EXT_SETTINGS={crc32(repr(settings()).encode())}"  # TileLang's cache of binaries ignores them.
-    program = program.with_attr(
-        "tilelang_compile_flags", [*_listed(program.attrs.get("tilelang_compile_flags")), unused]
-    )
+    flags = [*_listed(program.attrs.get("tilelang_compile_flags")), unused]
+    if _OURS in program.attrs and not target.is_amd:  # Line tables would be three quarters of the file.
+        flags.append("--ptxas-options=--suppress-debug-info")
+    program = program.with_attr("tilelang_compile_flags", flags)
     options = {"enable_host_codegen": True, "enable_device_compile": True}
     _artifact(program, _target(target, arch), [_AddressesAsInts()], **options).rt_mod.export_library(str(path))
 
@@ -320,6 +321,8 @@ def settings() -> tuple[object, ...]:
 
 def _artifact(program: PrimFunc, tvm_target: Any, instruments: Sequence[Any] = (), **options: bool) -> Any:
     _keep_freed_memory()
+    if _OURS in program.attrs:
+        instruments = *instruments, _DeclarationsStay()
     if _CLUSTER in program.attrs:
         instruments = *instruments, _RunTimeCluster(str(program.attrs[_CLUSTER]))
     try:
@@ -328,6 +331,14 @@ def _artifact(program: PrimFunc, tvm_target: Any, instruments: Sequence[Any] = (
         raise ValueError(f"TileLang refuses the kernel's pass_configs: {str(error).split(' candidates')[0]}") from None
     with context, tvm_target:
         return tilelang.lower(program, target=tvm_target, **options)
+
+
+@tvm.instrument.pass_instrument
+class _DeclarationsStay:
+    """Skips the pass that moves each next to its uses. It takes a third of the time, for the same binary."""
+
+    def should_run(self, module: Any, info: Any) -> bool:
+        return bool(info.name != "tl.PlanAndUpdateBufferAllocationLocation")
 
 
 @cache

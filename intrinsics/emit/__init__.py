@@ -15,6 +15,7 @@ from ._tilelang import (
     quotient,
     select,
     set_pair,
+    uniform,
     word,
 )
 from .cluster import ClusterReduction, arrive_at, await_cluster

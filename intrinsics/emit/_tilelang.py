@@ -282,6 +282,14 @@ def held(name: str, value: Expr) -> Expr:
     return variable[0]
 
 
+def uniform(name: str, value: Expr) -> Expr:
+    """The first lane's value. After a shuffle ptxas knows that a warp's lanes agree.
+
+    Only where it knows that of all the branches around a wgmma does it keep the descriptors in uniform registers.
+    """
+    return held(name, T.shfl_sync(value, 0))
+
+
 def quotient(number: Expr, by: Expr) -> Expr:
     """Of values that are not negative. TileLang cannot prove that of run-time ones, and would test their signs."""
     return number // by if isinstance(by, int) else T.truncdiv(number, by)

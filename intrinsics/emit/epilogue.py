@@ -16,7 +16,7 @@ from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
 from ..layout.swizzle import CORE_ROWS, Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
 from . import tma
-from ._tilelang import Buffer, Expr, is_multiple, macro_method, meet, named, parameter_count
+from ._tilelang import Buffer, Expr, is_multiple, macro_method, meet, named, parameter_count, uniform
 from .copies import TileCopy, store_fragment
 from .operand import tile_layout
 from .view import View
@@ -105,8 +105,9 @@ class Epilogue:
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count,), out.dtype) if narrows else values
+        leader = thread if rows is None or self.target.is_amd else uniform("leader", thread)
         for piece in T.unroll(self.pieces):
-            if True if rows is None else partition.warp_origin(thread, piece * count)[0] < rows:
+            if True if rows is None else partition.warp_origin(leader, piece * count)[0] < rows:
                 if fetch is not None:
                     fetch(acc, partition.warp_origin(thread, piece * count))
                 for r in T.unroll(count):

@@ -16,12 +16,12 @@ from ._tilelang import (
     branches,
     constant,
     fence,
-    held,
     in_a_loop,
     is_at_most,
     is_first,
     is_local,
     macro_method,
+    uniform,
 )
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Scale
@@ -88,9 +88,8 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
         acc = super().alloc_acc()
         if ping_pong and (in_a_loop() or not is_first("ping_pong")):
             raise ValueError("a kernel has one pair of ping-pong barriers; ask for them once, outside its loops")
-        # After a shuffle ptxas knows that a warp's lanes agree, and computes descriptors in uniform registers.
         number = T.get_thread_binding() // self.partition.unit_threads
-        self._warpgroups[acc] = number = held("warpgroup", T.shfl_sync(number, 0))
+        self._warpgroups[acc] = number = uniform("warpgroup", number)
         if self.promotes:
             self._promotions[acc] = Promotion(self.batches, acc, number, ping_pong)
         return acc

@@ -106,14 +106,15 @@ class TileScheduler:
     def warps_tiles(self) -> Iterator[WorkTile]:
         """The same for whole warps, whose lanes locate a tile each. Dividing between tiles would idle the tensor cores.
 
-        All of a block's tiles have the same range of K.
+        All of a block's tiles have the first's range of K, which ptxas sees to be `uniform`, unlike a lane's own.
         """
         waves, lane = held("waves", self._waves), T.get_thread_binding() % WARP
+        first = self.locate(self._number(0))
         for turn in each(T.serial(ceil_div(waves, WARP))):
             own = self.locate(self._number(T.min(turn * WARP + lane, waves - 1)))
             for i in each(T.serial(T.min(WARP, waves - turn * WARP))):
                 part, row, col = (None if x is None else held("place", T.shfl_sync(x, i)) for x in own[:3])
-                yield self._tile_at(own._replace(part=part, row=row, col=col), turn * WARP + i)
+                yield self._tile_at(first._replace(part=part, row=row, col=col), turn * WARP + i)
 
     def tile(self, wave: Expr = 0) -> WorkTile:
         return self._tile_at(self.locate(self._number(wave)), wave)

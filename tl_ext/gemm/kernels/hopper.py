@@ -7,7 +7,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...intrinsics import ClusterReduction, WarpgroupEmitter
-from ...intrinsics.emit import Buffer, Epilogue, Operand, least, macro_method
+from ...intrinsics.emit import Buffer, Epilogue, Expr, Operand, least, macro_method, uniform
 from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ...runtime._tilelang import cluster_of
@@ -32,6 +32,11 @@ _PIECE_HEIGHTS = 64, 32, 16
 """The tokens that may be stored at a time. More take fewer barriers, and more shared memory."""
 
 
+def _assume(condition: Expr) -> None:
+    """Tells nvcc alone."""
+    T.evaluate(T.call_extern("handle", "__builtin_assume", condition))
+
+
 class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     """Consumer warpgroups multiply into their registers, and store them.
 
@@ -47,14 +52,16 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
             T.annotate_min_blocks_per_sm(self.occupancy)
             producer = Producer(scheduler, consumers=emitter.threads // WARP)
             reduction = ClusterReduction(emitter, scheduler.args.splits, unchecked=True) if self.can_split else None
-            if T.get_thread_binding() >= emitter.threads:
+            if uniform("leader", T.get_thread_binding()) >= emitter.threads:
                 if kept < taken:
                     T.dec_max_nreg(kept)
                 producer.run()
             else:
                 if kept < taken:
                     T.inc_max_nreg(taken)
-                self._consume(scheduler, producer, reduction, op)
+                _assume(T.get_thread_binding() < emitter.threads)
+                if T.get_thread_binding() < emitter.threads:  # For TileLang, which cannot see through a shuffle.
+                    self._consume(scheduler, producer, reduction, op)
 
     @macro_method
     def _consume(
@@ -80,7 +87,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         self, emitter: WarpgroupEmitter, scheduler: TileScheduler, producer: Producer, tile: WorkTile, acc: Buffer
     ) -> None:
         step, pipeline = self.step(scheduler, tile, emitter), producer.pipeline
-        T.call_extern("handle", "__builtin_assume", tile.k_tiles > 0)  # Or ptxas may serialise integer wgmma.
+        _assume(tile.k_tiles > 0)  # Or ptxas may serialise integer wgmma.
         for k in T.unroll(tile.k_tiles, unroll_factor=1):
             pipeline.wait()
             step.wgmma(*producer.tiles(k), producer.scales, acc)

@@ -1,6 +1,8 @@
 """What the factory's kernels assemble to. No GPU needed."""
 
 import re
+import subprocess
+from importlib.metadata import files
 
 import pytest
 import tilelang.language as T
@@ -121,6 +123,26 @@ def test_no_candidate_on_hopper_is_serialised_or_spills(kind):
 def test_nor_is_one_that_decodes_or_promotes_at_several_widths(kind, tile):
     desc = hopper_desc(kind)
     assert slowdowns(Build(gemm_kernel(desc, GemmConfig("persistent", tile, (1, 8), 3)), desc.target)) == []
+
+
+def machine_code(build, folder):
+    (disassembler,) = (path.locate() for path in files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm")
+    (folder / "kernel.ptx").write_text(build.assembly.text)
+    subprocess.run([toolchain.nvcc(), "--cubin", "-arch=sm_90a", "kernel.ptx"], cwd=folder, check=True)
+    return subprocess.check_output([disassembler, "--print-code", "kernel.cubin"], cwd=folder, text=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tile", "warps"),
+    one_in(3, [("bf16", (16, 64, 128), (1, 4)), ("block", (128, 96, 128), (8, 1)), ("int4", (32, 128, 256), (1, 8))]),
+)
+def test_descriptors_stay_in_uniform_registers(kind, tile, warps, tmp_path):
+    """Or each wgmma waits for moves from the lanes' registers, which costs up to 8%."""
+    desc = hopper_desc(kind)
+    code = machine_code(Build(gemm_kernel(desc, GemmConfig("persistent", tile, warps, 3)), desc.target), tmp_path)
+    batches = re.findall(r"(?s)WARPGROUP\.ARRIVE.*?GMMA[^\n]*gsb0", code)
+    assert batches
+    assert not any("R2UR" in batch for batch in batches)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ class Constants(NamedTuple):
     shared: float
     pause: float
     exchange: float
+    rank: float
     transpose: float
     overlap: float
     """The order of the norm that joins what goes on at once, so that each part holds the slowest up a little."""
@@ -38,7 +39,8 @@ FITTED = Constants(
     word=2.47,
     shared=0.599,
     pause=181.0,
-    exchange=4.82,
+    exchange=3.1,
+    rank=190.0,
     transpose=1.24,
     overlap=2.41,
 )
@@ -54,6 +56,6 @@ def nanoseconds(demand: Demand, c: Constants = FITTED) -> Any:
         c.round_trip * demand.round_trips + c.load * demand.awaited_loads + c.word * demand.awaited_words,
         c.pause * demand.pauses + c.word * demand.own_words,
     )
-    at_the_end = c.exchange * demand.exchanged + c.transpose * demand.transposed
+    at_the_end = c.exchange * demand.exchanged + c.rank * demand.ranks + c.transpose * demand.transposed
     in_turn = c.launch * demand.launches + c.wave * demand.waves + at_the_end
     return in_turn + sum(part**c.overlap for part in at_once) ** (1 / c.overlap)

@@ -16,6 +16,8 @@ _TENSOR_BYTES = {"warp": 2048, "warpgroup": 4096, "tmem": 8192}
 """An SM's multiply-adds in a clock, times the bytes of an element."""
 _PORT_BYTES = 64
 """That an SM can take from L2, or from another SM, in a clock."""
+_FEW_SUMS, _FEW_BYTES = 128, 2048
+"""A decode tile this small, with so little of the weight, leaves registers for half as many blocks again."""
 _BARRIER_CLOCKS = 60
 _SPILLING = 10
 
@@ -51,6 +53,8 @@ class Demand(NamedTuple):
     """What a warp of the decode schedule goes through before it asks for its next tile."""
     exchanged: float = 0
     """The clocks of moving split K's partials."""
+    ranks: float = 0
+    """The blocks of a cluster that wait for each other's."""
     transposed: float = 0
     """The clocks of storing accumulators whose columns are the tokens."""
 
@@ -94,6 +98,7 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
         pauses=waves * steps * step.pauses,
         own_words=waves * steps * step.words * _TENSOR_CORES / step.warps,
         exchanged=own_steps / steps * tokens * config.tile[1] * kernel.desc.accum.itemsize / _PORT_BYTES * is_split,
+        ranks=cluster * is_split,
         transposed=waves * stored / _PORT_BYTES * config.swaps,
     )
 
@@ -101,6 +106,8 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
 def _decode(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
     """Blocks crowd the SMs that came free first."""
     (m, n, k), step, occupancy = config.tile, _step(kernel), kernel.occupancy
+    if m * n <= _FEW_SUMS and kernel.operands[1].bytes <= _FEW_BYTES and not kernel.emitter.promotes:
+        occupancy += occupancy // 2
     waves = ceil_div(tiles, kernel.target.processors * occupancy)
     turns, load = waves * ceil_div(steps, config.stages), min(m, shape.m) * step.a_load + step.b_load
     words = step.words + m * n * k / 2048 * kernel.emitter.promotes  # Hopper's mma.sync converts fp8 in software.

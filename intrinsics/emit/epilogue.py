@@ -16,7 +16,7 @@ from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
 from ..layout.swizzle import CORE_ROWS, Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
 from . import tma
-from ._tilelang import Buffer, Expr, is_multiple, macro_method, meet, named, parameter_count, uniform
+from ._tilelang import Buffer, Expr, is_multiple, macro_method, meet, named, parameter_count
 from .copies import TileCopy, store_fragment
 from .operand import tile_layout
 from .view import View
@@ -105,9 +105,8 @@ class Epilogue:
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count,), out.dtype) if narrows else values
-        leader = thread if rows is None or self.target.is_amd else uniform("leader", thread)
         for piece in T.unroll(self.pieces):
-            if True if rows is None else partition.warp_origin(leader, piece * count)[0] < rows:
+            if True if rows is None else self._first_row(piece * count) < rows:
                 if fetch is not None:
                     fetch(acc, partition.warp_origin(thread, piece * count))
                 for r in T.unroll(count):
@@ -175,6 +174,11 @@ class Epilogue:
         self._meet()
         part = out.part((at[0], at[1] - self._inset), slot.shape)
         TileCopy(slot, part if rows is None else replace(part, rows=rows - at[0]), self.threads).run()
+
+    def _first_row(self, register: Expr) -> Expr:
+        """The warp's, which is `uniform`. In a variable, TileLang would take it to be the same for the whole block."""
+        thread = T.get_thread_binding()
+        return self.partition.warp_origin(thread if self.target.is_amd else T.shfl_sync(thread, 0), register)[0]
 
     def _position(self, out: View, first: Expr, register: Expr) -> Sequence[Expr]:
         return out.index(self.partition.element(T.get_thread_binding(), first + register))[-2:]

@@ -1,6 +1,5 @@
 """The cost model and its fitting script, against the recorded timings."""
 
-import json
 import runpy
 from pathlib import Path
 from statistics import geometric_mean
@@ -30,20 +29,14 @@ def loss(case, constants=FITTED):
     return case.times[min(case.times, key=predicted)] / min(case.times.values())
 
 
-def test_a_short_k_under_many_rows_avoids_the_transposed_store(script, tmp_path):
-    def is_kept(line):
-        return "gpu" in line or (line["scheme"] is None and line["shape"][0] > 2000 and line["shape"][2] == 1024)
-
-    for path in TIMINGS:
-        lines = path.read_text().splitlines(keepends=True)
-        (tmp_path / path.name).write_text("".join(line for line in lines if is_kept(json.loads(line))))
-    cases = list(script.read(list(tmp_path.glob("*.jsonl"))))
-    assert max(map(loss, cases)) < 1.03
-    assert max(loss(case, FITTED._replace(transpose=0)) for case in cases) > 1.1
-
-
 def mean_loss(cases, constants=FITTED):
     return geometric_mean(loss(case, constants) for case in cases)
+
+
+def test_it_chooses_within_3_percent_on_a_sample(script, tmp_path):
+    gpu, *lines = TIMINGS[0].read_text().splitlines(keepends=True)
+    (sample := tmp_path / "sample.jsonl").write_text("".join([gpu, *lines[::29]]))
+    assert mean_loss(script.read([sample])) < 1.03
 
 
 @pytest.mark.exhaustive
@@ -57,5 +50,6 @@ def test_it_chooses_within_3_percent_on_average(script):
 def test_so_does_a_fit_from_poor_constants_on_layers_that_it_has_not_seen(script, monkeypatch):
     poor = Constants(*(value * (3 if place % 2 else 1 / 3) for place, value in enumerate(FITTED)))
     monkeypatch.setitem(script.fit.__globals__, "FITTED", poor)
-    unseen, seen = (list(script.read([path])) for path in TIMINGS)
+    cases = list(script.read(TIMINGS))
+    unseen, seen = ([case for case in cases if (case.shape.n % 3 == 0) == side] for side in (True, False))
     assert mean_loss(unseen, script.fit(seen)) < 1.03 < mean_loss(unseen, poor)

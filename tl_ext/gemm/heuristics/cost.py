@@ -12,9 +12,9 @@ class Constants(NamedTuple):
     """Each but the last is the nanoseconds for one unit of a `Demand`'s count."""
 
     launch: float
+    setup: float
     wave: float
     memory: float
-    reread: float
     round_trip: float
     load: float
     tensor: float
@@ -29,26 +29,26 @@ class Constants(NamedTuple):
 
 
 FITTED = Constants(
-    launch=804.0,
-    wave=1080.0,
-    memory=1.01,
-    reread=0.186,
-    round_trip=250.0,
-    load=0.346,
-    tensor=0.484,
-    word=2.47,
-    shared=0.599,
-    pause=181.0,
-    exchange=3.1,
-    rank=190.0,
-    transpose=1.24,
-    overlap=2.41,
+    launch=881.0,
+    setup=178.0,
+    wave=858.0,
+    memory=0.945,
+    round_trip=512.0,
+    load=0.406,
+    tensor=0.439,
+    word=2.07,
+    shared=0.629,
+    pause=124.0,
+    exchange=4.22,
+    rank=163.0,
+    transpose=0.52,
+    overlap=2.35,
 )
 
 
 def nanoseconds(demand: Demand, c: Constants = FITTED) -> Any:
     at_once = (
-        c.memory * demand.memory + c.reread * demand.reread,
+        c.memory * demand.memory,
         c.load * demand.loads,
         c.load * demand.uncoalesced,
         c.tensor * demand.tensor + c.word * demand.words,
@@ -57,5 +57,5 @@ def nanoseconds(demand: Demand, c: Constants = FITTED) -> Any:
         c.pause * demand.pauses + c.word * demand.own_words,
     )
     at_the_end = c.exchange * demand.exchanged + c.rank * demand.ranks + c.transpose * demand.transposed
-    in_turn = c.launch * demand.launches + c.wave * demand.waves + at_the_end
+    in_turn = c.launch * demand.launches + c.setup * demand.setups + c.wave * demand.waves + at_the_end
     return in_turn + sum(part**c.overlap for part in at_once) ** (1 / c.overlap)

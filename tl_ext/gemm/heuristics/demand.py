@@ -38,8 +38,8 @@ class Demand(NamedTuple):
     words: float
     """That are decoded or converted, a register of each lane at a time."""
     launches: float = 1
-    reread: float = 0
-    """`memory` again, if several blocks ask for each tile of the weight. Not all of them find it in L2."""
+    setups: float = 0
+    """1 if a block takes a whole SM, so that it cannot set up beside the kernel before it."""
     uncoalesced: float = 0
     """The mean of the `loads` that L2 serves to each SM alone. It merges only those that neighbours make together."""
     shared: float = 0
@@ -69,7 +69,7 @@ def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Dema
     if kernel.has_partials:  # Another kernel reads them.
         partials = config.splits * shape.m * shape.n * desc.accum.itemsize / (target.processors * _PORT_BYTES)
         demand = demand._replace(launches=2, waves=demand.waves + 1, exchanged=partials)
-    return demand._replace(reread=memory) if rows > 1 + config.multicast else demand
+    return demand._replace(setups=kernel.occupancy == 1)
 
 
 def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:

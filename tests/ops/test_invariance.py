@@ -106,7 +106,7 @@ def test_a_familys_tiles_give_the_same_bits(place, kind, monkeypatch):
     "place", [pytest.param("sm_90a", marks=exhaustive), pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
 )
 def test_only_this_mode_is_invariant(place):
-    x = activations(w := weight("bf16", *((1024, 8192) if place == "cuda" else (256, 2048))), max(rows_on(place)))
+    x = activations(w := weight("bf16", *((1024, 8192) if place == "cuda" else (256, 4096))), max(rows_on(place)))
     for is_on in (False, True):
         with tl_ext.set_batch_invariant(is_on):
             assert bool(varying(fused(w), x, rows_on(place)[::2])) != is_on

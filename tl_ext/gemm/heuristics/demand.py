@@ -39,7 +39,7 @@ class Demand(NamedTuple):
     """That are decoded or converted, a register of each lane at a time."""
     launches: float = 1
     setups: float = 0
-    """1 if a block takes a whole SM, so that it cannot set up beside the kernel before it."""
+    """1 if a block takes a whole SM, so that a dependent launch cannot set up beside the kernel before it."""
     uncoalesced: float = 0
     """The mean of the `loads` that L2 serves to each SM alone. It merges only those that neighbours make together."""
     shared: float = 0
@@ -69,7 +69,7 @@ def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Dema
     if kernel.has_partials:  # Another kernel reads them.
         partials = config.splits * shape.m * shape.n * desc.accum.itemsize / (target.processors * _PORT_BYTES)
         demand = demand._replace(launches=2, waves=demand.waves + 1, exchanged=partials)
-    return demand._replace(setups=kernel.occupancy == 1)
+    return demand._replace(setups=kernel.occupancy == 1 and "pdl" in target.features)
 
 
 def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
@@ -106,7 +106,8 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
 def _decode(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
     """Blocks crowd the SMs that came free first."""
     (m, n, k), step, occupancy = config.tile, _step(kernel), kernel.occupancy
-    if m * n <= _FEW_SUMS and kernel.operands[1].bytes <= _FEW_BYTES and not kernel.emitter.promotes:
+    is_small = m * n <= _FEW_SUMS and kernel.operands[1].bytes <= _FEW_BYTES and not kernel.emitter.promotes
+    if is_small and kernel.evicts_weight:  # Only then are its registers bounded.
         occupancy += occupancy // 2
     waves = ceil_div(tiles, kernel.target.processors * occupancy)
     turns, load = waves * ceil_div(steps, config.stages), min(m, shape.m) * step.a_load + step.b_load

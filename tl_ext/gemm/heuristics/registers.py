@@ -7,6 +7,8 @@ _MOST_REGISTERS = 256
 """CDNA allows more, but then no second wave shares the SIMD to fill the first one's pauses."""
 _SPARE_REGISTERS = 56
 """For addresses and loads in flight."""
+_LEAST_BOUNDED = 64
+"""TileLang gives fewer threads no launch bounds on AMD, so clang leaves room for the largest block."""
 
 
 def is_gathered(kernel: GemmKernel[WarpEmitter], operand: Operand) -> bool:
@@ -28,4 +30,6 @@ def spills(kernel: GemmKernel[WarpEmitter]) -> bool:
         registers += emitter.partition.registers / 2
     if emitter.promotes and desc.format.group and "tcgen05" in desc.target.features:  # ptxas keeps more of them there.
         registers += emitter.partition.registers
-    return registers + _SPARE_REGISTERS > min(_MOST_REGISTERS, desc.target.registers // emitter.threads)
+    is_unbounded = desc.target.is_amd and emitter.threads < _LEAST_BOUNDED
+    threads = desc.target.max_threads if is_unbounded else emitter.threads
+    return registers + _SPARE_REGISTERS > min(_MOST_REGISTERS, desc.target.registers // threads)

@@ -137,7 +137,7 @@ def machine_code(build, folder):
     one_in(3, [("bf16", (16, 64, 128), (1, 4)), ("block", (128, 96, 128), (8, 1)), ("int4", (32, 128, 256), (1, 8))]),
 )
 def test_descriptors_stay_in_uniform_registers(kind, tile, warps, tmp_path):
-    """Or each wgmma waits for moves from the lanes' registers, which costs up to 8%."""
+    """Or each wgmma waits for moves from the lanes' registers."""
     desc = hopper_desc(kind)
     code = machine_code(Build(gemm_kernel(desc, GemmConfig("persistent", tile, warps, 3)), desc.target), tmp_path)
     batches = re.findall(r"(?s)WARPGROUP\.ARRIVE.*?GMMA[^\n]*gsb0", code)

@@ -335,7 +335,7 @@ def _artifact(program: PrimFunc, tvm_target: Any, instruments: Sequence[Any] = (
 
 @tvm.instrument.pass_instrument
 class _DeclarationsStay:
-    """Skips the pass that moves each next to its uses. It takes a third of the time, for the same binary."""
+    """Skips the pass that moves each next to its uses. It takes up to a third of the time."""
 
     def should_run(self, module: Any, info: Any) -> bool:
         return bool(info.name != "tl.PlanAndUpdateBufferAllocationLocation")

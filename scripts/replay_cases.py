@@ -21,7 +21,7 @@ from tl_ext.kernels.monarch import Stage
 from tl_ext.ops.layer import layer_of
 from tl_ext.ops.prologue import prologue_kernel
 from tl_ext.ops.tensors import describe, output_dtype
-from tl_ext.runtime import _tilelang
+from tl_ext.runtime.build import Build
 from tl_ext.runtime.context import context_of
 from tl_ext.runtime.host_program import HostProgram
 from tl_ext.weights.header import parse
@@ -47,7 +47,7 @@ def exists(target, kind):
 
 def lowered(program, target):
     """The source, and each launch's grid, threads, shared memory and tensor maps."""
-    result = _tilelang.lower(program, TARGETS[target])
+    result = Build(program, TARGETS[target]).lowered
     sizes = [size for buffer in program.buffer_map.values() for size in buffer.shape if hasattr(size, "name")]
     values = {each.name: ARGUMENTS.get(each.name, 96) for each in (*program.params, *sizes) if each.dtype != "handle"}
     launches = HostProgram(result, values, TARGETS[target].warp_size).launches

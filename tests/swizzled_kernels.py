@@ -8,7 +8,7 @@ from pass_kernels import emitter_mma, raw_mma, transpose, vector_transpose
 from tilelang import tvm
 
 import tl_ext
-from tl_ext.runtime._tilelang import parameters
+from tl_ext.runtime._tilelang.ir import parameters
 
 BY_NAME = {
     "transpose": transpose,

@@ -11,7 +11,7 @@ from cases import sampled, skip_unless_runs
 from faults import edited
 
 import tl_ext
-from tl_ext.runtime._tilelang import intrinsic, tir
+from tl_ext.runtime._tilelang.ir import intrinsic, tir
 
 TARGET = "sm_90a"
 

@@ -24,7 +24,7 @@ from tl_ext.intrinsics.device import EMULATED
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.ops.prologue import Prologue
 from tl_ext.ops.tensors import padded
-from tl_ext.runtime import _tilelang
+from tl_ext.runtime._tilelang import lowering
 from tl_ext.runtime.context import context_of
 from tl_ext.weights.header import parse
 
@@ -175,7 +175,7 @@ def test_a_loaded_weight_replays_in_a_graph_after_warmup(place, kind, tmp_path, 
     w, graph = tl_ext.load(tmp_path / "w", device="cuda")["w"], torch.cuda.CUDAGraph()
     inputs = [varied(m, 1416, w.dtype) for m in (1, 16, 64, 300)]
     tl_ext.warmup(w)
-    monkeypatch.delattr(_tilelang, "_artifact")
+    monkeypatch.delattr(lowering, "_artifact")
     with torch.cuda.graph(graph):
         results = [tl_ext.linear(x, w) for x in inputs]
     for _ in range(2):

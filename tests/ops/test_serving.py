@@ -10,7 +10,7 @@ import torch
 from calls import BF16, K, N, assert_product, checked_linear, layer, on_gpus, poisoned, random, sampled_on
 
 import tl_ext
-from tl_ext.runtime import _tilelang
+from tl_ext.runtime._tilelang import lowering
 
 ROWS = 1, 16, 64, 300
 NARROW = 256, 16384  # Its K is split.
@@ -120,7 +120,7 @@ def test_a_weight_from_another_target_is_not_repacked_in_a_capture(place):
 def test_nothing_compiles_after_warmup(place, monkeypatch):
     weight, w = layer()
     tl_ext.warmup({"weight": w, "bias": random(N)})
-    monkeypatch.delattr(_tilelang, "_artifact")
+    monkeypatch.delattr(lowering, "_artifact")
     for m in (1, 16, 17, 64, 100, 300, 1100):
         checked_linear(random(m, K + 8)[:, :K], weight, w)
         checked_linear(random(m, K), weight, w, random(N), "gelu")
@@ -142,9 +142,9 @@ def test_warmup_refuses(weights, options, error, message):
 
 SERVER = """
 import sys, torch, tl_ext
-from tl_ext.runtime import _tilelang
+from tl_ext.runtime._tilelang import lowering
 if sys.argv[1] == "warm":
-    del _tilelang.export
+    del lowering.export
 weight = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
 assert (tl_ext.linear(weight[:1], tl_ext.pack(weight)) == 64).all()
 """

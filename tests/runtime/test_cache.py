@@ -27,7 +27,8 @@ from tl_ext.kernels.monarch import Stage
 from tl_ext.ops.layer import layer_of
 from tl_ext.ops.linear import forget_choices
 from tl_ext.ops.prologue import prologue_kernel
-from tl_ext.runtime import Kernel, _tilelang, build, build_all, context_of, launcher, toolchain
+from tl_ext.runtime import Kernel, build, build_all, context_of, launcher, toolchain
+from tl_ext.runtime._tilelang import lowering
 from tl_ext.runtime.build import Build
 from tl_ext.weights.header import parse
 
@@ -91,8 +92,8 @@ def test_a_cache_that_cannot_be_written(folder):
 def builds(monkeypatch, folder):
     """Asks for a program's function, and says whether that built it. No build is real."""
     made = []
-    monkeypatch.setattr(_tilelang, "export", lambda *given: made.append(given[-1].write_bytes(b"library")))
-    monkeypatch.setattr(_tilelang, "load", lambda path: path)
+    monkeypatch.setattr(lowering, "export", lambda *given: made.append(given[-1].write_bytes(b"library")))
+    monkeypatch.setattr(lowering, "load", lambda path: path)
 
     def builds(program, arch="sm_80", target=TARGET):
         made.clear()
@@ -142,7 +143,7 @@ def test_flags_in_the_environment_reach_the_compiler(folder, monkeypatch):
 
 def test_builds_lower_in_parallel(monkeypatch):
     meeting = threading.Barrier(2, timeout=20)
-    monkeypatch.setattr(_tilelang, "lower", lambda *given: meeting.wait())
+    monkeypatch.setattr(lowering, "lower", lambda *given: meeting.wait())
     with ThreadPoolExecutor(2) as pool:
         assert set(pool.map(lambda program: Build(program, TARGET).lowered, "ab")) == {0, 1}
 
@@ -201,7 +202,7 @@ def test_the_key_has_all_the_code_that_a_trace_runs_and_little_else():
     finally:
         sys.setprofile(None)
     ours = {path for path in map(Path, ran) if path.is_relative_to(PACKAGE)}
-    assert len(ours) > 40 and ours <= {*build.KERNEL_SOURCE, Path(_tilelang.__file__)}
+    assert len(ours) > 40 and ours <= {*build.KERNEL_SOURCE, *build.LOWERING_SOURCE}
     folders = {part for path in build.KERNEL_SOURCE for part in path.relative_to(PACKAGE).parts[:-1]}
     assert not {"factory", "cost", "header", "int4_range"} & {path.stem for path in build.KERNEL_SOURCE}
     assert folders == {"intrinsics", "emit", "isa", "layout", "formats", "gemm", "kernels", "runtime"}

@@ -16,7 +16,7 @@ from typer import Argument, Exit, Option
 from ..diagnostics.check import check as run_check
 from ..diagnostics.probe import probe as run_probe
 from ..intrinsics.isa import target_named
-from ..runtime._tilelang import PrimFunc
+from ..runtime._tilelang.ir import PrimFunc
 from ..runtime.frontend import Factory, KernelLike, is_kernel, resolve, targeting
 from . import options
 

@@ -6,8 +6,8 @@ from functools import partial
 from ..emulator import build
 from ..emulator.checks import without_guards
 from ..emulator.job import span
-from ..runtime import _tilelang
-from ..runtime._tilelang import PrimFunc, intrinsic, nodes, tir
+from ..runtime._tilelang.ir import PrimFunc, intrinsic, nodes, parameters, tir
+from ..runtime._tilelang.lowering import lower
 from ..runtime.emulated import Call, Emulation
 from ..runtime.frontend import KernelLike, resolve
 from ..runtime.program import stamp_of
@@ -46,7 +46,7 @@ class Checker:
 
     def __init__(self, program: KernelLike, target: str | None) -> None:
         self._program, self._target = resolve(program, target)
-        self._parameters, self._results = _tilelang.parameters(self._program)
+        self._parameters, self._results = parameters(self._program)
         self._emulation: Emulation | None = None
         self._lines: list[str] = []
 
@@ -78,7 +78,7 @@ class Checker:
             of_atomics = not {"atomicadd", "atomicmax", "atomicmin"} & set(map(intrinsic, nodes(self._program.body)))
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(build.runtime, host_compiler())
-                lowered = _tilelang.lower(self._program, self._target, partial(with_reports, of_atomics=of_atomics))
+                lowered = lower(self._program, self._target, partial(with_reports, of_atomics=of_atomics))
             self._emulation = Emulation(lowered, self._target, checks=True)
             self._lines = without_guards(lowered.source).split("\n")
         return self._emulation

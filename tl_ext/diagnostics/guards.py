@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any
 
 from ..emulator.checks import GUARD
-from ..runtime._tilelang import PrimFunc, children, intrinsic, nodes, tir
+from ..runtime._tilelang.ir import PrimFunc, children, intrinsic, nodes, tir
 
 Found = Iterator[tuple[Any, bool, list[Any]]]
 """Accesses, each with whether it writes and the conditions under which it is made."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..emulator.checks import MOST_ELEMENTS
-from ..runtime._tilelang import Parameter, PrimFunc
+from ..runtime._tilelang.ir import Parameter, PrimFunc
 
 Inputs = Sequence[Any] | Mapping[str, Any] | None
 _SIZE = 128

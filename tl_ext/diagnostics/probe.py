@@ -10,8 +10,8 @@ import torch
 from ..intrinsics.device import can_run
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import powers
-from ..runtime import _tilelang
-from ..runtime._tilelang import Parameter, PrimFunc
+from ..runtime._tilelang import ir
+from ..runtime._tilelang.ir import Parameter, PrimFunc
 from ..runtime.compile import compile
 from ..runtime.frontend import KernelLike, resolve
 from ..weights.shuffle import shuffle_weight
@@ -73,7 +73,7 @@ def probe(program: KernelLike, target: str | None = None) -> Probe:
 
 def _tensors_of(program: PrimFunc) -> list[Tensor]:
     """With no memory."""
-    parameters, _ = _tilelang.parameters(program)
+    parameters, _ = ir.parameters(program)
     are_fixed = all(each.shape and all(isinstance(size, int) and size for size in each.shape) for each in parameters)
     if len(parameters) != 3 or not are_fixed or len(parameters[2].shape or ()) != 2:
         shown = ", ".join(f"{each.name}{list(each.shape or ())}" for each in parameters)

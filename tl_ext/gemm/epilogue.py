@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import tilelang.language as T
 
 from ..intrinsics.emit import Buffer, Position, branches, macro_method
-from ..runtime._tilelang import buffer_at
+from ..runtime._tilelang.tracing import buffer_at
 from .args import GemmArgs
 
 

@@ -10,7 +10,7 @@ from ..intrinsics.emit import Buffer, Expr, View, divide, held, load_vector, sto
 from ..intrinsics.isa import INT8, DType, Target
 from ..intrinsics.layout import ceil_div, powers
 from ..runtime import Kernel
-from ..runtime._tilelang import buffer_at
+from ..runtime._tilelang.tracing import buffer_at
 
 _THREADS, _VECTOR = 256, 8
 """A thread takes a vector of the 16-bit activation at a time."""

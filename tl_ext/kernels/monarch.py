@@ -18,7 +18,7 @@ from ..intrinsics.emit import Buffer, Expr, TileCopy, View, WarpEmitter, divide
 from ..intrinsics.isa import FP32, DType, Target
 from ..intrinsics.layout import ceil_div
 from ..runtime import Kernel
-from ..runtime._tilelang import buffer_at
+from ..runtime._tilelang.tracing import buffer_at
 
 Role = Literal["alone", "first", "second"]
 

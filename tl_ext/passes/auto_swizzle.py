@@ -7,7 +7,7 @@ from typing import Any
 from ..intrinsics.device import resolve_target
 from ..intrinsics.emit import tile_layout
 from ..intrinsics.isa import Target
-from ..runtime._tilelang import PrimFunc, dtype_bytes, nodes, tir, with_layout
+from ..runtime._tilelang.ir import PrimFunc, dtype_bytes, nodes, tir, with_layout
 from .arrangements import arrangements, piece_bytes
 from .explained import ExplainedPass, Outcome
 from .traffic import Instruction, slowdown, traffic

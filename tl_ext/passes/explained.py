@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from ..runtime._tilelang import IRModule, ModulePass, PrimFunc, is_prim_func
+from ..runtime._tilelang.ir import IRModule, ModulePass, PrimFunc, is_prim_func
 
 Outcome = tuple[PrimFunc, list[str]]
 """A function after a pass, and sentences on what changed and what did not."""

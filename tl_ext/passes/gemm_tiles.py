@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..runtime._tilelang import Node, PrimFunc, block_with, intrinsic, rewritten, tir
+from ..runtime._tilelang.ir import Node, PrimFunc, block_with, intrinsic, rewritten, tir
 from .uses import Use, uses_of
 from .weight_reads import Region
 

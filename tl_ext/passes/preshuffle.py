@@ -10,7 +10,7 @@ import torch
 
 from ..intrinsics.device import resolve_target
 from ..intrinsics.isa import Target, weight_order
-from ..runtime._tilelang import PrimFunc, guards_global_reads, indexes_from_the_end, is_prim_func, tir, torch_dtype
+from ..runtime._tilelang.ir import PrimFunc, guards_global_reads, indexes_from_the_end, is_prim_func, tir, torch_dtype
 from ..runtime.program import NEEDS_GUARDS, with_hint
 from ..weights.shuffle import shuffle_weight
 from .explained import ExplainedPass, Outcome

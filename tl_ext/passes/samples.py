@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..runtime._tilelang import Node, intrinsic, tir
+from ..runtime._tilelang.ir import Node, intrinsic, tir
 
 Values: TypeAlias = Any
 """A number, or an array that broadcasts to [sample, thread]."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import VECTOR_BYTES
-from ..runtime._tilelang import Node, PrimFunc, children, dtype_bytes, intrinsic, lower, nodes, tir
+from ..runtime._tilelang.ir import Node, PrimFunc, children, dtype_bytes, intrinsic, nodes, tir
+from ..runtime._tilelang.lowering import lower
 from .samples import Samples, Values
 
 WORD_BYTES = 4

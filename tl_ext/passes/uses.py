@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..runtime._tilelang import Node, PrimFunc, intrinsic, nodes, tir
+from ..runtime._tilelang.ir import Node, PrimFunc, intrinsic, nodes, tir
 
 _ADDRESSES = "region", "access_ptr", "address_of"
 _REASONS = {

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from ..intrinsics.layout import Preshuffle
-from ..runtime._tilelang import Node, PrimFunc, dtype_bytes, guards_global_reads, intrinsic, rewritten, tir
+from ..runtime._tilelang.ir import Node, PrimFunc, dtype_bytes, guards_global_reads, intrinsic, rewritten, tir
 
 _LOOP_OPTIONS = {"coalesced_width", "parallel_loop_layout"}
 _HINTS = {"disable_tma", "eviction_policy", "prefer_instruction"}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..intrinsics.layout import VECTOR_BYTES
-from ._tilelang import Parameter
+from ._tilelang.ir import Parameter
 from .program import Stamp
 
 Tensors = dict[str, Tensor]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ..intrinsics.isa import Target
 from ..portable import HEADERS, without_includes
-from ._tilelang import Lowered, hipcc_options, nvcc_options
+from ._tilelang.compilers import hipcc_options, nvcc_options
+from ._tilelang.lowering import Lowered
 from .toolchain import amd_compiler, host_compiler, nvcc
 
 _PRELUDE = Path(__file__).with_name("amdgcn.h")

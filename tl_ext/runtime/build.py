@@ -13,8 +13,10 @@ from typing import Any, TypeVar
 
 from ..files import cached
 from ..intrinsics.isa import Target
-from . import _tilelang, toolchain
-from ._tilelang import Lowered, PrimFunc
+from . import toolchain
+from ._tilelang import lowering
+from ._tilelang.ir import PrimFunc
+from ._tilelang.lowering import Lowered
 from .assembly import Assembly, by_hipcc, by_nvcc
 from .emulated import Emulation
 from .kernel import Kernel
@@ -24,7 +26,8 @@ _PACKAGE = Path(__file__).parents[1]
 _HOST_ONLY = "heuristics/*", "gemm/factory.py", *(f"formats/{name}.py" for name in ("header", "*range*", "preshuffle"))
 _TRACED = "intrinsics/**/*.py", "intrinsics/**/*.h", "formats/*.py", "gemm/**/*.py", "kernels/*.py", "runtime/kernel.py"
 KERNEL_SOURCE = sorted(path for each in _TRACED for path in _PACKAGE.glob(each) if not any(map(path.match, _HOST_ONLY)))
-"""The code that a trace can run."""
+LOWERING_SOURCE = sorted(_PACKAGE.glob("runtime/_tilelang/*.py"))
+"""Between them, they have all the code that a trace can run."""
 _TRACING = threading.Lock()
 
 
@@ -34,7 +37,7 @@ def _digest(*paths: Path) -> str:
 
 # Taken at import, since an upgrade may change the files under a running process.
 _SOURCE = _digest(*KERNEL_SOURCE)
-_LOWERING = _digest(Path(_tilelang.__file__)), platform.machine(), version("tilelang"), version("apache-tvm-ffi")
+_LOWERING = _digest(*LOWERING_SOURCE), platform.machine(), version("tilelang"), version("apache-tvm-ffi")
 
 
 class _stage(cached_property[Stage]):
@@ -59,8 +62,8 @@ class Build:
 
     @_stage
     def lowered(self) -> Lowered:
-        if not (self._is_ours and _tilelang.is_cacheable(ours=True)):
-            return _tilelang.lower(self.program, self.target)
+        if not (self._is_ours and lowering.is_cacheable(ours=True)):
+            return lowering.lower(self.program, self.target)
         lowered: Lowered = pickle.loads(cached("lowered", self._key(), self._write_lowered).read_bytes())
         return lowered
 
@@ -77,18 +80,18 @@ class Build:
 
         def export(path: Path) -> None:
             toolchain.require_for_launch(self.target)
-            _tilelang.export(self.program, self.target, arch, path)
+            lowering.export(self.program, self.target, arch, path)
 
-        if _tilelang.is_cacheable(self._is_ours):
-            return _tilelang.load(cached("kernels", (self._key(), arch), export, ".so"))
+        if lowering.is_cacheable(self._is_ours):
+            return lowering.load(cached("kernels", (self._key(), arch), export, ".so"))
         with TemporaryDirectory(prefix="tl-ext-") as folder:
             export(path := Path(folder, "kernel.so"))
-            return _tilelang.load(path)
+            return lowering.load(path)
 
     def _write_lowered(self, path: Path) -> None:
-        path.write_bytes(pickle.dumps(_tilelang.lower(self.program, self.target)))
+        path.write_bytes(pickle.dumps(lowering.lower(self.program, self.target)))
 
     def _key(self) -> object:
         """Our own kernel's needs no trace. No compiler is in it, so that a machine without one finds the same."""
         what = (self.source, self.target.processors, _SOURCE) if self._is_ours else self.program.script(show_meta=True)
-        return what, self.target.name, _LOWERING, _tilelang.settings()
+        return what, self.target.name, _LOWERING, lowering.settings()

@@ -7,8 +7,9 @@ import torch
 
 from ..intrinsics.device import gpu_arch
 from ..intrinsics.isa import Target
-from . import _tilelang, arguments
-from ._tilelang import PrimFunc
+from . import arguments
+from ._tilelang.ir import PrimFunc, parameters
+from ._tilelang.lowering import returning_results
 from .assembly import Resources
 from .build import Build
 from .emulated import Call
@@ -21,7 +22,7 @@ class CompiledKernel:
 
     def __init__(self, program: PrimFunc, target: Target) -> None:
         self._build, self._stamp = Build(program, target), stamp_of(program)
-        self._parameters, self._results = _tilelang.parameters(program)
+        self._parameters, self._results = parameters(program)
         self._launchers: dict[str | None, Callable[..., Any]] = {}
 
     def __call__(self, *values: object) -> Any:
@@ -62,7 +63,7 @@ class CompiledKernel:
                     f"this kernel is for {build.target}, and the GPU is {arch or 'missing'}; "
                     "make it again with target=None, or call kernel.emulate on CPU tensors"
                 )
-            self._launchers[arch] = _tilelang.returning_results(build.function(arch), build.program, build.target)
+            self._launchers[arch] = returning_results(build.function(arch), build.program, build.target)
         return self._launchers[arch]
 
 

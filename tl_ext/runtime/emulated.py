@@ -13,7 +13,8 @@ from ..emulator.checks import Trace, with_positions
 from ..emulator.translate import translate
 from ..intrinsics.isa import Target
 from . import arguments, flags
-from ._tilelang import Lowered, Parameter
+from ._tilelang.ir import Parameter
+from ._tilelang.lowering import Lowered
 from .host_program import HostProgram
 from .program import Stamp
 from .shared_parts import shared_parts

@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 
 from ..intrinsics.device import EMULATED, resolve_target
 from ..intrinsics.isa import Target
-from . import _tilelang
-from ._tilelang import AutoTuneImpl, JITImpl, JITKernel, PrimFunc
+from ._tilelang.ir import PrimFunc, is_prim_func
+from ._tilelang.jit import AutoTuneImpl, JITImpl, JITKernel, program_in, tracer
+from ._tilelang.lowering import lower
+from ._tilelang.targets import default_target, own_target, tvm_target
 from .hazards import refuse_hazards
 from .program import targets_of
 
@@ -40,7 +42,7 @@ def resolve(
             "an autotuned function is many kernels; pass the one that a call of it returns, "
             "or functools.partial(function.jit_impl, ...) with one config's values"
         )
-    if not _tilelang.is_prim_func(kernel):
+    if not is_prim_func(kernel):
         raise TypeError(
             "the program must be a PrimFunc, a tilelang.jit function or a kernel that TileLang compiled, "
             f"not {type(kernel).__name__}"
@@ -49,7 +51,7 @@ def resolve(
 
 
 def is_kernel(value: object) -> bool:
-    return isinstance(_bare(value), (_tilelang.tir.PrimFunc, JITImpl, JITKernel, AutoTuneImpl))
+    return is_prim_func(bare := _bare(value)) or isinstance(bare, (JITImpl, JITKernel, AutoTuneImpl))
 
 
 @contextmanager
@@ -57,7 +59,7 @@ def targeting(target: Target | None) -> Iterator[None]:
     """In here, our `target=None` and TileLang's "auto" mean this one, or else the emulated one, if there is any."""
     token = EMULATED.set(name := target.name if target else EMULATED.get())
     try:
-        with _tilelang.as_default(resolve_target(name)) if name else nullcontext():
+        with tvm_target(resolve_target(name)) if name else nullcontext():
             yield
     finally:
         EMULATED.reset(token)
@@ -69,19 +71,19 @@ def _bare(kernel: KernelLike) -> KernelLike:
 
 def _from_jit(kernel: KernelLike, asked: Target | None, call: Callable[[Factory], Any]) -> tuple[PrimFunc, Target]:
     jit, kernel = _bare(kernel), partial(kernel)
-    asked = _tilelang.own_target(jit, asked) or (None if EMULATED.get() else _tilelang.default_target())
+    asked = own_target(jit, asked) or (None if EMULATED.get() else default_target())
     with targeting(asked):
-        program = call(partial(_tilelang.tracer(jit), *kernel.args, **kernel.keywords))
+        program = call(partial(tracer(jit), *kernel.args, **kernel.keywords))
     chosen = _target_of(program, asked)
-    _tilelang.own_target(jit, chosen)  # It may name just a vendor.
+    own_target(jit, chosen)  # It may name just a vendor.
     return program, chosen
 
 
 def _from_compiled(kernel: KernelLike, asked: Target | None) -> tuple[PrimFunc, Target]:
     """Its source is the proof: one from the autotuner's cache may have forgotten settings."""
-    program = _tilelang.program_in(kernel)
-    chosen = _target_of(program, _tilelang.own_target(kernel, asked))
-    if _tilelang.lower(program, chosen).source != kernel.get_kernel_source():
+    program = program_in(kernel)
+    chosen = _target_of(program, own_target(kernel, asked))
+    if lower(program, chosen).source != kernel.get_kernel_source():
         raise ValueError(
             "the compiled kernel's source is not what its program and its settings give now, as happens when "
             "a callback or the autotuner has changed it; pass the jit function, with the settings that it had"

@@ -5,7 +5,7 @@ from typing import Any
 from ..intrinsics.emit import keeps_vectors
 from ..intrinsics.isa import FP8, Target, as_dtype, require_native
 from ..intrinsics.layout import VECTOR_BYTES
-from ._tilelang import PrimFunc, dtype_bytes, guards_global_reads, intrinsic, nodes, tir
+from ._tilelang.ir import PrimFunc, dtype_bytes, guards_global_reads, intrinsic, nodes, tir
 from .program import NEEDS_GUARDS, targets_of
 
 _FP8_NAMES = {dtype.name for dtype in FP8} | {"float8_e4m3"}

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..emulator.job import Argument, Launch, TensorMap
-from ._tilelang import Analyzer, Lowered, children, intrinsic, statements, substituted, tir, torch_dtype
+from ._tilelang.ir import Analyzer, children, intrinsic, statements, substituted, tir, torch_dtype
+from ._tilelang.lowering import Lowered
 from .work import block_work
 
 _LAST_PLAIN_DTYPE = 12

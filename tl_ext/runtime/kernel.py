@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from . import _tilelang
+from ._tilelang.ir import PrimFunc
+from ._tilelang.tracing import prim_func
 
 _BY_HAND = "warp_specialized", "thread_storage_sync", "shared_memory_reuse", "safe_memory_legalize"
 
@@ -37,5 +38,5 @@ class Kernel(ABC):
         """The objects in it that may come from outside the package."""
         return ()
 
-    def trace(self) -> _tilelang.PrimFunc:
-        return _tilelang.prim_func(f"tl_ext_{self.name}", self.signature, self.body, self.pass_configs)
+    def trace(self) -> PrimFunc:
+        return prim_func(f"tl_ext_{self.name}", self.signature, self.body, self.pass_configs)

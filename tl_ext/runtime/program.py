@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from ..intrinsics.emit._tilelang import noted_targets
 from ..intrinsics.isa import TARGETS, Target
-from ._tilelang import PrimFunc
+from ._tilelang.ir import PrimFunc
 
 _ATTRIBUTE = "tl_ext"
 NEEDS_GUARDS = "tl_ext.needs_guards"

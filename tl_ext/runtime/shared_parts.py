@@ -5,7 +5,8 @@ from math import prod
 from typing import Any
 
 from ..emulator.translate import Part
-from ._tilelang import Lowered, PrimFunc, dtype_bytes, intrinsic, statements, tir
+from ._tilelang.ir import PrimFunc, dtype_bytes, intrinsic, statements, tir
+from ._tilelang.lowering import Lowered
 
 
 def shared_parts(lowered: Lowered) -> dict[str, list[Part]]:

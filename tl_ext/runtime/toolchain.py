@@ -4,7 +4,7 @@ import os
 import shutil
 
 from ..intrinsics.isa import Target
-from ._tilelang import find_hipcc, find_nvcc
+from ._tilelang.compilers import find_hipcc, find_nvcc
 
 _CLANG = "clang++-22"
 

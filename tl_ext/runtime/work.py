@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from ._tilelang import Analyzer, PrimFunc, Range, children, nodes, statements, substituted, tir
+from ._tilelang.ir import Analyzer, PrimFunc, Range, children, nodes, statements, substituted, tir
 
 _SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)|(\d+)x(\d+)x(\d+)")
 _UNBOUNDED = 2**30

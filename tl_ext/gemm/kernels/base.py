@@ -13,7 +13,7 @@ from ...intrinsics.emit import Buffer, Emitter, Epilogue, Expr, Operand
 from ...intrinsics.isa import FP32, DType, Target
 from ...intrinsics.layout import VECTOR_BYTES, ceil_div
 from ...runtime import Kernel
-from ...runtime._tilelang import buffer_at
+from ...runtime._tilelang.tracing import buffer_at
 from ..args import GemmArgs, signature
 from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape

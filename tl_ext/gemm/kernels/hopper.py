@@ -10,7 +10,7 @@ from ...intrinsics import ClusterReduction, WarpgroupEmitter
 from ...intrinsics.emit import Buffer, Epilogue, Expr, Operand, least, macro_method, uniform
 from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import CORE_ROWS, ceil_div
-from ...runtime._tilelang import cluster_of
+from ...runtime._tilelang.tracing import cluster_of
 from ..config import GemmConfig
 from ..epilogue import FusedOps
 from ..pipeline import WARP, WARPGROUP

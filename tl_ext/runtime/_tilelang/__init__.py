@@ -1,0 +1,1 @@
+"""Every TileLang and TVM internal that the runtime uses. These move between releases."""

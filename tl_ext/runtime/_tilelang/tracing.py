@@ -1,0 +1,106 @@
+"""Traces the package's own kernels, and adapts TileLang's passes to them."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tilelang.language as T
+from tilelang import tvm
+from tilelang.language.eager.builder import Builder, _patch_prim_func_attrs
+from tvm.script.ir_builder import IRBuilder
+
+from .ir import Node, PrimFunc, intrinsic, rewritten, tir
+
+_CLUSTER = "tl_ext.cluster"
+_OURS = "tl_ext.kernel"
+
+
+def prim_func(name: str, signature: Mapping[str, Any], body: Callable[..., None], configs: dict[str, Any]) -> PrimFunc:
+    """`T.prim_func` for a signature that is data. Before bare addresses, any tensor names the GPU and stream."""
+
+    def declared(kind: Any) -> Node:
+        if not isinstance(kind, str):
+            return kind
+        return tir.Var("", tvm.ir.PointerType(tvm.ir.PrimType(kind[1:]), "global") if kind[0] == "*" else kind)
+
+    with (builder := Builder()).prim_func(re.sub(r"\W", "_", name, flags=re.ASCII)):
+        if any(isinstance(kind, str) for kind in signature.values()):
+            builder.arg("Device", T.Tensor((T.dynamic("size"),), "uint8"))
+        T.annotate_pass_configs(configs)
+        body(**(arguments := {name: builder.arg(name, declared(kind)) for name, kind in signature.items()}))
+        for argument in arguments.items():  # A macro renames what it assigns, and the emulator finds them by name.
+            IRBuilder.name(*argument)
+    return _patch_prim_func_attrs(builder.get(), builder).with_attr(_OURS, True)
+
+
+def is_ours(program: PrimFunc) -> bool:
+    return _OURS in program.attrs
+
+
+def buffer_at(address: Node, shape: Sequence[Node], strides: Sequence[Node] | None = None) -> Any:
+    """At a bare address. TileLang's own way would check a tensor's shape against it, or keep TMA from it."""
+    dtype = address.type_annotation.element_type.dtype
+    return tir.decl_buffer(tuple(shape), dtype, address.name, data=address, strides=strides, scope="global")
+
+
+def cluster_of(blocks: Any) -> int:
+    """The `cluster_dims` for so many blocks. They may be an argument that the kernel uses, unlike TileLang's."""
+    if isinstance(blocks, int):
+        return blocks
+    T.func_attr({_CLUSTER: blocks.name})
+    return 2
+
+
+def instruments_for(program: PrimFunc) -> Iterator[Any]:
+    """Those that every lowering of it needs."""
+    if is_ours(program):
+        yield _DeclarationsStay()
+    if _CLUSTER in program.attrs:
+        yield _RunTimeCluster(str(program.attrs[_CLUSTER]))
+
+
+@tvm.instrument.pass_instrument
+class _DeclarationsStay:
+    """Skips the pass that moves each next to its uses. It takes up to a third of the time."""
+
+    def should_run(self, module: Any, info: Any) -> bool:
+        return bool(info.name != "tl.PlanAndUpdateBufferAllocationLocation")
+
+
+@tvm.instrument.pass_instrument
+class _RunTimeCluster:
+    """Puts that argument in the launch, in the constant's place."""
+
+    def __init__(self, name: str) -> None:
+        self.argument = name
+
+    def run_after_pass(self, module: Any, info: Any) -> None:
+        def launch(node: Node) -> Node | None:
+            if intrinsic(node) != "tvm_call_packed" or node.args[0].value not in counts:
+                return None
+            arguments = list(node.args)
+            arguments[1 + counts[node.args[0].value]] = next(
+                a for a in arguments if getattr(a, "name", "") == self.argument
+            )
+            return tir.Call(node.dtype, node.op, arguments)
+
+        if info.name == "tl.LowerDeviceKernelLaunch":
+            functions = dict(module.functions.items())
+            counts = {name.name_hint: len(f.params) for name, f in functions.items() if "cluster_dims" in f.attrs}
+            for name, function in functions.items():
+                if name.name_hint not in counts:
+                    module[name] = rewritten(function, launch)
+
+
+@tvm.instrument.pass_instrument
+class AddressesAsInts:
+    """Makes the host code take our kernels' bare addresses as ints, which Python passes in a third of the time."""
+
+    def run_before_pass(self, module: Any, info: Any) -> None:
+        for name, host in list(module.functions.items()) if info.name == "tl.MakePackedAPI" else ():
+            if is_ours(host):
+                bare = (each for each in host.params if each.dtype == "handle" and each not in host.buffer_map)
+                ints = {address: tir.Var(f"{address.name}_address", "int64") for address in bare}
+                binds = (tir.Bind(address, tir.Cast("handle", value)) for address, value in ints.items())
+                params, body = [ints.get(each, each) for each in host.params], [*binds, host.body]
+                module[name] = tir.PrimFunc(params, tir.stmt_seq(*body), host.ret_type, host.buffer_map, host.attrs)

@@ -1,6 +1,7 @@
 """The orders of preshuffled weights, derived from the instruction that multiplies them."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from .banks import VECTOR_BYTES
 from .bits import BitLayout, Index, ceil_div, cols, lane_map, rows
@@ -46,6 +47,7 @@ class Preshuffle:
         return () if self.is_transpose else (value, value)
 
 
+@cache
 def swizzled_blocks(operand: BitLayout, itemsize: int, is_transpose: bool) -> Preshuffle:
     """One block holds 16 bytes for each lane of an instruction's B `operand`, so a warp takes it in one load.
 

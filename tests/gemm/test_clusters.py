@@ -255,6 +255,12 @@ def test_multicast_needs_a_grid_of_whole_pairs(processors):
     assert any(config.multicast for config in ranked(desc, candidates(desc), shape)) == (processors == 132)
 
 
+def test_a_gpu_with_no_room_for_clusters_gets_none():
+    target = replace(TARGETS[TARGET], processors=16, clusters=((16, *[0] * 7), (32, *[0] * 7)))
+    desc = GemmDesc(target, *map(as_dtype, ("bf16", "bf16", "fp32")))
+    assert {config.cluster for config in ranked(desc, candidates(desc), Shape(256, 256, 4096))} == {1}
+
+
 @pytest.mark.parametrize("schedule", [None, "persistent"])
 def test_many_stages_keep_the_persistent_schedule(schedule):
     desc = GemmDesc(TARGETS[TARGET], *map(as_dtype, ("fp16", "fp16", "fp32")), shape=Shape(1024, 1024, 512))

@@ -7,9 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tl_ext.gemm import gemm_kernel
+from tl_ext.gemm import GemmDesc, Shape, gemm_kernel
+from tl_ext.gemm.heuristics import candidates, choose, fastest, ranked
 from tl_ext.gemm.heuristics.cost import FITTED, Constants, nanoseconds
 from tl_ext.gemm.heuristics.demand import demand_of
+from tl_ext.gemm.heuristics.launches import launches
+from tl_ext.intrinsics.isa import BF16, FP32, TARGETS
 
 ROOT = Path(__file__).parents[2]
 TIMINGS = sorted((ROOT / "benchmarks" / "timings").glob("*.jsonl"))
@@ -31,6 +34,21 @@ def loss(case, constants=FITTED):
 
 def mean_loss(cases, constants=FITTED):
     return geometric_mean(loss(case, constants) for case in cases)
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80", "sm_100a", "gfx942"])
+def test_each_m_of_a_group_has_the_launches_that_are_ranked_for_it(target):
+    desc = GemmDesc(TARGETS[target], BF16, BF16, FP32, b_preshuffle=True)
+    for shape in (Shape(m, 1280, 4096) for m in range(121, 1100, 59)):
+        own = {config for each in candidates(desc) for config in launches(gemm_kernel(desc, each), each, shape)}
+        assert set(ranked(desc, candidates(desc), shape)) == own
+
+
+def test_a_group_is_ranked_once(monkeypatch):
+    desc = GemmDesc(TARGETS["sm_90a"], BF16, BF16, FP32)
+    first = fastest(desc, candidates(desc), Shape(201, 1280, 4096))
+    monkeypatch.delattr(choose, "nanoseconds")
+    assert {fastest(desc, candidates(desc), Shape(m, 1280, 4096)) for m in range(202, 209)} == {first}
 
 
 def test_it_chooses_within_3_percent_on_a_sample(script, tmp_path):

@@ -16,8 +16,10 @@ import tl_ext
 from tl_ext.bench import tuner
 from tl_ext.bench.calls import PackedCase, run_linear
 from tl_ext.formats import FORMATS
-from tl_ext.gemm import GemmConfig, built, gemm_kernel
-from tl_ext.gemm.heuristics import candidates, choose, exists, tuning
+from tl_ext.gemm import GemmConfig, Shape, built, gemm_kernel
+from tl_ext.gemm.heuristics import candidates, choose, exists, ranked, tuning
+from tl_ext.gemm.heuristics.cost import nanoseconds
+from tl_ext.gemm.heuristics.demand import demand_of
 from tl_ext.ops.launch import GemmLaunch
 from tl_ext.ops.linear import forget_choices
 
@@ -57,7 +59,7 @@ def test_a_wrong_candidate_stops_the_tuner(monkeypatch):
 def test_winners_do_not_add_kernels():
     with tl_ext.emulation("sm_90a"):
         case = PackedCase(1, N, K, "bf16")
-        configs = {2**i: GemmConfig("persistent", (64, 8 * i, 64), (4, 1), 2) for i in range(1, 17)}
+        configs = {2**i: config for i, config in enumerate(candidates(case.layer.desc)[:20])}
         tuning.add([tuning.Winner(case.layer.key, m, config) for m, config in configs.items()], tuning.location())
         forget_choices()
         assert (
@@ -100,10 +102,41 @@ def test_winners_that_migrate_to_one_kernel_take_one_place(monkeypatch):
 def test_a_winner_with_more_splits_than_k_allows_gives_a_launch_that_exists():
     """The partials of 7 splits take more room than those of 8."""
     with tl_ext.emulation("sm_90a"):
-        case, config = PackedCase(128, 128, 448, "bf16"), GemmConfig("persistent", (128, 128, 64), (1, 8), 4, 8, 128)
+        case, config = PackedCase(128, 128, 448, "bf16"), GemmConfig("persistent", (128, 256, 64), (1, 8), 4, 8, 128)
         tuning.add([tuning.Winner(case.layer.key, case.m, config)], tuning.location())
         forget_choices()
-        assert exists(case.layer.desc, config) and exists(case.layer.desc, case.layer.choose(case.m))
+        desc, shape = case.layer.desc, Shape(case.m, case.n, case.k)
+        assert exists(desc, config, shape) and not exists(desc, config.fitted(shape), shape)
+        assert exists(desc, case.layer.choose(case.m), shape)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "old"),
+    [
+        (None, Shape(256, 1280, 8192), GemmConfig("persistent", (128, 80, 64), (8, 1), 8, 4)),
+        ("w8a8_int8", Shape(4096, 4096, 4096), GemmConfig("persistent", (256, 128, 128), (8, 1), 4)),
+        ("w8a8_int8", Shape(256, 1536, 8960), GemmConfig("persistent", (64, 48, 256), (4, 1), 7)),
+    ],
+    ids=["more clusters than run at once", "it spills", "the nearest tile takes two waves"],
+)
+def test_an_old_winner_that_can_still_be_built_is_not_left_slower_than_the_default(scheme, shape, old):
+    with tl_ext.emulation("sm_90a"):
+        case = PackedCase(*shape[:3], "bf16", scheme=scheme)
+        desc, default = case.layer.desc, case.layer.choose(case.m)
+        tuning.add([tuning.Winner(case.layer.key, case.m, old)], tuning.location())
+        forget_choices()
+        migrated = case.layer.choose(case.m)
+    assert gemm_kernel(desc, old) and migrated != old and migrated in ranked(desc, candidates(desc), shape)
+    after, before = (nanoseconds(demand_of(gemm_kernel(desc, each), each, shape)) for each in (migrated, default))
+    assert after <= 1.1 * before
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_80", "gfx942"])
+def test_whatever_the_tuner_can_store_is_kept(target):
+    for scheme, m, (n, k) in product([None, "w4a16"], (1, 48, 203, 3000), [(512, 7168), (7168, 512)]):
+        with tl_ext.emulation(target):
+            desc, shape = PackedCase(m, 8, 128, "bf16", scheme=scheme).layer.desc, Shape(m, n, k)
+        assert all(exists(desc, config, shape) for config in ranked(desc, candidates(desc), shape)[:12])
 
 
 def test_version_1_still_opens():
@@ -120,7 +153,7 @@ def test_version_1_still_opens():
     assert layer.choose(64) == winners[1].config
     for m in (1, 256):  # These had a second kernel, and now have clusters.
         assert layer.choose(m).splits > 1 and not gemm_kernel(layer.desc, layer.choose(m)).has_partials
-    assert layer.choose(256).tile[1:] == (64, 64)
+    assert layer.choose(256).tile[1] == winners[2].config.tile[1]
 
 
 @pytest.mark.parametrize("place", ["sm_90a", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)

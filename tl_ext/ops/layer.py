@@ -44,7 +44,7 @@ class Layer:
     def _migrated(self, winner: tuning.Winner) -> GemmConfig:
         """Its configuration or, if that no longer exists, the nearest."""
         config = winner.config.fitted(shape := Shape(winner.m, self.n, self.k))
-        return config if exists(self.desc, config) else nearest(self.desc, config, shape)
+        return config if exists(self.desc, config, shape) else nearest(self.desc, config, shape)
 
     def launch(
         self, config: GemmConfig, m: int, row: int, scales: slice | None = None, activation: int = 0

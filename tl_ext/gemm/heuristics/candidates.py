@@ -81,15 +81,6 @@ def candidates(desc: GemmDesc, given: Config = _ANY) -> list[GemmConfig]:
     raise _explained(min(too_large, key=lambda error: error.kernel.shared_bytes), given) if too_large else errors[0]
 
 
-def exists(desc: GemmDesc, config: GemmConfig) -> bool:
-    """Whether it can be built, and has a second kernel only if a candidate does."""
-    try:
-        kernel = gemm_kernel(desc, config)
-    except ValueError:
-        return False
-    return not kernel.has_partials or any(gemm_kernel(desc, each).has_partials for each in candidates(desc))
-
-
 def _with_decode_and_splits(desc: GemmDesc, configs: list[GemmConfig]) -> list[GemmConfig]:
     """K is split by clusters, or else with a second kernel, whose workspace needs a shape at run time."""
     sizes = _DECODE_CODES if desc.format.decodes else _DECODE_FP8 if desc.dtype in FP8 else _DECODE

@@ -75,8 +75,9 @@ def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Dema
 def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
     """For a kernel whose loads run ahead, into a ring."""
     target, step, occupancy = kernel.target, _step(kernel), kernel.occupancy
-    cluster = config.cluster if kernel.has_clusters else 1
-    at_once = target.clusters[occupancy - 1][cluster - 1] * cluster if cluster > 1 else kernel.blocks
+    cluster, at_once = 1, kernel.blocks
+    if isinstance(kernel, HopperKernel) and config.cluster > 1:
+        cluster, at_once = config.cluster, kernel.clusters_at_once(config.cluster) * config.cluster
     if kernel.desc.resident_k:
         at_once = min(at_once, kernel.grid(shape, tiles))
     waves, own_steps = ceil_div(tiles, at_once), ceil_div(tiles * occupancy, at_once) * steps

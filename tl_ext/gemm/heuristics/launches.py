@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import ceil_div
 from ..config import GemmConfig
 from ..desc import Shape
@@ -43,8 +44,8 @@ def _whole(kernel: HopperKernel, candidate: GemmConfig, shape: Shape) -> Iterato
 def _split_by_clusters(kernel: HopperKernel, candidate: GemmConfig, shape: Shape) -> Iterator[GemmConfig]:
     """For each size of cluster, with as many tiles along M as can all run at once."""
     (fewest, cols, k_tiles), most = candidate.tile_counts(shape), candidate.tile[0]
-    for splits, clusters in enumerate(kernel.target.clusters[kernel.occupancy - 1][1:k_tiles], 2):
-        if (rows := clusters // (cols * shape.batches)) >= fewest:
+    for splits in range(2, min(MAX_CLUSTER, k_tiles) + 1):
+        if (rows := kernel.clusters_at_once(splits) // (cols * shape.batches)) >= fewest:
             for width in sorted({_width(kernel, shape, fewest), _width(kernel, shape, rows)}):
                 if kernel.splits_fit(splits, width or most):
                     yield replace(candidate, splits=splits, width=width)

@@ -130,7 +130,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         most = self.config.tile[0]
         return [width for width in self.emitter.widths if width > most - _WIDTH_RANGE] if self.cuts_rows else [most]
 
-    @property
+    @cached_property
     def cuts_rows(self) -> bool:
         return self._streams_by_tma and len(self.emitter.widths) > 1
 
@@ -166,9 +166,13 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     @property
     def can_multicast(self) -> bool:
-        return self._streams_by_tma and not self.config.blocks and self.config.panel % 2 == self.blocks % 2 == 0
+        in_pairs = self.config.panel % 2 == self.blocks % 2 == 0
+        return self._streams_by_tma and not self.config.blocks and in_pairs and self.clusters_at_once(2) > 0
 
-    @property
+    def clusters_at_once(self, size: int) -> int:
+        return self.target.clusters[self.occupancy - 1][size - 1]
+
+    @cached_property
     def can_split(self) -> bool:
         is_worth_it = self.config.swaps or self.config.tile[1] <= _WIDEST_SPLIT
         return is_worth_it and self._streams_by_tma and not self.config.blocks and ClusterReduction.serves(self.emitter)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from importlib.metadata import files
 
 import pytest
@@ -14,6 +15,7 @@ from tl_ext.bench.case import Case
 from tl_ext.gemm import GemmConfig, gemm_kernel
 from tl_ext.gemm.heuristics import candidates
 from tl_ext.intrinsics import WarpgroupEmitter
+from tl_ext.intrinsics.isa import as_dtype
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.ops.layer import desc_of
 from tl_ext.ops.tensors import output_dtype
@@ -143,6 +145,32 @@ def test_descriptors_stay_in_uniform_registers(kind, tile, warps, tmp_path):
     batches = re.findall(r"(?s)WARPGROUP\.ARRIVE.*?GMMA[^\n]*gsb0", code)
     assert batches
     assert not any("R2UR" in batch for batch in batches)
+
+
+def loops_over_k(code):
+    """The innermost loop around each wgmma."""
+    jumps = re.finditer(r"BRA.*`\((\.L_\w+)\)", code)
+    loops = [range(code.index(f"{jump[1]}:"), jump.end()) for jump in jumps]
+    found = {min((each for each in loops if at.start() in each), key=len) for at in re.finditer("GMMA", code)}
+    return [code[loop.start : loop.stop] for loop in found]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "out", "config"),
+    [
+        ("fp8", "fp16", GemmConfig("persistent", (128, 256, 128), (8, 1), 4)),
+        ("int8", "bf16", GemmConfig("persistent", (128, 256, 128), (8, 1), 4)),
+        ("int4", "fp32", GemmConfig("persistent", (32, 128, 256), (1, 8), 3)),
+    ],
+    ids=str,
+)
+def test_those_that_spill_for_an_odd_n_do_so_outside_the_loop_over_k(kind, out, config, tmp_path):
+    desc = replace(hopper_desc(kind), out=as_dtype(out), c_is_aligned=False)
+    build = Build(gemm_kernel(desc, config), desc.target)
+    loops = loops_over_k(machine_code(build, tmp_path))
+    assert loops and not any(re.search(r"\b(STL|LDL)", loop) for loop in loops)
+    assert all(each.startswith("spills") for each in slowdowns(build))
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_a_winner_with_more_splits_than_k_allows_gives_a_launch_that_exists():
     ],
     ids=["more clusters than run at once", "it spills", "the nearest tile takes two waves"],
 )
-def test_an_old_winner_that_can_still_be_built_is_not_left_slower_than_the_default(scheme, shape, old):
+def test_an_old_winner_that_can_still_be_built_migrates_to_within_10_percent_of_the_default(scheme, shape, old):
     with tl_ext.emulation("sm_90a"):
         case = PackedCase(*shape[:3], "bf16", scheme=scheme)
         desc, default = case.layer.desc, case.layer.choose(case.m)

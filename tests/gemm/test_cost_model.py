@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tl_ext.gemm import GemmDesc, Shape, gemm_kernel
+from tl_ext.gemm import GemmConfig, GemmDesc, Shape, gemm_kernel
 from tl_ext.gemm.heuristics import candidates, choose, fastest, ranked
 from tl_ext.gemm.heuristics.cost import FITTED, Constants, nanoseconds
 from tl_ext.gemm.heuristics.demand import demand_of
@@ -49,6 +49,18 @@ def test_a_group_is_ranked_once(monkeypatch):
     first = fastest(desc, candidates(desc), Shape(201, 1280, 4096))
     monkeypatch.delattr(choose, "nanoseconds")
     assert {fastest(desc, candidates(desc), Shape(m, 1280, 4096)) for m in range(202, 209)} == {first}
+
+
+@pytest.mark.parametrize(("splits", "alone"), [(2, 66), (4, 30), (5, 17), (6, 17)])
+def test_blocks_share_an_sm_once_clusters_have_taken_every_pair(splits, alone):
+    """Though the GPU has room for 22 clusters of 5."""
+    desc = GemmDesc(TARGETS["sm_90a"], BF16, BF16, FP32, b_preshuffle=True)
+    config = GemmConfig("persistent", (32, 128, 64), (1, 8), 5, splits, width=32)
+    few, most, more = (
+        demand_of(gemm_kernel(desc, config), config, Shape(32, 128 * clusters, 4096)).tensor
+        for clusters in (1, alone, alone + 1)
+    )
+    assert few == most == more / 2
 
 
 def test_it_chooses_within_3_percent_on_a_sample(script, tmp_path):

@@ -81,10 +81,13 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
     if kernel.desc.resident_k:
         at_once = min(at_once, kernel.grid(shape, tiles))
     waves, own_steps = ceil_div(tiles, at_once), ceil_div(tiles * occupancy, at_once) * steps
+    is_split = cluster > 1 and not config.multicast
+    if is_split and tiles // cluster > target.clusters[0][cluster + cluster % 2 - 1]:
+        own_steps = waves * occupancy * steps  # Blocks start to share SMs as if each cluster took whole pairs of them.
     tokens: float = config.width or config.tile[0]
     if isinstance(kernel, HopperKernel) and kernel.cuts_rows and waves > 1:  # An SM gets wide tiles and narrow ones.
         tokens = max(kernel.widths[0], ceil_div(shape.m, CORE_ROWS) * CORE_ROWS / ceil_div(shape.m, tokens))
-    a_load, is_split = min(tokens, shape.m) * step.a_load, cluster > 1 and not config.multicast
+    a_load = min(tokens, shape.m) * step.a_load
     uncoalesced = a_load + step.b_load if is_split else step.b_load / cluster
     stored = min(tokens, shape.m) * config.tile[1] * kernel.desc.out.itemsize
     return Demand(

@@ -1,6 +1,7 @@
 """Counts what a launch asks of each part of the machine. Clocks are at the part's peak rate."""
 
 from functools import lru_cache
+from math import gcd
 from typing import Any, NamedTuple
 
 from ...intrinsics.emit import TmemEmitter, WarpEmitter, WarpgroupEmitter
@@ -20,6 +21,8 @@ _FEW_SUMS, _FEW_BYTES = 128, 2048
 """A decode tile this small, with so little of the weight, leaves registers for half as many blocks again."""
 _BARRIER_CLOCKS = 60
 _SPILLING = 10
+_RUN_CLOCKS = 1 / 4
+"""For each token, to read and apply one more of the weight's scales."""
 
 
 class Demand(NamedTuple):
@@ -98,7 +101,7 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
         tensor=own_steps * tokens * step.tensor,
         words=own_steps * step.words,
         uncoalesced=tiles / target.processors * steps * uncoalesced,
-        shared=own_steps * (tokens * step.shared_for_each + step.shared),
+        shared=own_steps * (tokens * step.shared_for_each + min(tokens, shape.m) * step.scales + step.shared),
         pauses=waves * steps * step.pauses,
         own_words=waves * steps * step.words * _TENSOR_CORES / step.warps,
         exchanged=own_steps / steps * tokens * config.tile[1] * kernel.desc.accum.itemsize / _PORT_BYTES * is_split,
@@ -129,10 +132,11 @@ def _decode(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
 
 
 class _Step(NamedTuple):
-    """A block's clocks and counts for one tile of K. The first three are for each token."""
+    """A block's clocks and counts for one tile of K. The first four are for each token."""
 
     tensor: float
     a_load: float
+    scales: float
     shared_for_each: float
     shared: float
     b_load: float
@@ -147,7 +151,7 @@ class _Step(NamedTuple):
 def _step(kernel: GemmKernel[Any]) -> _Step:
     desc, emitter, config, (m, n, k) = kernel.desc, kernel.emitter, kernel.config, kernel.config.tile
     depth, warps = k * desc.dtype.itemsize, emitter.threads // desc.target.warp_size
-    tensor, pauses = n * depth / _TENSOR_BYTES[emitter.unit] * desc.target.mma_slowdown, False
+    tensor, pauses, runs = n * depth / _TENSOR_BYTES[emitter.unit] * desc.target.mma_slowdown, False, 1
     if config.schedule == "decode":
         reads, in_flight = (0.0, 0.0), config.stages
     elif isinstance(emitter, WarpEmitter):  # A second block shares the SM.
@@ -156,11 +160,12 @@ def _step(kernel: GemmKernel[Any]) -> _Step:
     else:
         reads, in_flight = _read_by_descriptors(kernel, emitter), config.stages - kernel.step_type.pending
         pauses = desc.format.decodes or emitter.promotes
+        if "B" in kernel.scale_tiles and not emitter.swaps:  # Each run of columns within a block has its own scale.
+            runs = n // gcd(n, kernel.scale_tiles["B"][1])
     a_load, b_load = (each.bytes * (kernel.path(each) != "resident") / _PORT_BYTES for each in kernel.operands)
     for_each, shared = (each / desc.target.banks.line for each in reads)
-    return _Step(
-        tensor, a_load / m, for_each, shared, b_load, n * k / 256 * desc.format.decodes, pauses, warps, in_flight
-    )
+    scales, words = (runs - 1) * _RUN_CLOCKS, n * k / 256 * desc.format.decodes
+    return _Step(tensor, a_load / m, scales, for_each, shared, b_load, words, pauses, warps, in_flight)
 
 
 def _read_by_descriptors(kernel: GemmKernel[Any], emitter: WarpgroupEmitter | TmemEmitter) -> tuple[float, float]:

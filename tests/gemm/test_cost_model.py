@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import tl_ext
+from tl_ext.bench.calls import PackedCase
 from tl_ext.gemm import GemmConfig, GemmDesc, Shape, gemm_kernel
 from tl_ext.gemm.heuristics import candidates, choose, fastest, ranked
 from tl_ext.gemm.heuristics.cost import FITTED, Constants, nanoseconds
@@ -61,6 +63,13 @@ def test_blocks_share_an_sm_once_clusters_have_taken_every_pair(splits, alone):
         for clusters in (1, alone, alone + 1)
     )
     assert few == most == more / 2
+
+
+@pytest.mark.parametrize("shape", [(2147, 3584, 18944), (2785, 2560, 9728)])
+def test_block_fp8_takes_whole_blocks_of_scales_where_other_tiles_gain_little(shape):
+    """160 columns fill the waves better, and take a tenth longer on an H200."""
+    with tl_ext.emulation("sm_90a"):
+        assert PackedCase(*shape, "bf16", scheme="w8a8_fp8_block").layer.choose(shape[0]).tile[1] == 256
 
 
 def test_it_chooses_within_3_percent_on_a_sample(script, tmp_path):

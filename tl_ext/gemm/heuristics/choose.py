@@ -1,6 +1,6 @@
 """Picks among candidates by the cost model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import inf, log, prod
 from operator import itemgetter
@@ -32,7 +32,7 @@ _EXACT_ROWS = 128
 
 def ranked(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> list[GemmConfig]:
     """Every launch of these candidates, with the fastest first."""
-    return [config for _, config in sorted(_timed(desc, configs, _rounded(shape)), key=itemgetter(0))]
+    return [config for _, config in _timed(desc, configs, _rounded(shape))]
 
 
 def fastest(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> GemmConfig:
@@ -55,9 +55,7 @@ def shortlist(
     for config in configs:
         kernels.setdefault(built(desc, config), []).append(config)
     table = {
-        kernel: [
-            log(min(_timed(desc, own, Shape(m, n, k)), key=itemgetter(0), default=[1e300])[0]) for m in _USUAL_ROWS
-        ]
+        kernel: [log(next((time for time, _ in _timed(desc, own, Shape(m, n, k))), 1e300)) for m in _USUAL_ROWS]
         for kernel, own in kernels.items()
     }
 
@@ -99,7 +97,7 @@ def nearest(desc: GemmDesc, config: GemmConfig, shape: Shape) -> GemmConfig:
         sides = zip(other.tile, config.tile, strict=True)
         return (other.splits > 1) != (config.splits > 1), sum(abs(log(a / b)) for a, b in sides)
 
-    timed = sorted(_timed(desc, candidates(desc), shape), key=itemgetter(0))
+    timed = _timed(desc, candidates(desc), shape)
     return min((other for time, other in timed if time <= _MODEL_ERROR * timed[0][0]), key=distance)
 
 
@@ -108,8 +106,10 @@ def _rounded(shape: Shape) -> Shape:
     return shape._replace(m=shape.m + -shape.m % CORE_ROWS) if shape.m > _EXACT_ROWS else shape
 
 
-def _timed(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> Iterator[tuple[float, GemmConfig]]:
+def _timed(desc: GemmDesc, configs: Iterable[GemmConfig], shape: Shape) -> list[tuple[float, GemmConfig]]:
+    """With the fastest first."""
+    timed = []
     for candidate in configs:
         kernel = gemm_kernel(desc, candidate)
-        for config in launches(kernel, candidate, shape):
-            yield nanoseconds(demand_of(kernel, config, shape)), config
+        timed += [(nanoseconds(demand_of(kernel, each, shape)), each) for each in launches(kernel, candidate, shape)]
+    return sorted(timed, key=itemgetter(0))

@@ -90,9 +90,10 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
     tokens: float = config.width or config.tile[0]
     if isinstance(kernel, HopperKernel) and kernel.cuts_rows and waves > 1:  # An SM gets wide tiles and narrow ones.
         tokens = max(kernel.widths[0], ceil_div(shape.m, CORE_ROWS) * CORE_ROWS / ceil_div(shape.m, tokens))
-    a_load = min(tokens, shape.m) * step.a_load
+    real_tokens = min(tokens, shape.m)
+    a_load = real_tokens * step.a_load
     uncoalesced = a_load + step.b_load if is_split else step.b_load / cluster
-    stored = min(tokens, shape.m) * config.tile[1] * kernel.desc.out.itemsize
+    stored = real_tokens * config.tile[1] * kernel.desc.out.itemsize
     return Demand(
         waves=waves,
         memory=memory,
@@ -101,7 +102,7 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
         tensor=own_steps * tokens * step.tensor,
         words=own_steps * step.words,
         uncoalesced=tiles / target.processors * steps * uncoalesced,
-        shared=own_steps * (tokens * step.shared_for_each + min(tokens, shape.m) * step.scales + step.shared),
+        shared=own_steps * (tokens * step.shared_for_each + real_tokens * step.scales + step.shared),
         pauses=waves * steps * step.pauses,
         own_words=waves * steps * step.words * _TENSOR_CORES / step.warps,
         exchanged=own_steps / steps * tokens * config.tile[1] * kernel.desc.accum.itemsize / _PORT_BYTES * is_split,

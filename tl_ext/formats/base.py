@@ -1,6 +1,6 @@
 """The interface of a weight format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
@@ -52,9 +52,11 @@ class MainloopStep:
         """For a warp: one step, from registers."""
         self.emitter.mma(a, b, acc)
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer) -> None:
-        """For a warpgroup: starts a whole tile, from shared memory."""
+    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, release: Callable[[], None]) -> None:
+        """For a warpgroup: starts a whole tile, from shared memory, and can then `release` the one `pending` back."""
         self.emitter.mma(a, b, acc)
+        self.emitter.wait(acc, pending=self.pending)
+        release()
 
 
 @dataclass(frozen=True)

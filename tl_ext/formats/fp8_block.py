@@ -1,6 +1,6 @@
 """fp8 with a scale for each block of 128 by 128. Each partial sum is scaled as it is promoted to fp32."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import gcd
 from typing import Any
@@ -68,8 +68,13 @@ class _BlockStep(MainloopStep):
     def mma(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
         self.emitter.mma(a, b, acc, scale=partial(self._scale, k=step * self.emitter.step_depth))
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer) -> None:
-        self.emitter.mma(a, b, acc, scale=self._scale, load_scales=partial(self.load_scales, scales))
+    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, release: Callable[[], None]) -> None:
+        def turn_over() -> None:  # The last tile is done with as soon as this one's first batch has started.
+            self.load_scales(scales)
+            release()
+
+        self.emitter.mma(a, b, acc, scale=self._scale, load_scales=turn_over)
+        self.emitter.wait(acc, pending=self.pending)
 
     def _scales(self) -> Iterator[tuple[Buffer, int, int, tuple[Expr, Expr]]]:
         """For each that a thread keeps: its registers and its place there, its operand, and its place in the tile."""

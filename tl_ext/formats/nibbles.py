@@ -1,6 +1,6 @@
 """What 4-bit formats share: words of codes, which become the instruction's first operand in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -128,7 +128,7 @@ class NibbleStep(MainloopStep):
         self._decode(b, weights, step * _WORDS, _WORDS)
         self.emitter.mma(a, weights, acc)
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer) -> None:
+    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, release: Callable[[], None]) -> None:
         """Each step is decoded while the one before it is being multiplied."""
         emitter, (_, codes) = self.emitter, self.format.operands(self.emitter)
         x = emitter.descriptor(emitter.a, a)
@@ -142,6 +142,8 @@ class NibbleStep(MainloopStep):
                 T.evaluate(T.warpgroup_wait(1))
             self._decode(words[step * count // _WORDS], weights[step % 2], step * count, count)
             emitter.mma(x, weights[step % 2], acc, step=step)
+        emitter.wait(acc)
+        release()
 
     def pair(self, word: Expr, pair: Expr, at: Expr) -> Expr:
         """Two of a word's weights, whose scale is the thread's number `at`."""

@@ -1,7 +1,7 @@
 """sm_90a's persistent schedule."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tilelang.language as T
@@ -13,7 +13,7 @@ from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ...runtime._tilelang.tracing import cluster_of
 from ..config import GemmConfig
 from ..epilogue import FusedOps
-from ..pipeline import WARP, WARPGROUP
+from ..pipeline import WARP, WARPGROUP, Pipeline
 from ..producer import Producer
 from ..scheduler import ClusterScheduler, TileScheduler, WorkTile
 from .base import ALIGNMENT
@@ -35,6 +35,12 @@ _PIECE_HEIGHTS = 64, 32, 16
 def _assume(condition: Expr) -> None:
     """Tells nvcc alone."""
     T.evaluate(T.call_extern("handle", "__builtin_assume", condition))
+
+
+@T.macro
+def _release(pipeline: Pipeline, k: Expr, back: int) -> None:
+    if k >= back:
+        pipeline.release(back)
 
 
 class HopperKernel(PersistentKernel[WarpgroupEmitter]):
@@ -90,10 +96,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         _assume(tile.k_tiles > 0)  # Or ptxas may serialise integer wgmma.
         for k in T.unroll(tile.k_tiles, unroll_factor=1):
             pipeline.wait()
-            step.wgmma(*producer.tiles(k), producer.scales, acc)
-            emitter.wait(acc, pending=step.pending)
-            if k >= step.pending:
-                pipeline.release(step.pending)
+            step.wgmma(*producer.tiles(k), producer.scales, acc, partial(_release, pipeline, k, step.pending))
             pipeline.advance()
         if step.pending > 0:
             emitter.wait(acc)

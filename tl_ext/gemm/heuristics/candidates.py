@@ -54,6 +54,11 @@ _HOPPER_PROMOTED_WIDE = [
     *_grid(product([128], (256, 192, 160, 128, 96, 80, 64), [128]), [(8, 1)], 10),
     *_grid(product([64], (128, 80, 64, 48, 32), [128]), [(4, 1)], 12),
 ]
+# Scales that change along K make each step dearer, which a lone warpgroup cannot hide. So its tiles are deeper.
+_HOPPER_SCALED_WIDE = [
+    *_grid(product([128], (256, 192, 160, 128, 96), [128]), [(8, 1)], 10),
+    *_grid(product([64], (128, 96, 80, 64, 48, 32), [256]), [(4, 1)], 12),
+]
 _PERSISTENT_TILES = [
     *product([128], (256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32), [128]),
     *product((256, 192, 64), (128, 96, 64), [128]),
@@ -137,8 +142,9 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
         return general
     if desc.format.decodes:
         return _HOPPER_CODES
-    promotes = desc.dtype in FP8 and not given.fast_accum
-    usual = _HOPPER_PROMOTED + _HOPPER_PROMOTED_WIDE if promotes else _HOPPER + _HOPPER_WIDE
+    usual = _HOPPER + _HOPPER_WIDE
+    if desc.dtype in FP8 and not given.fast_accum:
+        usual = _HOPPER_PROMOTED + (_HOPPER_SCALED_WIDE if desc.format.group else _HOPPER_PROMOTED_WIDE)
     if desc.accum is INT32:  # With scales, it spills.
         usual = [option for option in usual if option.tile[:2] != (256, 112)]
     return usual + general if given.stages else usual  # Only the smallest tiles have room for many stages.

@@ -31,7 +31,7 @@ PLAIN = {"plain bf16": torch.bfloat16, "plain int8": torch.int8, "plain fp8": to
 LAYERS = (4096, 4096), (28672, 4096), (256, 16384), (50257, 768), (2880, 2880), (1, 1)
 ROWS = 1, 2, 8, 9, 16, 17, 33, 48, 64, 100, 129, 200, 256, 300, 512, 700, 1024, 4096, 10**5
 SHAPES = (1, 4096, 4096), (48, 4096, 4096), (4096, 4096, 4096), (1, 256, 16384), (200, 257, 16384)
-ARGUMENTS = {"m": 300, "n": 392, "k": 648, "batches": 2, "splits": 3, "cluster": 3, "row_tiles": 5, "width": 16}
+ARGUMENTS = {"m": 300, "n": 392, "k": 648, "batches": 2, "splits": 3, "cluster": 3, "row_tiles": 6, "width": 16}
 """For which the launches are shown. Every other number is 96."""
 
 

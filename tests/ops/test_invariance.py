@@ -137,6 +137,7 @@ def test_monarch_in_the_default_mode(place, r):
 @everywhere
 @pytest.mark.parametrize("kind", ["bf16", "int4 64", "fp8"])
 def test_the_gradient_of_x(place, kind):
+    """It is a `linear` and a `matmul`, which are tried at many Ms above. Here each M may build two kernels in turn."""
     is_gpu = place in ("cuda", "rocm")
     x = activations(w := weight(kind, *((4096, 1024) if is_gpu else (K, 64))), max(rows_on(place)))
     call = fused(w, "silu" if is_gpu else "relu")
@@ -145,7 +146,7 @@ def test_the_gradient_of_x(place, kind):
         y = call(x := x.detach().requires_grad_())
         return torch.autograd.grad(y, x, y.detach())[0]
 
-    assert not varying(gradient, x, rows_on(place)[::2])
+    assert not varying(gradient, x, (1, 70, 600) if is_gpu else (1, 70))
 
 
 @everywhere

@@ -14,6 +14,7 @@ from .ops.monarch import monarch
 from .runtime import emulation
 from .runtime.compile import compile
 from .weights.importers import from_aiter, from_awq, from_compressed_tensors, from_fp8_block, from_gptq
+from .weights.joining import cat, stack
 from .weights.packed import PackedWeight, pack
 from .weights.quantize import quantize
 from .weights.shuffle import shuffle_weight, unshuffle_weight
@@ -23,6 +24,7 @@ __all__ = [
     "Config",
     "PackedWeight",
     "assert_no_faults",
+    "cat",
     "check",
     "compile",
     "decode_fragment",
@@ -45,6 +47,7 @@ __all__ = [
     "save",
     "set_batch_invariant",
     "shuffle_weight",
+    "stack",
     "tl_matmul",
     "unshuffle_weight",
     "warmup",

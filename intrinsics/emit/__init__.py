@@ -15,6 +15,7 @@ from ._tilelang import (
     quotient,
     select,
     set_pair,
+    set_word,
     uniform,
     word,
 )
@@ -23,7 +24,7 @@ from .copies import LOAD_ONCE, MOST_UNROLLED, TileCopy, load_vector, store_vecto
 from .descriptors import DescriptorEmitter
 from .emitter import Emitter, positive_ints
 from .epilogue import Epilogue, Op, Position, working_dtype
-from .instruction import keep_order
+from .instruction import exp2, import_header, keep_order, reciprocal
 from .operand import Operand, tile_layout
 from .tma import MAX_BOX
 from .tmem import COLUMNS, TmemEmitter

@@ -1,7 +1,6 @@
 """Thread block clusters, whose blocks reach each other's shared memory."""
 
 from math import prod
-from pathlib import Path
 from typing import NamedTuple, final
 
 import tilelang.language as T
@@ -29,9 +28,9 @@ from ._tilelang import (
     quotient,
 )
 from .epilogue import require_whole_groups
+from .instruction import import_header
 from .warpgroup import WarpgroupEmitter
 
-_HEADER = Path(__file__).with_name("nvidia.h").read_text()
 _LOAD_VECTOR = """\
 #ifndef TL_EXT_LOAD_VECTOR
 #define TL_EXT_LOAD_VECTOR
@@ -85,7 +84,7 @@ class ClusterReduction:
         self._is_checked, self._is_spent = not unchecked, False
         self._group = emitter.partition.row_group
         if constant(ranks) != 1:
-            import_source(_HEADER)
+            import_header(emitter.target)
             import_source(_LOAD_VECTOR)
             warps = emitter.threads // emitter.partition.lanes
             self._ready = named("partials_ready", alloc_barriers([ranks * warps]))

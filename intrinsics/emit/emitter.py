@@ -130,17 +130,18 @@ class Emitter(ABC):
         `row` and `col` index the last two axes of `out`'s buffer. With `rows`, it stores only so many.
         """
         self._check_acc(acc)
-        view = self._output(out)
+        view = View.of(out, self.partition.shape, "the output tile")
         writer = self.epilogue(view.itemsize)
         self.store(writer, acc, view, epilogue, rows=rows)
         writer.drain()
 
-    def epilogue(self, itemsize: int, height: int = 16) -> Epilogue:
+    def epilogue(self, itemsize: int, height: int = 16, gated: int = 0) -> Epilogue:
         """The way to outputs of this element size, which a persistent kernel keeps from tile to tile.
 
         Warpgroups that lie side by side store up to `height` rows at a time, a power of two from 8.
+        If runs of `gated` columns of a gate and of up take turns, the output is half as wide.
         """
-        return Epilogue(self.partition, self.target, itemsize, height)
+        return Epilogue(self.partition, self.target, itemsize, height, gated)
 
     def store(
         self,
@@ -153,7 +154,7 @@ class Emitter(ABC):
     ) -> None:
         """As `stmatrix`, but the stores may still be running until `epilogue.drain()`."""
         self._check_acc(acc)
-        epilogue.store(acc, self._output(out), transform, op=op, rows=rows)
+        epilogue.store(acc, epilogue.view(out), transform, op=op, rows=rows)
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -178,9 +179,6 @@ class Emitter(ABC):
         return tile_layout(
             shape, None if operand.is_swizzled else self.swizzle_pattern(operand, (shape[-2], shape[-1]))
         )
-
-    def _output(self, out: object) -> View:
-        return View.of(out, self.partition.shape, "the output tile")
 
     def _partitioned(self) -> Partition:
         atom, target = self.instruction.c.transpose() if self.swaps else self.instruction.c, self.target

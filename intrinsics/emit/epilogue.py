@@ -11,7 +11,7 @@ from ..isa import matrix_copies
 from ..isa.rows import MatrixCopy
 from ..isa.targets import Target
 from ..layout.banks import VECTOR_BYTES
-from ..layout.bits import ceil_div, power_of_two_in
+from ..layout.bits import BitLayout, ceil_div, lane_map, power_of_two_in, powers
 from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
 from ..layout.swizzle import CORE_ROWS, Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
@@ -56,9 +56,12 @@ class Epilogue:
     A warp goes a piece at a time: one instruction high, and up to a line of the banks wide. A warpgroup's is up to
     `height` rows. A piece for global memory passes through their own shared slot, from which it leaves in whole rows.
     On AMD, whose operand tiles need all of the shared memory, it goes straight from the registers.
+
+    If runs of `gated` columns of a gate and of up take turns, the `op` gets a piece's gates and then its ups. The
+    values that it leaves in the first half are stored, in a tile half as wide.
     """
 
-    def __init__(self, partition: Partition, target: Target, itemsize: int, height: int) -> None:
+    def __init__(self, partition: Partition, target: Target, itemsize: int, height: int, gated: int) -> None:
         if height < CORE_ROWS or height != power_of_two_in(height):
             raise ValueError(f"height must be a power of two from {CORE_ROWS}, not {height}")
         self.partition, self.target, self.itemsize = partition, target, itemsize
@@ -71,7 +74,10 @@ class Epilogue:
             width = panel_width(partition.unit_shape[1], itemsize, target.banks)
             self.piece = atom.tile(width // atom.shape[1], along="col", by="reg")
         self.pieces = partition.registers // self.piece.size("reg")
-        self.slot_shape = self.piece.shape[0], width
+        self._halves, self._stored, self._order = 1, self.piece, None
+        if gated:
+            self._halves, (self._stored, self._order) = 2, _without_ups(self.piece, gated)
+        self.slot_shape = self.piece.shape[0], width // self._halves
         self._has_tma = "tma" in target.features and itemsize == 2
         # With two slots, threads fill one while TMA empties the other. Pieces alternate, across tiles too.
         self.slots = 2 if self._has_tma and self.pieces % 2 == 0 else 1
@@ -86,6 +92,10 @@ class Epilogue:
     @property
     def shared_bytes(self) -> int:
         return 0 if self.target.is_amd else self.staging_shape[0] * self.staging_shape[1] * self.itemsize
+
+    def view(self, out: object) -> View:
+        rows, cols = self.partition.shape
+        return View.of(out, (rows, cols // self._halves), "the output tile")
 
     @macro_method
     def store(
@@ -104,22 +114,23 @@ class Epilogue:
         send, apply = self._path_to(out, rows), _with_position(transform)
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
-        converted = T.alloc_local((count,), out.dtype) if narrows else values
+        converted = T.alloc_local((count // self._halves,), out.dtype) if narrows else values
         for piece in T.unroll(self.pieces):
             if True if rows is None else self._first_row(piece * count) < rows:
                 if fetch is not None:
                     fetch(acc, partition.warp_origin(thread, piece * count))
                 for r in T.unroll(count):
-                    row, col = partition.element(thread, piece * count + r)
-                    held = (row, col) if len(acc.shape) == 2 else (piece * count + r if fetch is None else r,)
+                    row, col = partition.element(thread, piece * count + self._register(r))
+                    held = (row, col) if len(acc.shape) == 2 else (piece * count * (fetch is None) + self._register(r),)
                     values[r] = T.cast(apply(acc[held], *out.index((row, col))[-2:]), values.dtype)
                 if op is not None:
                     op(values, partial(self._position, out, piece * count))
                 if narrows:
-                    for pair in T.unroll(count // 2):
+                    for pair in T.unroll(count // self._halves // 2):
                         for v in T.vectorized(2):
                             converted[pair * 2 + v] = T.cast(values[pair * 2 + v], out.dtype)
-                send(converted, piece, partition.warp_origin(thread, piece * count))
+                top, left = partition.warp_origin(thread, piece * count)
+                send(converted, piece, (top, left // self._halves))
             if self._stores_pending:  # An empty group too, so that the slots keep their turns.
                 T.tma_store_arrive()
 
@@ -181,7 +192,13 @@ class Epilogue:
         return self.partition.warp_origin(thread if self.target.is_amd else T.shfl_sync(thread, 0), register)[0]
 
     def _position(self, out: View, first: Expr, register: Expr) -> Sequence[Expr]:
-        return out.index(self.partition.element(T.get_thread_binding(), first + register))[-2:]
+        thread = T.get_thread_binding()
+        (top, left), (row, col) = self.partition.warp_origin(thread, first), self._stored(lane=thread, reg=register)
+        return out.index((top + row, left // self._halves + col))[-2:]
+
+    def _register(self, value: Expr) -> Expr:
+        """The piece's, for one of the `op`'s values."""
+        return self._order(value=value)[0] if self._order else value
 
     def _slot(self, staging: Buffer, piece: Expr) -> View:
         number = self._number * self.slots + piece % self.slots
@@ -195,7 +212,7 @@ class Epilogue:
     @property
     def _inset(self) -> Expr:
         """The slot's column at which the warp's piece starts."""
-        return T.get_thread_binding() % self.threads // self.partition.lanes * self.piece.shape[1]
+        return T.get_thread_binding() % self.threads // self.partition.lanes * self._stored.shape[1]
 
     @property
     def _number(self) -> Expr:
@@ -203,7 +220,16 @@ class Epilogue:
         return T.get_thread_binding() % self.partition.threads // self.threads
 
     def _moves(self, vector: int) -> _Moves:
-        return plan(self.piece, self.itemsize, vector, matrix_copies(self.target, stores=True))
+        return plan(self._stored, self.itemsize, vector, matrix_copies(self.target, stores=True))
+
+
+def _without_ups(piece: BitLayout, run: int) -> tuple[BitLayout, BitLayout]:
+    """The gates' places in the output, and the registers in the order that has the ups last."""
+    registers = dict(zip(piece.bases["reg"], powers(piece.size("reg")), strict=True))
+    if (up := registers.pop((0, run), None)) is None:
+        raise ValueError(f"a gated weight needs a thread to hold columns {run} apart; take a wider tile")
+    lanes, kept = ([(row, col if col < run else col // 2) for row, col in x] for x in (piece.bases["lane"], registers))
+    return lane_map(lane=lanes, reg=kept), BitLayout.of(("reg",), value=[(r,) for r in (*registers.values(), up)])
 
 
 def _alloc_staging(swizzle: Swizzle, dtype: str) -> Buffer:

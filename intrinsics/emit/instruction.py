@@ -1,5 +1,7 @@
 """How each vendor's warp-level instructions are spelled in TileLang."""
 
+from pathlib import Path
+
 import tilelang.language as T
 
 from ..isa.dtypes import INT8, DType
@@ -28,6 +30,23 @@ TL_DEVICE void {name}(const void* a, int i, const void* b, int j, void* c, int i
   for (int r = 0; r < 8; ++r) (({sum}*)c)[ij * 8 + r] = sum[r * {stride}];
 }}
 #endif"""
+
+
+_HEADERS = [Path(__file__).with_name(name).read_text() for name in ("nvidia.h", "amd.h")]
+
+
+def import_header(target: Target) -> None:
+    """That of the instructions which TileLang has no call for."""
+    import_source(_HEADERS[target.is_amd])
+
+
+def exp2(x: Expr) -> Expr:
+    """As `reciprocal`, one instruction of that header. CUDA's own functions add several, for subnormal numbers."""
+    return T.call_pure_extern("float32", "tl_ext::exp2", x)
+
+
+def reciprocal(x: Expr) -> Expr:
+    return T.call_pure_extern("float32", "tl_ext::reciprocal", x)
 
 
 def declare(row: Mma) -> None:

@@ -3,6 +3,16 @@
 // The instructions that TileLang has no call for, one to a function. The emulator replaces this header.
 namespace tl_ext {
 
+// Within two units of the last place. Both take a subnormal number as 0, and give none.
+TL_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TL_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // The address of the same place in another block of the cluster.
 TL_DEVICE unsigned in_block(const void* shared, int rank) {
   unsigned address;

@@ -91,8 +91,9 @@ class RegisterEmitter(Emitter):
     def _check_operand(self, operand: Operand, registers: Buffer, step: Expr = 0) -> None:
         what, maker = f"the registers of {operand.name}", f"alloc_{operand.name.lower()}"
         self._check_registers(registers, what, maker, (self.elements(operand),), operand.dtype.storage)
-        if not 0 <= (constant(step) or 0) < self.k_steps:
-            raise ValueError(f"the tile has {self.k_steps} steps, so there is no step {step}")
+        steps = operand.shape[1] if operand.dtype is INT32 else self.k_steps  # Words are loaded a block at a time.
+        if not 0 <= (constant(step) or 0) < steps:
+            raise ValueError(f"the tile has {steps} steps, so there is no step {step}")
 
 
 def _locate(operand: Operand, mn: Expr, k: Expr, row: Expr, col: Expr) -> tuple[Expr, ...]:

@@ -144,7 +144,8 @@ class TmemEmitter(DescriptorEmitter):
             T.evaluate(T.sync_warp())  # The load needs the warp's lanes together.
             call("tcgen05_ld", 32, count, T.bool(False), address, 0, T.access_ptr(registers, "w"))
 
-        epilogue.store(named("sums", T.alloc_local((count,), acc.dtype)), self._output(out), transform, fetch, op, rows)
+        sums = named("sums", T.alloc_local((count,), acc.dtype))
+        epilogue.store(sums, epilogue.view(out), transform, fetch, op, rows)
 
     def _sync(self) -> None:
         """Of the emitter's threads, with the fences that order their use of TMEM."""

@@ -3,5 +3,5 @@
 from .banks import VECTOR_BYTES, Access, Banks
 from .bits import BitLayout, Index, ceil_div, powers, rows
 from .partition import Partition
-from .preshuffle import Nibbles, Preshuffle, contiguous_k, nibble_blocks, renumbered
+from .preshuffle import Codes, Preshuffle, code_blocks, contiguous_k, renumbered
 from .swizzle import CORE_ROWS, HARDWARE_SPANS, Swizzle, hardware_swizzle, row_major_copy, solve

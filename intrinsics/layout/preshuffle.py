@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from .banks import VECTOR_BYTES
-from .bits import BitLayout, Index, ceil_div, cols, lane_map, rows
+from .bits import BitLayout, Index, ceil_div, cols, lane_map, powers, rows
 from .swizzle import hardware_swizzle
 
 
@@ -25,6 +25,11 @@ class Preshuffle:
     cols: int
     is_transpose: bool
     swizzle: BitLayout | None = None
+
+    @property
+    def elements(self) -> "Preshuffle":
+        """With shapes and indices that count single elements."""
+        return Preshuffle(self.rows, self.cols, self.is_transpose, self.swizzle)
 
     @property
     def k_major(self) -> bool:
@@ -77,26 +82,29 @@ def contiguous_k(operand: BitLayout, itemsize: int) -> BitLayout:
 
 
 @dataclass(frozen=True)
-class Nibbles(Preshuffle):
-    """Of 4-bit elements. The swizzle counts nibbles, and shapes and indices count 32-bit words."""
+class Codes(Preshuffle):
+    """Of elements that are loaded in 32-bit words. The swizzle counts elements, and shapes and indices count words."""
+
+    per_word: int = 8
 
     def shape(self, n: Index, k: Index) -> tuple[Index, ...]:
-        *grid, nibbles = super().shape(n, k)
-        return *grid, nibbles // 8
+        *grid, elements = super().shape(n, k)
+        return *grid, elements // self.per_word
 
     def index(self, n: Index, k: Index) -> tuple[Index, ...]:
-        *grid, nibble = super().index(n, k)
-        return *grid, nibble // 8
+        *grid, element = super().index(n, k)
+        return *grid, element // self.per_word
 
 
-def nibble_blocks(fragment: BitLayout) -> Nibbles:
-    """One block holds 16 bytes for each lane of a `fragment` of 32 elements, and each word 8 of those in a row.
+def code_blocks(fragment: BitLayout, bits: int) -> Codes:
+    """One block holds 16 bytes for each lane of a `fragment`, and each word a run of its registers.
 
     The two halves of a register lie 16 bits apart, so one shift and one mask bring them out together.
     """
     (half, *registers), lanes = fragment.bases["reg"], filter(any, fragment.bases["lane"])
-    places = lane_map(offset=[*registers[:2], half, *registers[2:], *lanes])
-    return Nibbles(places.shape[0], places.shape[1], True, places.invert())
+    within = len(powers(16 // bits))
+    places = lane_map(offset=[*registers[:within], half, *registers[within:], *lanes])
+    return Codes(places.shape[0], places.shape[1], True, places.invert(), 32 // bits)
 
 
 def renumbered(fragment: BitLayout, order: BitLayout) -> BitLayout:

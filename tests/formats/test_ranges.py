@@ -11,8 +11,8 @@ from cases import one_in
 from schemes import FP16, assert_linear, int4_parts
 
 import tl_ext
-from tl_ext.formats import int4_range
-from tl_ext.formats.int4 import Int4
+from tl_ext.formats import integer_range
+from tl_ext.formats.integers import Int4
 from tl_ext.formats.ranges import narrowed
 from tl_ext.weights.importers import from_int4
 from tl_ext.weights.shards import shard
@@ -77,7 +77,7 @@ def test_the_operator_and_compiled_code_refuse_without_reading_the_weight(monkey
     compiled = torch.compile(lambda x: tl_ext.linear(x, w), fullgraph=True, backend="aot_eager")
     assert compiled(x).shape == (0, 40)
     w.load_state_dict(state)
-    monkeypatch.delattr(int4_range, "faults_of")
+    monkeypatch.delattr(integer_range, "faults_of")
     for call in (lambda: compiled(x), lambda: tl_ext.linear(x.requires_grad_(), w)):
         with pytest.raises(ValueError, match="overflows float16"):
             call()
@@ -114,7 +114,7 @@ def test_groups_of_zeros_keep_the_fused_decoding_and_load_unexamined(tmp_path, m
     assert w._header == with_one_group(1)._header
     assert torch.equal(w.to(FP16).unpack(torch.float32), w.unpack(torch.float32))
     tl_ext.save({"w": w}, tmp_path / "w")
-    monkeypatch.delattr(int4_range, "examined")
+    monkeypatch.delattr(integer_range, "examined")
     assert tl_ext.load(tmp_path / "w")["w"]._header == w._header
 
 

@@ -12,14 +12,14 @@ from schemes import varied
 
 import tl_ext
 from tl_ext.formats import FORMATS, Header, Parts, WeightFormat
-from tl_ext.formats.nibbles import NibbleFormat
+from tl_ext.formats.groups import GroupFormat
 from tl_ext.gemm import ACTIVATIONS, Activation
 from tl_ext.weights.shards import shard
 
 PACKAGE = Path(tl_ext.__file__).parent
 
 
-class PowersOfTwo(NibbleFormat):
+class PowersOfTwo(GroupFormat):
     """A code is a sign and three bits of exponent, so a weight is ±2^e times its group's scale."""
 
     scheme = "w4a16_powers"

@@ -204,7 +204,7 @@ def test_the_key_has_all_the_code_that_a_trace_runs_and_little_else():
     ours = {path for path in map(Path, ran) if path.is_relative_to(PACKAGE)}
     assert len(ours) > 40 and ours <= {*build.KERNEL_SOURCE, *build.LOWERING_SOURCE}
     folders = {part for path in build.KERNEL_SOURCE for part in path.relative_to(PACKAGE).parts[:-1]}
-    assert not {"factory", "cost", "header", "int4_range"} & {path.stem for path in build.KERNEL_SOURCE}
+    assert not {"factory", "cost", "header", "integer_range"} & {path.stem for path in build.KERNEL_SOURCE}
     assert folders == {"intrinsics", "emit", "isa", "layout", "formats", "gemm", "kernels", "runtime"}
 
 

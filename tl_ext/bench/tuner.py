@@ -44,7 +44,7 @@ class Contest:
         _, b = replace(case, m=1).operands(self._device, seed=1)
         weight = case.weight(b)
         self._held, self._weights = case.held(b, weight).double(), copies(weight._data)
-        self._scales = parse(weight._header).sections[1] if weight.scheme else None
+        self._header = parse(weight._header)
 
     def entrants(self, case: PackedCase, configs: Sequence[GemmConfig]) -> dict[GemmConfig, list[Call]]:
         """For a race. Each is checked first."""
@@ -54,7 +54,7 @@ class Contest:
         x, scale = given if isinstance(given, tuple) else (given, None)
         x, out = padded(x), case.output(a.device)
         for config in dict.fromkeys(configs):
-            launch = layer.launch(config, case.m, x.stride(0), self._scales)
+            launch = layer.launch(config, case.m, x.stride(0), self._header)
             launch(x, self._weights[0], result := case.output(a.device), case.n, None, scale)
             if not any(torch.equal(result, each) for each in right):  # Many sum in the same order.
                 if (verdict := case.compare(result, a, given, self._held)).wrong:

@@ -1,12 +1,14 @@
 """One file for each weight format, which owns all of it: its quantiser, its bytes, its slicing and its decoding."""
 
-from .base import FORMATS, PLAIN, MainloopStep, Parts, ScaleTile, WeightFormat
+from .base import FORMATS, PLAIN, GroupSize, MainloopStep, Parts, ScaleTile, WeightFormat
+from .fp4 import Mxfp4, Nvfp4
+from .fp8 import WeightOnlyFp8
 from .fp8_block import Fp8Block
 from .header import Header
-from .int4 import Int4
+from .integers import Int4, WeightOnlyInt8
 from .w8a8 import Fp8, Int8
 
-FORMATS.update({each.scheme: each for each in (Int4, Int8, Fp8, Fp8Block)})
+FORMATS.update({each.scheme: each for each in (Int4, Mxfp4, Nvfp4, WeightOnlyInt8, WeightOnlyFp8, Int8, Fp8, Fp8Block)})
 
 
 def format_named(scheme: object) -> type[WeightFormat]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from ..intrinsics.isa import TARGETS, Target, Unit, find_mma, mmas_on, require_n
 from ..intrinsics.isa.dtypes import BF16, FP8, FP16, FP32, INT8, DType, as_dtype
 from ..intrinsics.layout import Preshuffle
 from .header import Header
-from .preshuffle import shuffled, unshuffled
+from .preshuffle import every_other, interleaved, shuffled, unshuffled
 
+GroupSize = int | Literal["auto"] | None
 Tile = tuple[int, int, int]
 ScaleTile = tuple[tuple[int, ...], int]
 """Its shape, and the operand's rows for each index on its first axis."""
@@ -31,6 +32,15 @@ class Parts(NamedTuple):
     """As the scales."""
     columns: Tensor | None = None
     """For each stored column, the one of K that it is, or -1."""
+    row_scales: Tensor | None = None
+    """[N] in fp32, if it has those beside its groups' scales."""
+    input_scale: Tensor | None = None
+    """The one fp32 number by which x is quantised, if that is static."""
+
+    def by_row(self) -> dict[str, Tensor]:
+        """Those whose first axis runs along N."""
+        fields = {name: getattr(self, name) for name in ("values", "scales", "zeros", "row_scales")}
+        return {name: field for name, field in fields.items() if field is not None}
 
 
 class MainloopStep:
@@ -64,6 +74,8 @@ class WeightFormat:
     """As it stands, that of a plain weight. A quantised one overrides what differs. Its fields select a kernel."""
 
     scheme: ClassVar[str] = ""
+    since: ClassVar[int] = 2
+    """The version of the saved format that brought it."""
     dtypes: ClassVar[tuple[DType, ...]] = FP16, BF16, INT8, *FP8
     """In which tensor cores may multiply it."""
     quantizes_x: ClassVar[bool] = False
@@ -74,12 +86,16 @@ class WeightFormat:
     """Of a quantised element."""
     groups: ClassVar[tuple[int, ...]] = (0,)
     """The values that `group` may have, with the default first."""
+    has_row_scales: ClassVar[bool] = False
+    """Beside those of its groups."""
 
     group: int = 0
     """The columns that share a scale, which the mainloop applies. With 0, the epilogue applies a row's."""
     zeros: bool = False
     """Whether each scale has a zero point beside it."""
     scale: DType = FP32
+    gated: int = 0
+    """If not 0, so many rows of the gate and of up take turns, which leaves each thread with both factors."""
 
     @classmethod
     def of(cls, dtype: str, group: int = 0, zeros: bool = False) -> Self:
@@ -91,9 +107,13 @@ class WeightFormat:
         return self.scheme
 
     @property
+    def halves(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
     def has_fp32_scales(self) -> bool:
         """Then its values may lie outside its own dtype's range."""
-        return bool(self.scheme) and self.scale is FP32
+        return bool(self.scheme) and (self.scale is FP32 or self.has_row_scales)
 
     @property
     def converts(self) -> bool:
@@ -101,21 +121,24 @@ class WeightFormat:
         return self.decodes or self.quantizes_x
 
     @classmethod
+    def runs_on(cls, target: Target) -> bool:
+        return any(row.dtype in cls.dtypes for row in mmas_on(target, "warp"))
+
+    @classmethod
     def operand_on(cls, target: Target, x: DType) -> DType:
         """The dtype that the tensor cores get, with an x of this one."""
         if not cls.quantizes_x:
             return x
-        native = {row.dtype for row in mmas_on(target, "warp")}
-        if native.isdisjoint(cls.dtypes):
-            able = ", ".join(scheme for scheme, each in FORMATS.items() if native & set(each.dtypes))
+        if not cls.runs_on(target):
+            able = ", ".join(scheme for scheme, each in FORMATS.items() if each.runs_on(target))
             raise ValueError(f"{target} has no instruction for {cls.scheme}; it has {able}")
         require_native(target, x)
-        return next(dtype for dtype in cls.dtypes if dtype in native)
+        return next(row.dtype for row in mmas_on(target, "warp") if row.dtype in cls.dtypes)
 
     # The values.
 
     @classmethod
-    def quantize(cls, weight: Tensor, target: Target, group_size: int | None, symmetric: bool) -> tuple[Parts, Header]:
+    def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
         """Rounds a finite [N, K] weight. The header has no layout yet."""
         raise NotImplementedError(f"{cls.__name__} has no quantiser")
 
@@ -129,15 +152,44 @@ class WeightFormat:
 
     def sliced(self, parts: Parts, header: Header, axis: int, run: slice) -> tuple[Parts, Header]:
         """Without requantising."""
-        if axis and not self.group:
-            return parts._replace(values=parts.values[:, run]), replace(header, k=run.stop - run.start)
-        cut = (slice(None), run) if axis else (run,)
-        groups = (slice(None), slice(run.start // self.group, -(-run.stop // self.group))) if axis else cut
-        values, zeros = parts.values[cut], None if parts.zeros is None else parts.zeros[groups]
-        header = replace(header, k=values.shape[1]) if axis else replace(header, n=len(values))
-        return Parts(values, parts.scales[groups], zeros, parts.columns), header
+        if not axis:
+            return parts._replace(**{name: x[run] for name, x in parts.by_row().items()}), replace(
+                header, n=run.stop - run.start
+            )
+        cut = {"values": parts.values[:, run]}
+        if self.group:
+            groups = slice(run.start // self.group, -(-run.stop // self.group))
+            cut = {name: x[:, groups] for name, x in parts.by_row().items() if x.dim() > 1} | cut
+        return parts._replace(**cut), replace(header, k=run.stop - run.start)
+
+    def converted(self, parts: Parts, header: Header) -> Parts:
+        """The same values, in the dtypes that the header names."""
+        return parts
+
+    def interleaved(self, gate: Parts, up: Parts) -> Parts:
+        """As a gated weight stores them. The scales for whole rows just follow each other, as a bias does."""
+        pairs = {name: (x, up.by_row()[name]) for name, x in gate.by_row().items()}
+        return gate._replace(
+            **{
+                name: interleaved(*pair, self.gated) if pair[0].dim() > 1 else torch.cat(pair)
+                for name, pair in pairs.items()
+            }
+        )
+
+    def half(self, parts: Parts, n: int, which: int) -> Parts:
+        """The `n` rows of the gate (0) or of up (1), from those."""
+        return parts._replace(
+            **{
+                name: every_other(x, self.gated, which)[:n] if x.dim() > 1 else x[which * n : (which + 1) * n]
+                for name, x in parts.by_row().items()
+            }
+        )
 
     # The bytes.
+
+    def stored_on(self, target: Target, dtype: str) -> str:
+        """The type of its elements, for a weight that had this dtype."""
+        return str(self.operand_on(target, as_dtype(dtype)))
 
     def layout_on(self, target: Target, stored: str) -> tuple[str, Preshuffle]:
         """Its name and its order. Refuses a dtype that the target cannot multiply."""
@@ -146,10 +198,10 @@ class WeightFormat:
         return f"{order.rows}x{order.cols}" + " swizzled" * bool(order.swizzle), order
 
     @cache  # noqa: B019 (there are few formats)
-    def layouts(self, stored: str) -> dict[str, Preshuffle]:
-        """Those of every target."""
+    def layouts(self, stored: str) -> dict[str, Target]:
+        """The names of every target's, each with one that reads it."""
         able = (t for t in TARGETS.values() if self.decodes or stored in (str(row.dtype) for row in mmas_on(t, "warp")))
-        return dict(self.layout_on(target, stored) for target in able)
+        return {self.layout_on(target, stored)[0]: target for target in able}
 
     def scales_shape(self, n: Expr, k: Expr) -> tuple[Expr, ...]:
         """As they are stored."""
@@ -157,17 +209,37 @@ class WeightFormat:
 
     def allows(self, header: Header) -> bool:
         """Whether it could have written a header that was read from a file."""
-        has_extras = self.zeros or header.columns or header.excess
+        has_extras = self.zeros or header.columns or header.excess or (header.static and not self.quantizes_x)
         return header.stored in map(str, self.dtypes) and self.group in self.groups and not has_extras
 
+    def packed(self, values: Tensor, header: Header) -> Tensor:
+        """Their bytes."""
+        return shuffled(values.to(getattr(torch, header.stored)), header.order).view(torch.uint8).flatten()
+
+    def unpacked(self, data: Tensor, header: Header) -> Tensor:
+        blocks = data.view(getattr(torch, header.stored)).view(header.order.shape(header.n, header.depth))
+        return unshuffled(blocks, header.n, header.depth, header.order)
+
     def encode(self, parts: Parts, header: Header) -> Tensor:
-        values = shuffled(parts.values.to(getattr(torch, header.stored)), header.order)
-        return joined(header, values, parts.scales, parts.columns)
+        """Here and below, the header is a `matrix`. A subclass first brings its scales into their stored order."""
+        values = self.packed(parts.values, header)
+        if values.nbytes == header.nbytes:
+            return values
+        data = values.new_zeros(header.nbytes)
+        for name, section in header.sections._asdict().items():
+            if (field := values if name == "values" else getattr(parts, name)) is not None:
+                data[section].view(field.dtype)[: field.numel()] = field.flatten()
+        return data
 
     def decode(self, data: Tensor, header: Header) -> Parts:
-        values, scales, columns = split(data, header)
-        blocks = values.view(getattr(torch, header.stored)).view(header.order.shape(header.n, header.depth))
-        return Parts(unshuffled(blocks, header.n, header.depth, header.order), scales, None, columns)
+        values, scales, columns, rows, input_scale = (data[section] for section in header.sections)
+        return Parts(
+            self.unpacked(values, header),
+            scales.view(getattr(torch, self.scale.storage)).view(self.scales_shape(header.n, header.depth)),
+            columns=columns.view(torch.int32) if header.columns else None,
+            row_scales=rows.view(torch.float32) if self.has_row_scales else None,
+            input_scale=input_scale.view(torch.float32)[0] if header.static else None,
+        )
 
     def examined(self, data: Tensor, header: Header) -> tuple[Tensor, Header]:
         """The same values, stored so that kernels multiply them exactly, under a header that gives their `excess`."""
@@ -193,21 +265,3 @@ class WeightFormat:
 
 PLAIN = WeightFormat()
 FORMATS: dict[str, type[WeightFormat]] = {}
-
-
-def joined(header: Header, values: Tensor, scales: Tensor, columns: Tensor | None) -> Tensor:
-    """The bytes of these sections."""
-    if values.nbytes == header.nbytes:
-        return values.view(torch.uint8).flatten()
-    data = values.new_zeros(header.nbytes, dtype=torch.uint8)
-    for section, tensor in zip(header.sections, (values.view(torch.uint8), scales, columns), strict=True):
-        if tensor is not None:
-            data[section].view(tensor.dtype).copy_(tensor.flatten())
-    return data
-
-
-def split(data: Tensor, header: Header) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Views of the values' bytes, the scales and the columns."""
-    format, (values, scales, columns) = header.format, (data[section] for section in header.sections)
-    scales = scales.view(getattr(torch, format.scale.storage)).view(format.scales_shape(header.n, header.depth))
-    return values, scales, columns.view(torch.int32) if header.columns else None

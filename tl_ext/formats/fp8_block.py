@@ -2,43 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from math import gcd
 from typing import Any
 
 import tilelang.language as T
-import torch
-from torch import Tensor
 
 from ..intrinsics.emit import Buffer, Expr, View, load_vector, named
 from ..intrinsics.isa import DType, Target
-from .base import MainloopStep, Parts, ScaleTile, Tile, WeightFormat
-from .header import Header
+from .base import MainloopStep, ScaleTile, Tile
+from .blocks import BLOCK, BlockScales
 from .w8a8 import Fp8
 
-BLOCK = 128
 
-
-class Fp8Block(Fp8):
+class Fp8Block(BlockScales, Fp8):
     scheme, groups = "w8a8_fp8_block", (BLOCK,)
 
-    def dequantize(self, parts: Parts, header: Header, rows: slice) -> Tensor:
-        down, across = (torch.arange(size, device=parts.scales.device) // BLOCK for size in (header.n, header.k))
-        return parts.values[rows].float() * parts.scales[down[rows]][:, across]
-
-    def slice_unit(self, parts: Parts, header: Header, axis: int) -> int:
-        return BLOCK
-
-    def sliced(self, parts: Parts, header: Header, axis: int, run: slice) -> tuple[Parts, Header]:
-        cut, header = super().sliced(parts, header, axis, run)
-        return cut if axis else cut._replace(scales=parts.scales[run.start // BLOCK : -(-run.stop // BLOCK)]), header
-
-    def scales_shape(self, n: Expr, k: Expr) -> tuple[Expr, ...]:
-        return (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
-
     def scale_tiles(self, tile: Tile) -> dict[str, ScaleTile]:
-        (m, n, k), run = tile, gcd(tile[1], BLOCK)
-        groups, blocks = max(1, k // BLOCK), (n - 1 + BLOCK - run) // BLOCK + 1
-        return {"A": ((m, groups), 1), "B": ((blocks, groups), BLOCK)}
+        return {"A": ((tile[0], max(1, tile[2] // BLOCK)), 1)} | super().scale_tiles(tile)
 
     def step(self, target: Target, dtype: DType) -> type[MainloopStep]:
         return _BlockStep
@@ -47,13 +28,13 @@ class Fp8Block(Fp8):
 class _BlockStep(MainloopStep):
     """A thread keeps a scale for each of its rows of A, and for each run of B's rows that stays within a block."""
 
-    def __init__(self, emitter: Any, format: WeightFormat, start: Expr, n: Expr) -> None:
+    def __init__(self, emitter: Any, format: Fp8Block, start: Expr, n: Expr) -> None:
         super().__init__(emitter, format, start, n)
         self.partition, self.groups = emitter.partition, max(1, emitter.tile[2] // BLOCK)
-        (self.height, width), self.run = self.partition.unit_shape, gcd(self.partition.unit_shape[1], BLOCK)
+        (self.height, width), self.run = self.partition.unit_shape, gcd(self.partition.unit_shape[1], format.height)
         self.runs = width // self.run
         self.a = named("a_scales", T.alloc_local((self.groups * self.height,), "float32"))  # nvcc drops the unused.
-        self.b = named("b_scales", T.alloc_local((self.groups * self.runs,), "float32"))
+        self.b = named("b_scales", T.alloc_local((self.groups * self.runs * format.halves,), "float32"))
         self.rows = sorted({self.partition.element(0, r)[0] for r in range(self.partition.registers)})
         if emitter.unit != "warp":
             self.rows = [row for row in self.rows if row < emitter.rows]
@@ -76,17 +57,22 @@ class _BlockStep(MainloopStep):
         self.emitter.mma(a, b, acc, scale=self._scale, load_scales=turn_over)
         self.emitter.wait(acc, pending=self.pending)
 
-    def _scales(self) -> Iterator[tuple[Buffer, int, int, tuple[Expr, Expr]]]:
+    def _scales(self) -> Iterator[tuple[Buffer, int, int, tuple[Expr, ...]]]:
         """For each that a thread keeps: its registers and its place there, its operand, and its place in the tile."""
         thread = T.get_thread_binding()
         top, left = self.partition.element(thread, 0)[0], self.partition.unit_origin(thread)[1]
         for group in range(self.groups):
             for row in self.rows:
                 yield self.a, group * self.height + row, 0, (top + row, group)
-            for run in range(self.runs):
-                block = (self.start % BLOCK + left + run * self.run) // BLOCK
-                yield self.b, group * self.runs + run, 1, (block, group)
+            for run, half in product(range(self.runs), range(self.format.halves)):
+                col = run * self.run + half * self.format.gated
+                yield self.b, self._place(group, col), 1, self.format.scale_index(self.start, left + col, group)
+
+    def _place(self, group: Expr, col: Expr) -> Expr:
+        """Of the scale for one of the unit's columns."""
+        place, gated = group * self.runs + col // self.run, self.format.gated
+        return place * 2 + col // gated % 2 if gated else place
 
     def _scale(self, register: Expr, k: Expr) -> Expr:
         (row, col), group = self.partition.element(0, register), k // BLOCK
-        return self.a[group * self.height + row] * self.b[group * self.runs + col // self.run]
+        return self.a[group * self.height + row] * self.b[self._place(group, col)]

@@ -24,6 +24,18 @@ def unshuffled(blocks: torch.Tensor, n: int, k: int, order: Preshuffle) -> torch
     return padded.view(blocks.dtype)[:n, :k]
 
 
+def interleaved(first: torch.Tensor, second: torch.Tensor, run: int) -> torch.Tensor:
+    """Two matrices' rows, in turns of `run`. Zeros fill the last turn of each."""
+    (n, k), runs = first.shape, -(-len(first) // run)
+    padded = (torch.nn.functional.pad(_as_integers(x), (0, 0, 0, -n % run)) for x in (first, second))
+    return torch.stack([x.reshape(runs, run, k) for x in padded], 1).flatten(0, 2).view(first.dtype)
+
+
+def every_other(rows: torch.Tensor, run: int, which: int) -> torch.Tensor:
+    """One of those two, with its zeros."""
+    return rows.reshape(len(rows) // (2 * run), 2, run, rows.shape[1])[:, which].flatten(0, 1)
+
+
 def _as_integers(x: torch.Tensor) -> torch.Tensor:
     return x.detach().resolve_neg().view(_INTEGERS[x.itemsize])
 

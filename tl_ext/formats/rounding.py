@@ -1,6 +1,7 @@
 """What the quantisers share."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,12 +9,19 @@ from torch.nn import functional
 
 from ..intrinsics.isa import E4M3, E4M3FNUZ, INT8, as_dtype
 from ..intrinsics.layout import ceil_div
+from .ranges import largest_of
 
 LARGEST = {INT8: 127, E4M3: 448, E4M3FNUZ: 224}
 """What a group's largest magnitude is scaled to. Both fp8 formats then get the same bits."""
 SMALLEST_MAGNITUDE = 2.0**-100
 """A group of zeros is scaled as if this were its largest."""
 _CHUNK_ELEMENTS, _CHUNK_UNIT = 2**24, 128
+
+
+def require_options(scheme: str, group_size: object, symmetric: bool, unit: str, *sizes: int | None) -> None:
+    """For a symmetric scheme with one kind of group. Every scheme takes 128."""
+    if not symmetric or group_size not in ("auto", 128, *sizes):
+        raise ValueError(f"{scheme} is symmetric, with a scale for each {unit}; leave out group_size and symmetric")
 
 
 def chunk_rows(k: int) -> int:
@@ -45,3 +53,12 @@ def to_8bit(x: Tensor, block: tuple[int, int], dtype: torch.dtype) -> tuple[Tens
     scales = divided(largest, LARGEST[as_dtype(dtype)])
     values = (blocks / scales).flatten(2).flatten(0, 1)[: x.shape[0], : x.shape[1]]
     return (values.round() if dtype == torch.int8 else values).to(dtype).contiguous(), scales[:, 0, :, 0]
+
+
+def weight_to_8bit(weight: Tensor, block: int, dtype: torch.dtype, scheme: str) -> tuple[Tensor, Tensor]:
+    """With a scale for each square block or, for 0, for each row."""
+    n, k = weight.shape
+    if n * k and not weight.is_meta and 0 < float(largest_of(weight)) < SMALLEST_MAGNITUDE:
+        raise ValueError(f"the weight underflows {scheme}: all of it is under 2^-100; rescale it")
+    values, scales = by_chunks(partial(to_8bit, block=(block or 1, block or max(1, k)), dtype=dtype), weight)
+    return values, scales if block else scales[:, 0] if k else scales.new_ones(n)

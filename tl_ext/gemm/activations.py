@@ -2,20 +2,22 @@
 
 from abc import abstractmethod
 from functools import reduce
-from math import pi, sqrt
+from math import e, log2, pi, sqrt
 
 import tilelang.language as T
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..intrinsics.emit import Buffer, Expr, Position, held, macro_method
+from ..intrinsics.emit import Buffer, Expr, Position, exp2, held, macro_method, reciprocal
 from .args import GemmArgs
 from .epilogue import EpilogueOp
 
 # Formula 7.1.26 of Abramowitz and Stegun gives erfc within 1.5e-7, with no branch and no device library.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+_TANH_SLOPE, _TANH_CUBE = 2 * sqrt(2 / pi), 0.044715
+_LOG2_E = log2(e)
 
 
 class Activation(EpilogueOp):
@@ -52,8 +54,10 @@ class Relu(Activation):
 
 class Gelu(Activation):
     def function(self, x: Expr) -> Expr:
-        t = held("t", _reciprocal(1 + _ERFC_SCALE / sqrt(2) * T.abs(x)))
-        tail = held("tail", reduce(lambda total, term: (total + term / 2) * t, _ERFC_TERMS, 0.0) * T.exp(-0.5 * x * x))
+        t = held("t", reciprocal(1 + _ERFC_SCALE / sqrt(2) * T.abs(x)))
+        tail = held(
+            "tail", reduce(lambda total, term: (total + term / 2) * t, _ERFC_TERMS, 0.0) * exp2(-_LOG2_E / 2 * x * x)
+        )
         return x * T.Select(x < 0, tail, 1 - tail)
 
     def reference(self, x: Tensor) -> Tensor:
@@ -65,7 +69,7 @@ class Gelu(Activation):
 
 class Silu(Activation):
     def function(self, x: Expr) -> Expr:
-        return x * _reciprocal(1 + T.exp(-x))
+        return x * reciprocal(1 + exp2(-_LOG2_E * x))
 
     def reference(self, x: Tensor) -> Tensor:
         return functional.silu(x)
@@ -74,7 +78,23 @@ class Silu(Activation):
         return x.sigmoid() * (1 + x * (-x).sigmoid())
 
 
-ACTIVATIONS: dict[str, Activation] = {"relu": Relu(), "gelu": Gelu(), "silu": Silu()}
+class GeluTanh(Activation):
+    """1 + tanh(y) is twice the sigmoid of 2y."""
+
+    def function(self, x: Expr) -> Expr:
+        slope = -_LOG2_E * _TANH_SLOPE
+        return x * reciprocal(1 + exp2(x * (slope * _TANH_CUBE * x * x + slope)))
+
+    def reference(self, x: Tensor) -> Tensor:
+        return functional.gelu(x, approximate="tanh")
+
+    def derivative(self, x: Tensor) -> Tensor:
+        near = x.clamp(-20, 20)  # Its square must be finite, to be multiplied by 0.
+        inner, square = _TANH_SLOPE * near, _TANH_CUBE * near * near
+        return (y := inner * (1 + square)).sigmoid() * (1 + inner * (1 + 3 * square) * (-y).sigmoid())
+
+
+ACTIVATIONS: dict[str, Activation] = {"relu": Relu(), "gelu": Gelu(), "silu": Silu(), "gelu_tanh": GeluTanh()}
 _IN_EVERY_KERNEL = tuple(ACTIVATIONS.values())
 
 
@@ -87,9 +107,3 @@ def activation_named(name: object) -> Activation | None:
 def compiled_with(activation: Activation | None) -> tuple[Activation, ...]:
     """Those of the kernel that applies it. One that is registered later gets kernels of its own."""
     return _IN_EVERY_KERNEL if activation is None or activation in _IN_EVERY_KERNEL else (activation,)
-
-
-def _reciprocal(x: Expr) -> Expr:
-    """Of a positive number. Dividing would put a subroutine's call beside every element."""
-    root = held("root", T.rsqrt(x))
-    return root * root

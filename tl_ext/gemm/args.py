@@ -19,6 +19,8 @@ class GemmArgs(NamedTuple):
     m: Int32 = 0
     n: Int32 = 0
     k: Int32 = 0
+    outputs: Int32 = 0
+    """The columns of C, if B is gated. Then `n` counts B's stored rows."""
     batches: Int32 = 1
     splits: Int32 = 1
     row_tiles: Int32 = 1
@@ -40,6 +42,8 @@ class GemmArgs(NamedTuple):
     a_scales_row: Int64 = 0
     a_scales_group: Int64 = 0
     BScales: Annotated[Any, "*{scale}"] = None
+    RowScales: Annotated[Any, "*float32"] = None
+    """B's that change along K, and those that hold for a whole row."""
     Bias: Annotated[Any, "*{out}"] = None
     WideBias: Annotated[Any, "*{wide}"] = None
     bias: Int32 = 0

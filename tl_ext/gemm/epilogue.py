@@ -1,12 +1,14 @@
 """What happens to an accumulator before its store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Position, branches, macro_method
+from ..intrinsics.emit import Buffer, Emitter, Expr, Position, branches, import_header, macro_method, named
+from ..intrinsics.isa import Target
 from ..runtime._tilelang.tracing import buffer_at
 from .args import GemmArgs
 
@@ -32,11 +34,18 @@ class FusedOps:
     ops: Ops
     choices: Ops
     args: GemmArgs
+    target: Target
 
     @macro_method
     def __call__(self, values: Buffer, position: Position) -> None:
         for op in self.ops:
             op.apply(values, position, self.args)
+        self._activate(values, position)
+
+    @macro_method
+    def _activate(self, values: Buffer, position: Position) -> None:
+        if len(self.choices) > 0:
+            import_header(self.target)
         for number, op in enumerate(self.choices, 1):
             if self.args.activation == number if op.takes_integers or "float" in str(values.dtype) else False:
                 op.apply(values, position, self.args)
@@ -47,21 +56,67 @@ class FusedOps:
             yield replace(self, choices=self.choices[:count])
 
 
+class GatedOps(FusedOps):
+    """For the gate's values and then up's, with the outputs' positions. It leaves `choice(gate) * up` in the gate's."""
+
+    @macro_method
+    def __call__(self, values: Buffer, position: Position) -> None:
+        count = int(values.shape[0]) // 2
+        for op in self.ops:
+            op.apply(values, partial(self._in_weight, position, count), self.args)
+        gates = T.alloc_local((count,), values.dtype)
+        for i in T.unroll(count):
+            gates[i] = values[i]
+        self._activate(gates, position)
+        for i in T.unroll(count):
+            values[i] = gates[i] * values[count + i]
+
+    def _in_weight(self, position: Position, count: int, i: Expr) -> tuple[Expr, Expr]:
+        row, col = position(i % count)
+        return row, col + i // count * self.args.outputs
+
+
+class RowScales:
+    """The weight's, if any, for a thread's accumulators. They arrive during the mainloop, so nothing waits for them."""
+
+    def __init__(self, emitter: Emitter, scales: Buffer | None, start: Expr, gated: int) -> None:
+        self.partition, self.held = emitter.partition, None
+        if scales is not None:
+            self.held = named(
+                "row_scales", T.alloc_local(self.partition.unit_shape[1:], "float32")
+            )  # nvcc drops the unused.
+            n, left = scales.shape[0], start + self.partition.element(T.get_thread_binding(), 0)[1]
+            for col in sorted({self.partition.element(0, r)[1] for r in range(self.partition.registers)}):
+                row = left + col
+                if gated:
+                    row = row // (2 * gated) * gated + row % gated + col // gated % 2 * (n >> 1)
+                T.buffer_store(self.held, scales[T.min(row, n - 1)], [col])
+
+    @macro_method
+    def apply(self, acc: Buffer) -> None:
+        if self.held is not None:
+            for r in T.unroll(self.partition.registers):
+                at = self.partition.element(T.get_thread_binding(), r) if len(acc.shape) == 2 else r
+                acc[at] *= self.held[self.partition.element(0, r)[1]]
+
+
 @dataclass(frozen=True, eq=False)
 class Scale(EpilogueOp):
-    """By the format's scales that hold for all of K, [M, 1] of "A" and [N] of "B", and by its mainloop's gain."""
+    """By the format's scales that hold for all of K, [M, 1] of A and [N] of B, and by its mainloop's gain."""
 
-    scales: Mapping[str, Buffer]
+    of_a: Buffer | None
+    of_b: Buffer | None
     gain: int
 
     @macro_method
     def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
+        of_b: Buffer = self.of_b
         # Always true. Without a branch, compilers load the scales of every piece at once, and spill.
-        if args.activation >= 0 if bool(self.scales) else False:
+        if args.activation >= 0 if self.of_b is not None else False:
             for i in T.unroll(values.shape[0]):
-                values[i] *= self.scales["B"][T.min(position(i)[1], args.n - 1)]
-                if "A" in self.scales:
-                    values[i] *= self.scales["A"][T.min(position(i)[0], args.m - 1), 0]
+                values[i] *= of_b[T.min(position(i)[1], args.n - 1)]
+                if self.of_a is not None:
+                    values[i] *= self.of_a[T.min(position(i)[0], args.m - 1), 0]
         if self.gain != 1:
             for i in T.unroll(values.shape[0]):
                 values[i] *= self.gain

@@ -92,7 +92,7 @@ class Producer:
     @macro_method
     def _load_scales(self) -> None:
         """By cp.async, which takes any strides. One warp does it, since a second only delays the consumers."""
-        is_whole = self.kernel.config.tile[2] <= self.kernel.desc.format.group
+        is_whole = all(shape[1] == 1 for shape, _ in self.kernel.scale_tiles.values())
         for tile in self.scheduler.tiles():
             T.pdl_sync()
             for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.

@@ -63,7 +63,6 @@ class TileScheduler:
     b: Buffer
     c: Buffer
     scales: Mapping[str, Buffer]
-    """Of "A" and "B"."""
     args: GemmArgs
 
     @property
@@ -137,7 +136,8 @@ class TileScheduler:
             ScaleTiles(of[name], self.scales[name], of[name].start // rows, shape, kernel.desc.format.group)
             for name, (shape, rows) in kernel.scale_tiles.items()
         ]
-        c = View(self.c, (part, top, left)[part is None :], kernel.config.tile[:2])
+        (m, n, _), halves = kernel.config.tile, 2 if kernel.gated else 1
+        c = View(self.c, (part, top, left // halves)[part is None :], (m, n // halves))
         return WorkTile(of["A"], of["B"], c, row, width, count, scales, wave)
 
     def locate(self, number: Expr) -> Place:
@@ -175,7 +175,10 @@ class TileScheduler:
         elif operand.name == "A":
             unit = 1
         else:  # B's rows are the output's columns, which go in vectors. Scales go with runs of them.
-            unit = gcd(operand.extent, max(CORE_ROWS, self.kernel.scale_tiles.get("B", ((), 1))[1]))
+            format, scaled = self.kernel.desc.format, self.kernel.scale_tiles.get("B", ((), 1))[1]
+            unit = gcd(
+                operand.extent, max(CORE_ROWS * format.halves, operand.order.rows if operand.order else 1, scaled)
+            )
         size, end = operand.extent // unit, ceil_div(self.shape[operand.axis], unit)
         return held("start", T.max(0, T.min(number * size, end - size))) * unit
 

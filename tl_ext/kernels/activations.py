@@ -7,13 +7,14 @@ import tilelang.language as T
 from ..formats.rounding import LARGEST, SMALLEST_MAGNITUDE
 from ..gemm.pdl import follow_predecessor
 from ..intrinsics.emit import Buffer, Expr, View, divide, held, load_vector, store_vector
-from ..intrinsics.isa import INT8, DType, Target
+from ..intrinsics.isa import E4M3FNUZ, INT8, DType, Target
 from ..intrinsics.layout import ceil_div, powers
 from ..runtime import Kernel
 from ..runtime._tilelang.tracing import buffer_at
 
 _THREADS, _VECTOR = 256, 8
 """A thread takes a vector of the 16-bit activation at a time."""
+_INFINITY = 0x7F800000
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,24 @@ class PrologueKernel(Kernel):
     dtype: DType
     operand: DType
     group: int = 0
+    static: bool = False
+    """Whether it quantises by the scale that it is given."""
 
     outputs = "A", "Scales"
 
     @property
     def name(self) -> str:
         unit = f"groups_of_{self.group}" if self.group else "rows"
-        return "gather" if self.operand is self.dtype else f"quantize_{self.operand.spelling}_{unit}"
+        return (
+            "gather"
+            if self.operand is self.dtype
+            else f"quantize_{self.operand.spelling}_{unit}" + "_static" * self.static
+        )
 
     @property
     def signature(self) -> dict[str, str]:
-        """X's rows are `x_row` vectors apart, and A's hold `vectors`."""
-        side = {"Columns": "*int32"} if self.operand is self.dtype else {"Scales": "*float32"}
+        """X's rows are `x_row` vectors apart, and A's hold `vectors`. The weight gives the columns or the scale."""
+        side = {"Given": "*int32" if self.operand is self.dtype else "*float32", "Scales": "*float32"}
         sizes = {"m": "int32", "k": "int32", "vectors": "int32", "x_row": "int64"}
         return {"X": f"*{self.dtype.storage}", "A": f"*{self.operand.storage}"} | side | sizes
 
@@ -43,13 +50,14 @@ class PrologueKernel(Kernel):
         m, k, vectors = args["m"], args["k"], args["vectors"]
         x = buffer_at(args["X"], (m, ceil_div(k, _VECTOR) * _VECTOR), (args["x_row"] * _VECTOR, 1))
         a = buffer_at(args["A"], (m, vectors * _VECTOR), (T.cast(vectors, "int64") * _VECTOR, 1))
+        given = buffer_at(args["Given"], (1,)) if self.static else None
         if self.operand is self.dtype:
-            _gather(self.target, x, a, buffer_at(args["Columns"], (vectors * _VECTOR,)))
+            _gather(self.target, x, a, buffer_at(args["Given"], (vectors * _VECTOR,)))
         elif self.group:
             scales = buffer_at(args["Scales"], (ceil_div(k, self.group), m), (T.cast(m, "int64"), 1))
-            _quantise_groups(self, x, a, scales)
+            _quantise_groups(self, x, a, scales, given)
         else:
-            _quantise_rows(self, x, a, buffer_at(args["Scales"], (m,)))
+            _quantise_rows(self, x, a, buffer_at(args["Scales"], (m,)), given)
 
 
 def _whole(matrix: Buffer) -> View:
@@ -103,8 +111,17 @@ def _share(largest: Buffer, lanes: int) -> None:
         T.buffer_store(largest, T.max(largest[0], held("other", T.shfl_xor(largest[0], bit, lanes))), [0])
 
 
-def _scale(how: PrologueKernel, largest: Buffer) -> Expr:
-    return held("scale", T.reinterpret(largest[0], "float32") / LARGEST[how.operand])
+def _scale(how: PrologueKernel, largest: Buffer, given: Buffer | None) -> Expr:
+    """A given one is e4m3fn's, and becomes a NaN beside an x that is not finite."""
+    if given is None:
+        return held("scale", T.reinterpret(largest[0], "float32") / LARGEST[how.operand])
+    scale = given[0] * (2 if how.operand is E4M3FNUZ else 1)
+    return held("scale", T.Select(largest[0] < _INFINITY, scale, T.reinterpret(largest[0] | 1 << 22, "float32")))
+
+
+def _saturated(how: PrologueKernel, ratio: Expr) -> Expr:
+    most = float(LARGEST[how.operand])
+    return T.min(T.max(ratio, -most - (how.operand is INT8)), most) if how.static else ratio
 
 
 @T.macro
@@ -112,13 +129,13 @@ def _store(how: PrologueKernel, values: Buffer, scale: Expr, a: Buffer, at: tupl
     if at[1] < a.shape[1]:
         codes = T.alloc_local((_VECTOR,), a.dtype)
         for v in T.unroll(_VECTOR):
-            ratio = T.cast(values[v], "float32") / scale
+            ratio = _saturated(how, T.cast(values[v], "float32") / scale)
             codes[v] = T.cast(T.cast(T.nearbyint(ratio), "int32") if how.operand is INT8 else ratio, a.dtype)
         store_vector(codes, 0, _whole(a), at, _VECTOR)
 
 
 @T.macro
-def _quantise_groups(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer) -> None:
+def _quantise_groups(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer, given: Buffer | None) -> None:
     """Neighbouring lanes take a group. The scales are [groups, M], in which order a tile's lie together."""
     lanes, across = how.group // _VECTOR, _passes(a)
     with T.Kernel(a.shape[0] * across, threads=_THREADS) as block:
@@ -128,32 +145,36 @@ def _quantise_groups(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer) 
         follow_predecessor(how.target)
         _load(values, largest, x, (row, vector * _VECTOR))
         _share(largest, lanes)
-        scale = _scale(how, largest)
+        scale = _scale(how, largest, given)
         if vector % lanes == 0 and vector // lanes < scales.shape[0]:
             scales[vector // lanes, row] = scale
         _store(how, values, scale, a, (row, vector * _VECTOR))
 
 
 @T.macro
-def _quantise_rows(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer) -> None:
-    """A block takes a row, and reads it twice."""
+def _quantise_rows(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer, given: Buffer | None) -> None:
+    """A block takes a row. Unless its scale is given, it reads it twice."""
     lanes, turns = how.target.warp_size, _passes(a)
     with T.Kernel(a.shape[0], threads=_THREADS) as row:
         thread, values, largest = T.get_thread_binding(), T.alloc_local((_VECTOR,), x.dtype), _alloc_largest()
         of_warps = T.alloc_shared((_THREADS // lanes,), "int32")
         follow_predecessor(how.target)
         for turn in T.serial(turns):
-            _load(values, largest, x, (row, _vector_in(turn) * _VECTOR))
+            at = row, _vector_in(turn) * _VECTOR
+            _load(values, largest, x, at)
+            if given is not None:
+                _store(how, values, _scale(how, largest, given), a, at)
         _share(largest, lanes)
         if thread % lanes == 0:
             of_warps[thread // lanes] = largest[0]
         T.sync_threads()
         for warp in T.unroll(_THREADS // lanes):
             largest[0] = T.max(largest[0], of_warps[warp])
-        scale = _scale(how, largest)
+        scale = _scale(how, largest, given)
         if thread == 0:
             scales[row] = scale
-        for turn in T.serial(turns):
-            at = row, _vector_in(turn) * _VECTOR
-            load_vector(values, 0, _whole(x), at, _VECTOR)
-            _store(how, values, scale, a, at)
+        if given is None:
+            for turn in T.serial(turns):
+                at = row, _vector_in(turn) * _VECTOR
+                load_vector(values, 0, _whole(x), at, _VECTOR)
+                _store(how, values, scale, a, at)

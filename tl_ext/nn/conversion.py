@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from ..formats import GroupSize
 from ..progress import progress
 from ..weights.packed import PackedWeight, pack
 from ..weights.quantize import quantize
@@ -25,7 +26,7 @@ def convert(
     scheme: str | None = None,
     *,
     filter: Filter | None = None,
-    group_size: int | None = 128,
+    group_size: GroupSize = "auto",
     symmetric: bool = True,
     target: str | None = None,
 ) -> Module:
@@ -47,10 +48,10 @@ def convert(
     return model
 
 
-def packer(scheme: str | None, group: int | None, symmetric: bool, target: str | None, device: torch.device) -> Packer:
+def packer(scheme: str | None, group: GroupSize, symmetric: bool, target: str | None, device: torch.device) -> Packer:
     """It has packed a small weight, so that a bad argument is refused before a layer changes."""
-    if scheme is None and (group, symmetric) != (128, True):
-        raise ValueError('group_size and symmetric are for the scheme "w4a16"')
+    if scheme is None and (group not in ("auto", 128) or symmetric is not True):
+        raise ValueError('group_size and symmetric are for a scheme, such as "w4a16"')
     quantised = partial(quantize, scheme=scheme or "", group_size=group, symmetric=symmetric, target=target)
     packed: Packer = partial(pack, target=target) if scheme is None else quantised
     packed(torch.ones(1, 128, dtype=torch.bfloat16, device=device))

@@ -24,7 +24,7 @@ class PackedModule(torch.nn.Module):
     def _hold(self, weight: PackedWeight, bias: torch.nn.Parameter | None, activation: str | None) -> None:
         activation_named(activation)
         self.weight, self.bias, self.activation = weight, bias, activation
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = weight.shape[0] // (1 + weight.gated), weight.shape[1]
 
     def _cast(self, x: torch.Tensor) -> torch.Tensor:
         """As autocast asks. A quantised weight takes either 16-bit dtype."""
@@ -100,6 +100,8 @@ class Linear(PackedModule):
         """Shares a packed weight, which may be quantised, and a bias."""
         if not isinstance(weight, PackedWeight):
             raise TypeError(f"from_packed takes a PackedWeight, not a {type(weight).__name__}")
+        if len(weight.shape) != 2:
+            raise ValueError(f"from_packed takes a weight of [N, K], not {list(weight.shape)}")
         if bias is not None:
             require_tensor(bias, "the bias")
             if bias.shape != weight.shape[:1]:

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import distributed
-from torch.nn import functional
 
+from ..gemm import ACTIVATIONS
 from ..ops.linear import linear
 from ..weights.shards import shard
 from .layers import customisation
@@ -36,9 +36,12 @@ class _Sharded(PackedModule):
         whole = layer if isinstance(layer, Linear) else Linear.from_linear(layer)
         if not whole.weight.scheme and whole.weight.dtype.itemsize == 1:
             raise TypeError(f"a parallel layer takes a 16-bit or a quantised weight, not a plain {whole.weight.dtype}")
+        if whole.weight.gated and self._AXIS:
+            raise ValueError("a gated weight is sharded along N, by ColumnParallelLinear: its product needs whole sums")
         weight, bias = shard(whole.weight, self._AXIS, self.rank, self.ranks), whole.bias
         if bias is not None and self._AXIS == 0:
-            bias = torch.nn.Parameter(self._own(bias.detach()).clone(), bias.requires_grad)
+            halves = bias.detach().tensor_split(1 + weight.gated)
+            bias = torch.nn.Parameter(torch.cat([self._own(half) for half in halves]), bias.requires_grad)
         self._hold(weight._stand_for(whole.weight._plain), bias, whole.activation)
 
     def _own(self, x: Tensor) -> Tensor:
@@ -123,7 +126,7 @@ class RowParallelLinear(_Sharded):
         sums = _moved(linear(x, self.weight, out_dtype=torch.float32), self._summed, _same)
         if self.bias is not None:
             sums = sums + self.bias
-        y = getattr(functional, self.activation)(sums) if self.activation else sums
+        y = ACTIVATIONS[self.activation].reference(sums) if self.activation else sums
         return guarded(y.to(x.dtype), self.weight)
 
 

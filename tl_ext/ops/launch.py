@@ -1,5 +1,7 @@
 """Starts a GEMM on torch tensors."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -10,14 +12,14 @@ from ..runtime import DeviceContext, launcher
 
 _place = GemmArgs._fields.index
 _A, _B, _C, _C_ROW, _PARTIALS = map(_place, ("A", "B", "C", "c_row", "Partials"))
-_A_SCALES, _SCALES_ROW, _SCALES_GROUP, _B_SCALES = map(_place, ("AScales", "a_scales_row", "a_scales_group", "BScales"))
+_A_SCALES, _SCALES_ROW, _SCALES_GROUP = map(_place, ("AScales", "a_scales_row", "a_scales_group"))
 _BIAS, _WIDE_BIAS, _WHICH_BIAS = map(_place, ("Bias", "WideBias", "bias"))
 
 
 class GemmLaunch:
     """A kernel with the `GemmArgs` that follow from a shape, and the `fixed` ones. Nothing here checks the tensors.
 
-    `b_scales` is their part of a quantised weight's bytes.
+    `in_b` gives the arguments that are parts of a quantised weight's bytes.
     """
 
     def __init__(
@@ -26,13 +28,13 @@ class GemmLaunch:
         desc: GemmDesc,
         config: GemmConfig,
         shape: Shape,
-        b_scales: slice | None = None,
+        in_b: Mapping[str, slice],
         **fixed: int,
     ) -> None:
         kernel = gemm_kernel(desc, config)
         self._context, self._run = context, launcher(kernel, context)
         self._args = [each or 0 for each in GemmArgs(**shape._asdict(), **config.arguments(shape), **fixed)]
-        self._b_scales, self._out = b_scales, getattr(torch, desc.out.storage)
+        self._in_b, self._out = [(_place(name), part) for name, part in in_b.items()], getattr(torch, desc.out.storage)
         size, dtype = config.splits * shape.m * (shape.n + -shape.n % WIDTH), getattr(torch, desc.accum.storage)
         self._partials = ((size,), (1,), dtype) if kernel.has_partials else None
         self.c_unit = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1
@@ -46,8 +48,8 @@ class GemmLaunch:
         if self._partials:  # torch's allocator keeps each stream's memory, and each graph's, apart.
             partials = self._context.empty(*self._partials)
             args[_PARTIALS] = address(partials)
-        if self._b_scales:
-            args[_B_SCALES] = self._context.address_in(b, self._b_scales)
+        for place, part in self._in_b:
+            args[place] = self._context.address_in(b, part)
         if a_scales is not None:
             args[_A_SCALES], (args[_SCALES_ROW], args[_SCALES_GROUP]) = address(a_scales), a_scales.stride()
         if bias is not None:

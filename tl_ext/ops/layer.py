@@ -46,12 +46,13 @@ class Layer:
         config = winner.config.fitted(shape := Shape(winner.m, self.n, self.k))
         return config if exists(self.desc, config, shape) else nearest(self.desc, config, shape)
 
-    def launch(
-        self, config: GemmConfig, m: int, row: int, scales: slice | None = None, activation: int = 0
-    ) -> GemmLaunch:
-        """For an x whose rows are this far apart, once padded. `scales` is their part of a quantised weight."""
+    def launch(self, config: GemmConfig, m: int, row: int, w: Header, activation: int = 0) -> GemmLaunch:
+        """For an x whose rows are this far apart, once padded."""
         shape, vectors = Shape(m, self.n, self.k), ceil_div(row * self.desc.dtype.itemsize, VECTOR_BYTES)
-        return GemmLaunch(self.context, self.desc, config, shape, scales, a_row=vectors, activation=activation)
+        scales = {"BScales" if w.format.group else "RowScales": w.sections.scales} if w.format.scheme else {}
+        scales |= {"RowScales": w.sections.row_scales} if w.format.has_row_scales else {}
+        fixed = {"a_row": vectors, "outputs": w.outputs, "activation": activation}
+        return GemmLaunch(self.context, self.desc, config, shape, scales, **fixed)
 
 
 layer_for = cache(Layer)
@@ -60,11 +61,11 @@ layer_for = cache(Layer)
 def desc_of(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, op: Activation | None) -> GemmDesc:
     dtype = w.format.operand_on(context.target, as_dtype(x))
     epilogue = {"epilogue": (Bias(),), "activations": compiled_with(op)}
-    return describe(context, dtype, out, w.n, b_preshuffle=True, format=w.format, **epilogue)
+    return describe(context, dtype, out, w.outputs, b_preshuffle=True, format=w.format, **epilogue)
 
 
 def layer_of(header: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype) -> Layer:
-    return layer_for(context, desc_of(header, context, x, out, None), header.n, header.depth, mode.is_invariant)
+    return layer_for(context, desc_of(header, context, x, out, None), header.rows, header.depth, mode.is_invariant)
 
 
 def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None) -> None:
@@ -92,7 +93,7 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         header = parse(weight._header)
         require_dtypes(header, dtype, out)
         require_fit(header, dtype)
-        if weight.shape.numel():
+        if weight.shape.numel() and not header.experts:
             layer, prologue = layer_of(header, context, dtype, out), prologue_kernel(header, context, dtype)
             for config in layer.configs:
                 (slow if config.swaps else quick).append((gemm_kernel(layer.desc, config), context))

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ..formats import Header
-from ..gemm import ACTIVATIONS, Shape, activation_named
+from ..gemm import Activation, Shape, activation_named
 from ..intrinsics.device import EMULATED
 from ..intrinsics.layout import VECTOR_BYTES
 from ..runtime import context_of, emulation
 from ..runtime.arguments import refuse_overlap
-from ..weights.encoding import repacked, unpacked
+from ..weights.encoding import decoded, encoded, repacked, unpacked
 from ..weights.header import parse
 from ..weights.packed import PackedWeight
 from . import mode, tensors
@@ -38,8 +38,9 @@ def linear(
     out_dtype: object = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ w.T + bias)` for an x of [..., K], rounded once. `activation` is "relu", "gelu" or "silu".
+    """`activation(x @ w.T + bias)` for an x of [..., K], rounded once.
 
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". A gated weight gives `activation(gate) * up`, half as wide.
     For a w8a8 weight, a 16-bit x is quantised first, and one that already is comes with its `x_scale`.
     """
     if not isinstance(w, PackedWeight):
@@ -73,6 +74,8 @@ def linear(
 
 
 def _check(header: Header, shape: torch.Size, dtype: torch.dtype, activation: str | None, out: torch.dtype) -> None:
+    if header.experts:
+        raise ValueError(f"linear takes a weight of [N, K], not {list(header.shape)}; w[e] is one expert")
     require_dtypes(header, dtype, out)
     if not shape or shape[-1] != header.k:
         raise ValueError(f"x must be [..., {header.k}] for a weight of [{header.n}, {header.k}], not {list(shape)}")
@@ -100,19 +103,18 @@ class _Call:
         _check(given, shape, dtype, activation, self.dtype)
         require_fit(given, dtype)  # Not in `_check`, whose errors torch.compile would wrap in its own.
         self.context, self.activation = (context := context_of(device, emulated)), activation_named(activation)
-        desc = desc_of(given, context, dtype, self.dtype, self.activation)
         self.header = header = given.on(context.target)
-        self.repacks, self.shape, m = header != given, (*shape[:-1], header.n), prod(shape[:-1])
+        desc = desc_of(header, context, dtype, self.dtype, self.activation)
+        self.repacks, self.shape, m = header != given, (*shape[:-1], header.outputs), prod(shape[:-1])
         self.strides = torch.empty(self.shape, device="meta").stride()
         self.bias_shape, self.needs_scale = (header.n,), header.format.quantizes_x and dtype.itemsize == 1
         self.launch = self.padded_launch = self.prologue = None
         """The first is for x as it lies, if that can be. There is neither if there is nothing to multiply."""
         if m * header.n * header.k:
-            Shape(m, header.n, header.k).require_within_limits()
-            layer = layer_for(context, desc, header.n, header.depth, is_invariant)
+            Shape(m, header.rows, header.k).require_within_limits()
+            layer = layer_for(context, desc, header.rows, header.depth, is_invariant)
             number = desc.activations.index(self.activation) + 1 if self.activation else 0
-            scales = header.sections[1] if header.format.scheme else None
-            launch_for = partial(layer.launch, layer.choose(m), m, scales=scales, activation=number)
+            launch_for = partial(layer.launch, layer.choose(m), m, w=header, activation=number)
             self.row = tensors.row_stride(shape, strides, VECTOR_BYTES // dtype.itemsize)
             if header.format.quantizes_x or header.columns:
                 self.prologue = Prologue(header, context, m, dtype)
@@ -152,7 +154,7 @@ class _Call:
     def _readable(self, bias: Tensor) -> Tensor:
         """Contiguous, and of the output's dtype or else float32."""
         if bias.shape != self.bias_shape or bias.device != self.context.device:
-            wanted = f"[{self.shape[-1]}] on {self.context.device}"
+            wanted = f"[{self.header.n}] on {self.context.device}"
             raise ValueError(f"the bias must be {wanted}, not {list(bias.shape)} on {bias.device}")
         if bias.dtype is not self.dtype:
             if bias.dtype not in (allowed := _BIASES if self.dtype.is_floating_point else [self.dtype]):
@@ -163,8 +165,14 @@ class _Call:
     def _without_product(self, bias: Tensor | None) -> Tensor:
         """Where M, N or K is 0."""
         dtype = torch.float32 if self.dtype.is_floating_point else self.dtype
-        sums = torch.zeros(self.shape, dtype=dtype, device=self.context.device) + (0 if bias is None else bias)
-        return (self.activation.reference(sums) if self.activation else sums).to(self.dtype)
+        sums = torch.zeros(*self.shape[:-1], self.header.n, dtype=dtype, device=self.context.device)
+        return _activated(sums if bias is None else sums + bias, self.activation, self.header).to(self.dtype)
+
+
+def _activated(sums: Tensor, activation: Activation | None, w: Header) -> Tensor:
+    """What the epilogue makes of a weight's sums, in torch."""
+    gate, *up = sums.tensor_split(w.format.halves, -1)
+    return prod(up, start=activation.reference(gate) if activation else gate)
 
 
 _prepare = lru_cache(maxsize=2**14)(_Call)
@@ -214,7 +222,7 @@ def _(
     check_scale(parse(header), x, x_scale)
     if devices := {each.device for each in (weight, bias) if each is not None} - {x.device}:
         raise ValueError(f"x is on {x.device}, and the weight or bias on {devices.pop()}; move it with w.to(x.device)")
-    return x.new_empty((*x.shape[:-1], parse(header).n), dtype=out_dtype)
+    return x.new_empty((*x.shape[:-1], parse(header).outputs), dtype=out_dtype)
 
 
 @torch.library.custom_op("tl_ext::unpack", mutates_args=())
@@ -228,10 +236,28 @@ def _(weight: Tensor, header: str, dtype: torch.dtype | None = None) -> Tensor:
     return weight.new_empty((fields.n, fields.k), dtype=dtype or getattr(torch, fields.dtype))
 
 
+@torch.library.custom_op("tl_ext::half", mutates_args=())
+def _half(weight: Tensor, header: str, which: int) -> Tensor:
+    return encoded([list(decoded(weight, parse(header)))[which]], parse(header).part)
+
+
+@_half.register_fake
+def _(weight: Tensor, header: str, which: int) -> Tensor:
+    return weight.new_empty(parse(header).part.nbytes)
+
+
+def _sums_of(x: Tensor, weight: Tensor, header: str, bias: Tensor | None, x_scale: Tensor | None) -> Tensor:
+    """In fp32, before any activation. A gated weight is first taken apart."""
+    if not parse(header).format.gated:
+        return _operator(x, weight, header, bias, None, torch.float32, x_scale)  # type: ignore[no-any-return]
+    biases, part = (None, None) if bias is None else bias.tensor_split(2), parse(header).part.text
+    return torch.cat([_sums_of(x, _half(weight, header, i), part, biases[i], x_scale) for i in (0, 1)], -1)
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, ctx.header, bias, ctx.activation, _, x_scale = inputs
     ctx.x_dtype, ctx.emulated = x.dtype, EMULATED.get()
-    ctx.save_for_backward(x if ctx.activation else None, weight, bias, x_scale)
+    ctx.save_for_backward(x if ctx.activation or parse(ctx.header).format.gated else None, weight, bias, x_scale)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -239,14 +265,22 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias, x_scale = ctx.saved_tensors
     x_gradient = bias_gradient = None
     with emulation(ctx.emulated) if ctx.emulated else nullcontext():
-        if ctx.activation:
-            before = _operator(x, weight, ctx.header, bias, None, torch.float32, x_scale)
-            gradient = ACTIVATIONS[ctx.activation].derivative(before) * gradient
+        if x is not None:
+            gradient = _before_epilogue(
+                gradient, _sums_of(x, weight, ctx.header, bias, x_scale), ctx.activation, ctx.header
+            )
         if ctx.needs_input_grad[0]:
             x_gradient = _times_weight(gradient, weight, ctx.header, ctx.x_dtype).to(ctx.x_dtype)
     if bias is not None and ctx.needs_input_grad[3]:
         bias_gradient = gradient.float().sum_to_size(bias.shape).to(bias.dtype)
     return x_gradient, None, None, bias_gradient, None, None, None
+
+
+def _before_epilogue(gradient: Tensor, sums: Tensor, name: str | None, header: str) -> Tensor:
+    """The gradient of the sums."""
+    activation, (gate, *up) = activation_named(name), sums.tensor_split(parse(header).format.halves, -1)
+    of_gate = prod(up, start=activation.derivative(gate) * gradient if activation else gradient)
+    return torch.cat([of_gate, (activation.reference(gate) if activation else gate) * gradient], -1) if up else of_gate
 
 
 def _times_weight(gradient: Tensor, weight: Tensor, header: str, x: torch.dtype) -> Tensor:

@@ -109,7 +109,7 @@ def _launch(
     """None if no invariant kernel reads the operands as they lie."""
     named = zip(("a_batches", "a_batch", "a_row", "b_batches", "b_batch", "b_row"), strides, strict=True)
     configs = invariant(desc, candidates(desc)) if is_invariant else candidates(desc)
-    return GemmLaunch(context, desc, fastest(desc, configs, shape), shape, None, **dict(named)) if configs else None
+    return GemmLaunch(context, desc, fastest(desc, configs, shape), shape, {}, **dict(named)) if configs else None
 
 
 @torch.library.custom_op("tl_ext::matmul", mutates_args=())

@@ -20,16 +20,16 @@ def require_dtypes(header: Header, x: torch.dtype, out: torch.dtype) -> None:
         raise TypeError(f"x must have the weight's dtype, {header.dtype}, not {x}")
     if x not in (allowed := dict.fromkeys((*_HALVES, *(getattr(torch, dtype.storage) for dtype in format.dtypes)))):
         raise TypeError(f"a {format.scheme} weight takes an x of {' or '.join(map(str, allowed))}, not {x}")
-    if format.scheme and not out.is_floating_point:
-        raise ValueError(f"a {format.scheme} weight gives floats, so out_dtype cannot be {out}")
+    if (format.scheme or format.gated) and not out.is_floating_point:
+        raise ValueError(f"a {format.scheme or 'gated'} weight gives floats, so out_dtype cannot be {out}")
 
 
 def require_fit(header: Header, x: torch.dtype, remedy: str = "pass x.bfloat16()") -> None:
-    """An int4 weight is multiplied in x's dtype."""
+    """A decoded weight is multiplied in x's dtype."""
     if header.excess and x == torch.float16:
         raise ValueError(
-            f"a group of this bfloat16 int4 weight {header.excess} float16, in which a float16 x is multiplied; "
-            f"{remedy}"
+            f"a group of this {header.dtype} {header.stored} weight {header.excess} float16, in which a float16 x is "
+            f"multiplied; {remedy}"
         )
 
 
@@ -59,7 +59,8 @@ def prologue_kernel(header: Header, context: DeviceContext, x: torch.dtype) -> P
     """The one that x must pass first, to be quantised or to have its columns gathered."""
     dtype, operand = as_dtype(x), header.format.operand_on(context.target, as_dtype(x))
     group = header.format.group * header.format.quantizes_x
-    return PrologueKernel(context.target, dtype, operand, group) if header.columns or operand is not dtype else None
+    kernel = PrologueKernel(context.target, dtype, operand, group, header.static)
+    return kernel if header.columns or operand is not dtype else None
 
 
 class Prologue:
@@ -68,7 +69,8 @@ class Prologue:
     def __init__(self, header: Header, context: DeviceContext, m: int, x: torch.dtype) -> None:
         self._context, self._m, kernel = context, m, prologue_kernel(header, context, x)
         self._groups = ceil_div(header.k, header.format.group or header.k)
-        self._columns = header.sections[2] if header.columns else None
+        self._gathers, sections = bool(header.columns), header.sections
+        self._in_weight = sections.columns if header.columns else sections.input_scale if header.static else None
         operand = getattr(torch, kernel.operand.storage) if kernel else x
         length = header.depth + -header.depth % (VECTOR_BYTES // operand.itemsize)
         self._a, self._scales = ((m, length), (length, 1), operand), ((m, self._groups), (1, m), torch.float32)
@@ -81,9 +83,7 @@ class Prologue:
             return x, None if scale is None else scale.resolve_neg().reshape(-1, self._groups).expand(self._m, -1)
         empty, address = self._context.empty, self._context.address
         a = empty(*self._a)
-        if self._columns:
-            side = self._context.address_in(weight, self._columns)
-        else:
-            side = address(scale := empty(*self._scales))
-        self.run(address(x), address(a), side, self._m, self._k, self._vectors, (row + 7) // 8)
+        given = self._context.address_in(weight, self._in_weight) if self._in_weight else 0
+        scales = 0 if self._gathers else address(scale := empty(*self._scales))
+        self.run(address(x), address(a), given, scales, self._m, self._k, self._vectors, (row + 7) // 8)
         return a, scale

@@ -1,4 +1,10 @@
-"""Between a weight's values and its packed bytes, in any format."""
+"""Between a weight's values and its packed bytes, in any format.
+
+Its `Parts` are those of each expert in turn, and of a gated one those of the gate and then of up.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,31 +14,81 @@ from ..formats.ranges import has_values
 from ..formats.rounding import chunk_rows
 
 
+def encoded(parts: Iterable[Parts], header: Header) -> Tensor:
+    format = header.format
+    found = (format.converted(each, header.part) for each in parts)
+    matrices = map(format.interleaved, found, found) if format.gated else found
+    return _gathered((format.encode(each, header.matrix) for each in matrices), header)
+
+
+def decoded(data: Tensor, header: Header) -> Iterator[Parts]:
+    format = header.format
+    for parts in (format.decode(each, header.matrix) for each in matrices_in(data, header)):
+        yield from (format.half(parts, header.outputs, which) for which in (0, 1)) if format.gated else [parts]
+
+
+def matrices_in(data: Tensor, header: Header) -> Sequence[Tensor]:
+    """Views of each expert's bytes."""
+    return data.view(header.experts, header.stride)[:, : header.matrix.nbytes].unbind() if header.experts else [data]
+
+
+def _gathered(matrices: Iterable[Tensor], header: Header) -> Tensor:
+    """The reverse, which holds only one of them at a time."""
+    first = next(matrices := iter(matrices))
+    if not header.experts:
+        return first
+    data = first.new_zeros(header.nbytes)
+    for index, place in enumerate(matrices_in(data, header)):
+        place.copy_(next(matrices) if index else first)
+    return data
+
+
 def to_bytes(weight: Tensor, header: Header) -> Tensor:
     """Of one that is not quantised."""
-    return header.format.encode(Parts(weight, weight.new_empty(0, dtype=torch.float32)), header)
+    experts, none = weight if header.experts else [weight], weight.new_empty(0, dtype=torch.float32)
+    return encoded((Parts(x, none) for each in experts for x in each.tensor_split(header.format.halves)), header)
 
 
 def unpacked(data: Tensor, header: Header, dtype: torch.dtype | None = None) -> Tensor:
     """Some rows at a time, so that it needs little more memory than its result."""
-    parts, dtype = header.format.decode(data, header), dtype or getattr(torch, header.dtype)
-    if not header.format.scheme:
-        return parts.values.contiguous().to(dtype)
-    weight, count = data.new_empty((header.n, header.k), dtype=dtype), chunk_rows(header.k)
-    for rows in (slice(top, top + count) for top in range(0, header.n, count)):
-        weight[rows] = header.format.dequantize(parts, header, rows)
+    part, dtype, count = header.part, dtype or getattr(torch, header.dtype), chunk_rows(header.k)
+    if not part.format.scheme and part == header:
+        return next(decoded(data, header)).values.contiguous().to(dtype)
+    weight = data.new_empty(header.shape, dtype=dtype)
+    places = weight.view((header.experts or 1) * header.format.halves, *part.shape)
+    for place, parts in zip(places, decoded(data, header), strict=True):
+        for rows in (slice(top, top + count) for top in range(0, part.n, count)):
+            place[rows] = part.format.dequantize(parts, part, rows) if part.format.scheme else parts.values[rows]
     return weight
 
 
 def repacked(data: Tensor, old: Header, new: Header) -> Tensor:
     """In another target's layout, or another 16-bit dtype."""
-    return new.format.encode(old.format.decode(data, old), new)
+    return encoded(decoded(data, old), new)
+
+
+def stacked(matrices: Sequence[tuple[Tensor, Header]]) -> tuple[Tensor, Header]:
+    """Experts of one kind, as the first one lies, and with zero points if any has them."""
+    one = replace(matrices[0][1].with_zeros(any(header.format.zeros for _, header in matrices)), excess="")
+    alike = (data if replace(header, excess="") == one else repacked(data, header, one) for data, header in matrices)
+    excess = min(filter(None, (header.excess for _, header in matrices)), default="")
+    return _gathered(alike, header := replace(one, experts=len(matrices), excess=excess)), header
+
+
+def examined(data: Tensor, header: Header) -> tuple[Tensor, Header]:
+    """As the format's `examined`, for all its matrices."""
+    given = matrices_in(data, header)
+    found = [header.format.examined(each, header.matrix) for each in given]
+    if all(new is old for (new, _), old in zip(found, given, strict=True)):
+        return data, replace(header, excess=min(filter(None, (new.excess for _, new in found)), default=""))
+    found = [(each, replace(new, n=header.n)) for each, new in found]
+    return stacked(found) if header.experts else found[0]
 
 
 def require_intact(data: Tensor, header: Header) -> None:
     """A kernel takes the columns as addresses."""
-    if header.columns and has_values(data):
-        columns = data[header.sections[2]].view(torch.int32).sort().values
+    for each in matrices_in(data, header) if header.columns and has_values(data) else ():
+        columns = each[header.sections.columns].view(torch.int32).sort().values
         expected = torch.arange(header.k - header.columns, header.k, device=data.device).clamp(min=-1)
         if not torch.equal(columns, expected):
             raise ValueError("the packed weight's order of columns is damaged")

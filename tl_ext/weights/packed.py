@@ -1,9 +1,10 @@
 """A weight in the order that the kernels read."""
 
 import copy
+import operator
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 from weakref import WeakSet, WeakValueDictionary
@@ -15,7 +16,7 @@ from ..formats.ranges import has_values, narrowed, require_range
 from ..intrinsics.device import resolve_target
 from ..intrinsics.isa import Target, as_dtype
 from .dense import require_dense
-from .encoding import repacked, to_bytes, unpacked
+from .encoding import examined, matrices_in, repacked, stacked, to_bytes, unpacked
 from .header import operand_dtype, parse
 from .seals import opened, sealed
 
@@ -26,22 +27,40 @@ _WEIGHTS: "WeakSet[PackedWeight]" = WeakSet()
 """All that live, since `to` and `assign=True` may leave several on the same bytes."""
 
 
-def pack(weight: torch.Tensor, *, target: str | None = None) -> "PackedWeight":
-    """A packed copy of an [N, K] weight, on the same device. `target=None` is its GPU, or else the current one."""
-    require_plain(weight)
-    dtype = str(operand_dtype(weight.dtype, "the weight"))
-    header = Header(PLAIN, weight.shape[0], weight.shape[1], dtype).on(target_of(weight, target))
+def pack(weight: torch.Tensor, *, gated: bool = False, target: str | None = None) -> "PackedWeight":
+    """A packed copy of an [N, K] or [E, N, K] weight, on its device. `target=None` is its GPU, or else the current one.
+
+    A `gated` one has the gate's rows and then up's, and `linear` gives `activation(gate) * up`.
+    """
+    require_plain(weight, gated)
+    (*experts, n, k), dtype = weight.shape, str(operand_dtype(weight.dtype, "the weight"))
+    header = Header(PLAIN, n // (1 + gated), k, dtype, experts=sum(experts)).on(target_of(weight, target))
+    header = header.with_up() if gated else header
     return PackedWeight(to_bytes(weight, header), header.text)
 
 
-def require_plain(weight: torch.Tensor) -> None:
+def require_plain(weight: torch.Tensor, gated: bool) -> None:
     if isinstance(weight, PackedWeight):
         raise TypeError("this weight is packed already, and is repacked by itself for another target")
     require_dense(weight, "a weight")
     if getattr(weight, "is_shuffled", False):
         raise ValueError("weight.is_shuffled is True; tl_ext.from_aiter takes a weight that AITER has shuffled")
-    if weight.dim() != 2:
-        raise ValueError(f"a weight is [N, K], not {list(weight.shape)}; give it before any shuffling")
+    if weight.dim() != 2 and not (weight.dim() == 3 and len(weight)):
+        raise ValueError(
+            f"a weight is [N, K], or [E, N, K] with E above 0, not {list(weight.shape)}; give it before any shuffling"
+        )
+    require_halves(weight.shape[-2], gated)
+
+
+def require_halves(n: int, gated: bool) -> None:
+    require_flag("gated", gated)
+    if gated and n % 2:
+        raise ValueError(f"a gated weight has the gate's rows and as many of up's, so N cannot be {n}")
+
+
+def require_flag(name: str, value: object) -> None:
+    if type(value) is not bool:
+        raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 def target_of(weight: torch.Tensor, target: str | None) -> Target:
@@ -52,13 +71,14 @@ class PackedWeight(torch.nn.Module):
     """Comes from `pack`, `quantize`, an importer or `load`. As a module, it moves and saves with one that holds it."""
 
     shape: torch.Size
-    """[N, K]."""
+    """[N, K], or [E, N, K]."""
     dtype: torch.dtype
     """Of the plain weight."""
     scheme: str | None
+    gated: bool
     layout: str
     version: int
-    """Of the bytes' format: 1, or 2 if it is quantised."""
+    """Of the bytes' format: 1, 2 or 4."""
     _data: torch.Tensor
     _plain: torch.nn.Parameter | None
     """Empty. It stands among a model's parameters for the one that was packed, to be frozen as they are."""
@@ -89,9 +109,9 @@ class PackedWeight(torch.nn.Module):
         if self._data is None or data.untyped_storage() is not self._data.untyped_storage():
             self._seals = WeakValueDictionary()
         self._data, self._header = data, fields.text
-        self.shape, self.dtype = torch.Size((fields.n, fields.k)), getattr(torch, fields.dtype)
+        self.shape, self.dtype = torch.Size(fields.shape), getattr(torch, fields.dtype)
         self.layout, self.version = fields.layout, fields.version
-        self.scheme = fields.format.scheme or None
+        self.scheme, self.gated = fields.format.scheme or None, bool(fields.format.gated)
         if self._plain is not None and (self._plain.device, self._plain.dtype) != (self.device, self.dtype):
             self._stand_for(self._plain)
 
@@ -111,7 +131,7 @@ class PackedWeight(torch.nn.Module):
         return self._data.nbytes
 
     def unpack(self, dtype: object = None) -> torch.Tensor:
-        """The plain [N, K] weight. A quantised one is scaled in fp32, and rounded to `dtype` or else its own."""
+        """The plain weight. A quantised one is scaled in fp32, and rounded to `dtype` or else its own."""
         if dtype is not None and not isinstance(dtype, torch.dtype):
             dtype = getattr(torch, as_dtype(dtype).storage)
         if self.scheme and dtype and not dtype.is_floating_point:
@@ -121,6 +141,21 @@ class PackedWeight(torch.nn.Module):
             name = "the weight, which unpack(torch.float32) gives whole,"  # `to` left its scales in fp32.
             return narrowed(unpacked(self._data, header, torch.float32), self.dtype, name)
         return unpacked(self._data, header, dtype)
+
+    def __getitem__(self, index: int | slice) -> "PackedWeight":
+        """A copy of an expert, or of a run of them."""
+        header = parse(self._header)
+        if not header.experts:
+            raise TypeError(f"only a weight of [E, N, K] can be indexed, and this is {list(self.shape)}")
+        matrices, one = matrices_in(self._data, header), replace(header, experts=0)
+        if not isinstance(index, slice):
+            if not -header.experts <= (index := operator.index(index)) < header.experts:
+                raise IndexError(f"there is no expert {index} among {header.experts}")
+            return PackedWeight(matrices[index].clone(), one.text)
+        if not matrices[index]:
+            raise IndexError(f"{index} takes none of the {header.experts} experts")
+        data, header = stacked([(each, one) for each in matrices[index]])
+        return PackedWeight(data, header.text)
 
     def to(self, *arguments: Any, **options: Any) -> "PackedWeight":
         """As a tensor's, it leaves this one as it is. It casts only to float16 and bfloat16."""
@@ -157,6 +192,7 @@ class PackedWeight(torch.nn.Module):
 
     def extra_repr(self) -> str:
         scheme = f", scheme={self.scheme!r}" if self.scheme else ""
+        scheme += ", gated=True" * self.gated
         return f"{list(self.shape)}, {self.dtype}{scheme}, layout={self.layout!r}, device='{self.device}'"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,7 +211,9 @@ class PackedWeight(torch.nn.Module):
             raise TypeError(f"cannot load a plain weight into a {self.scheme} one; quantize it first")
         if weight.dtype != self.dtype and not (self.dtype in _HALVES and weight.is_floating_point()):
             raise TypeError(f"cannot load {weight.dtype} into a packed weight of {self.dtype}")
-        header = replace(parse(self._header), n=weight.shape[0], k=weight.shape[1])
+        require_plain(weight, self.gated)
+        *experts, n, k = weight.shape
+        header = replace(parse(self._header), n=n, k=k, experts=sum(experts))
         return PackedWeight(to_bytes(narrowed(weight, self.dtype, "the weight"), header), header.text)
 
     def _repack(self, target: Target) -> None:
@@ -211,7 +249,7 @@ class PackedWeight(torch.nn.Module):
         if not self.scheme:
             require_range(data.view(seen_as), dtype, "the packed weight")
         elif new != old:
-            (data, new), seen_as = new.format.examined(repacked(data, old, new), new), dtype
+            (data, new), seen_as = examined(repacked(data, old, new), new), dtype
         return fn(data.view(seen_as)).view(torch.uint8), new
 
     def _refuse_swapping(self, value: object) -> NoReturn:
@@ -278,17 +316,23 @@ class PackedWeight(torch.nn.Module):
         ours, theirs = parse(self._header), parse(other._header)
         if not other.scheme:
             return self._like(other.unpack())
-        _require_alike(theirs, ours, "scheme", "group", "columns")
+        message = "the weight has {}, and this module's {}; pass assign=True"
+        require_alike(theirs, ours, (), TypeError, message)
         wanted = ours.with_zeros(ours.format.zeros or theirs.format.zeros)
-        data, header = wanted.format.examined(repacked(other._data, theirs, wanted), wanted)
-        _require_alike(header, ours, "zeros")
+        data, header = examined(repacked(other._data, theirs, wanted), wanted)
+        require_alike(header, ours, ("zeros",), TypeError, message)
         return self._of(data, header)
 
 
-def _require_alike(theirs: Header, ours: Header, *names: str) -> None:
-    for name in names:
-        if (given := theirs.fields[name]) != (held := ours.fields.get(name)):
-            raise TypeError(f"the weight has {name}={given}, and this module's {name}={held}; pass assign=True")
+def require_alike(one: Header, other: Header, more: Iterable[str], error: type[Exception], message: str) -> None:
+    """In what repacking cannot change, and in `more` fields. The message has a place for each one's."""
+    both = [
+        vars(each.format) | vars(each) | {"scheme": each.format.scheme or None, "gated": bool(each.format.gated)}
+        for each in (one, other)
+    ]
+    for name in ("scheme", "group", "columns", "static", "gated", *more):
+        if both[0][name] != both[1][name]:
+            raise error(message.format(*(f"{name}={each[name]}" for each in both)))
 
 
 def from_state(state: Mapping[str, Any], prefix: str, digest: str | None = None) -> PackedWeight:

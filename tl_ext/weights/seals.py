@@ -11,8 +11,8 @@ import xxhash
 from ..formats import Header
 from ..formats.ranges import has_values
 from .digests import digest_of
-from .encoding import require_intact
-from .header import STORED_VERSION, fields_of, parse
+from .encoding import examined, require_intact
+from .header import NEWEST_VERSION, SEALED_VERSION, fields_of, parse
 
 Tensor = torch.Tensor
 
@@ -25,17 +25,18 @@ def sealed(data: Tensor, header: Header, digest: str | None = None) -> str:
     """Its length does not depend on the data. `ordinary` spares a reader the look at every scale."""
     if _is_within("_legacy_save"):
         raise ValueError("torch.save's legacy format hides a weight's bytes from its checksum; use the default one")
-    same, examined = header.format.examined(data, header)
-    fields = header.fields | {"version": STORED_VERSION, "ordinary": int(same is data and not examined.excess)}
+    (same, found), version = examined(data, header), max(SEALED_VERSION, header.version)
+    fields = header.fields | {"version": version, "ordinary": int(same is data and not found.excess)}
     return json.dumps(fields | {"checksum": checksum_of(fields, digest or digest_of(data))})
 
 
 def opened(data: Tensor, text: str, digest: str | None = None) -> tuple[Tensor, Header]:
     """The weight in memory, from one of any version."""
     fields, checksum, is_ordinary = fields_of(text), None, False
-    if is_sealed := fields["version"] == STORED_VERSION:
+    is_older = fields["version"] == SEALED_VERSION
+    if is_sealed := is_older or (fields["version"] == NEWEST_VERSION and "ordinary" in fields):
         checksum = fields.pop("checksum", None)
-        rest = fields | {"version": 2 if "scheme" in fields else 1}
+        rest = fields | ({"version": 2 if "scheme" in fields else 1} if is_older else {})
         is_ordinary, text = bool(rest.pop("ordinary", 0)), json.dumps(rest)
     header = parse(text)
     if header.nbytes != data.numel() or data.dtype != torch.uint8 or data.dim() != 1:
@@ -47,7 +48,7 @@ def opened(data: Tensor, text: str, digest: str | None = None) -> tuple[Tensor, 
     require_intact(data, header)
     if header.format.decodes and header.dtype == "bfloat16" and _is_within("_legacy_load"):
         return data, replace(header, excess="was unpickled before its bytes (copy.deepcopy it), and may overflow")
-    return (data, header) if is_ordinary else header.format.examined(data, header)
+    return (data, header) if is_ordinary else examined(data, header)
 
 
 def _is_within(function: str) -> bool:

@@ -1,16 +1,21 @@
 """Cuts a packed weight into equal shards, without requantising it."""
 
+from .encoding import decoded, encoded
 from .header import parse
+from .joining import cat
 from .packed import PackedWeight
 
 
 def shard(weight: PackedWeight, axis: int, rank: int, ranks: int) -> PackedWeight:
-    """A run of the rows for axis 0, or of the columns for axis 1, in the same layout."""
-    header, size = parse(weight._header), weight.shape[axis] // ranks
-    parts = header.format.decode(weight._data, header)
-    _require_even(weight.shape[axis], axis, ranks, header.format.slice_unit(parts, header, axis))
-    parts, header = header.format.sliced(parts, header, axis, slice(rank * size, (rank + 1) * size))
-    return PackedWeight(header.format.encode(parts, header), header.text)
+    """A run of the rows for axis 0, or of the columns for axis 1, in the same layout. Gate and up each give one."""
+    header = parse(weight._header)
+    part, cuts = header.part, []
+    size = part.shape[axis] // ranks
+    for parts in decoded(weight._data, header):
+        _require_even(part.shape[axis], axis, ranks, part.format.slice_unit(parts, part, axis))
+        parts, cut = part.format.sliced(parts, part, axis, slice(rank * size, (rank + 1) * size))
+        cuts.append(PackedWeight(encoded([parts], cut), cut.text))
+    return cat(cuts, gated=True) if header.format.gated else cuts[0]
 
 
 def _require_even(extent: int, axis: int, ranks: int, unit: int) -> None:

@@ -14,7 +14,7 @@ from ..files import replacing
 from ..formats.ranges import has_values
 from .dense import require_dense
 from .digests import copied, digest_of
-from .header import STORED_VERSION, fields_of, parse
+from .header import SEALED_VERSION, fields_of, parse
 from .packed import PackedWeight
 from .seals import checksum_of, opened, sealed
 
@@ -31,7 +31,7 @@ def save(weights: Mapping[str, PackedWeight | torch.Tensor], path: str | os.Path
     if not isinstance(weights, Mapping):
         raise TypeError(f'save takes names and weights, as in {{"name": w}}, not {type(weights).__name__}')
     tensors, digests, seen = {}, {}, set()
-    metadata = {"format": "pt", _VERSION: json.dumps({"version": STORED_VERSION})}
+    metadata = {"format": "pt", _VERSION: json.dumps({"version": SEALED_VERSION})}
     for name, weight in weights.items():
         tensor = _storable(name, weight)
         storage = tensor.untyped_storage().data_ptr()  # safetensors refuses tensors that share one.

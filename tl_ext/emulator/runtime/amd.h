@@ -99,3 +99,6 @@ WMMAS(_w32, wmma_rdna3)
 WMMAS(_w32_gfx12, wmma_rdna4)
 FP8_PAIRS(FP8_WMMA, e4m3, e5m2)
 #endif
+
+inline float __builtin_amdgcn_exp2f(float x) { return flushed(exp2f(x)); }
+inline float __builtin_amdgcn_rcpf(float x) { return flushed(1 / flushed(x)); }

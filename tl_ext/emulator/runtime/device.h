@@ -14,6 +14,7 @@
 
 inline void __syncthreads() { emu::barrier(0, 0); }
 
+inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf expf
 #define __logf logf

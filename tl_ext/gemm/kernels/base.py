@@ -17,7 +17,7 @@ from ...runtime._tilelang.tracing import buffer_at
 from ..args import GemmArgs, signature
 from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape
-from ..epilogue import FusedOps, Scale
+from ..epilogue import FusedOps, GatedOps, RowScales, Scale
 from ..reduce import WIDTH, reduce_splits
 from ..scheduler import SplitKScheduler, TileScheduler, WorkTile
 
@@ -47,13 +47,16 @@ class GemmKernel(Kernel, Generic[E]):
     has_clusters: ClassVar[bool] = False
     avoids_edges = False
     """Whether the last tile along M or N overlaps its neighbour, rather than pass the tensor's edge."""
+    has_spare_registers: ClassVar[bool] = False
+    """For a decoded weight's `RowScales`, of which a thread then has few."""
 
     @abstractmethod
     def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         """Launches the blocks, which multiply each of their work tiles, apply the epilogue's `op` and store it."""
 
     def validate(self) -> None:
-        (_, _, k), group, stages = self.config.tile, self.desc.format.group, self.config.stages
+        (_, n, k), group, stages = self.config.tile, self.desc.format.group, self.config.stages
+        self.emitter.require(n % (2 * self.desc.format.gated or 1) == 0, "N must hold the gate's rows with up's")
         self.emitter.require(stages >= 2, "it takes at least 2 stages")
         self.emitter.require(not group or k % group * (group % k) == 0, f"K must divide, or be a multiple of, {group}")
         if self.shared_bytes > self.target.shared_bytes:
@@ -70,7 +73,8 @@ class GemmKernel(Kernel, Generic[E]):
     @property
     def name(self) -> str:
         config, format = self.config, f"{self.desc.format.scheme}_{self.desc.dtype.spelling}".lstrip("_")
-        return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}" + "_split" * self.has_partials
+        kinds = "_gated" * bool(self.desc.format.gated) + "_split" * self.has_partials
+        return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}{kinds}"
 
     @property
     def plug_ins(self) -> tuple[object, ...]:
@@ -116,6 +120,14 @@ class GemmKernel(Kernel, Generic[E]):
         return self.step_type(emitter or self.emitter, self.desc.format, tile.b.start, scheduler.shape.n)
 
     @property
+    def holds_row_scales(self) -> bool:
+        return self.has_spare_registers and self.desc.format.decodes
+
+    def row_scales(self, scheduler: TileScheduler, tile: WorkTile) -> RowScales:
+        scales = scheduler.scales.get("rows") if self.holds_row_scales else None
+        return RowScales(self.emitter, scales, tile.b.start, self.desc.format.gated)
+
+    @property
     def has_partials(self) -> bool:
         """Whether split K leaves its sums in global memory, for a second kernel."""
         return self.config.splits > 1 and not self.has_clusters
@@ -125,8 +137,13 @@ class GemmKernel(Kernel, Generic[E]):
         """What the mainloop writes."""
         return self.desc.accum if self.has_partials else self.desc.out
 
+    @property
+    def gated(self) -> int:
+        """As the format's, if the mainloop's store joins gate and up."""
+        return 0 if self.has_partials else self.desc.format.gated
+
     def epilogue(self) -> Epilogue:
-        return self.emitter.epilogue(self.stored.itemsize)
+        return self.emitter.epilogue(self.stored.itemsize, gated=self.gated)
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -193,14 +210,14 @@ class GemmKernel(Kernel, Generic[E]):
 
     def body(self, **arguments: Expr) -> None:
         desc, args = self.desc, GemmArgs(**arguments)
-        nothing = FusedOps((), (), args)
+        nothing = FusedOps((), (), args, self.target)
         if desc.shape:
             args = args._replace(**self.config.arguments(desc.shape))
             self.mainloop(self.scheduler_type(self, desc.shape, args.A, args.B, args.C, {}, args), nothing)
             return
         shape, is_batched, scales = Shape(args.m, args.n, args.k), self.is_batched, self._scales(args)
         (a_shape, b_shape), vector = desc.operand_shapes(shape), VECTOR_BYTES // desc.dtype.itemsize
-        c_vector = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1
+        c_vector, gated = VECTOR_BYTES // desc.out.itemsize if desc.c_is_aligned else 1, desc.format.gated
 
         def matrices(at: Expr, vector: int, shape: tuple[Expr, ...], row: Expr, count: Expr, batch: Expr) -> Buffer:
             """In multiples of `vector`, so that the emitters can prove their accesses aligned."""
@@ -208,25 +225,38 @@ class GemmKernel(Kernel, Generic[E]):
             return buffer_at(at, extents[not is_batched :], (batch * vector, row * vector, 1)[not is_batched :])
 
         a = matrices(args.A, vector, a_shape, args.a_row, args.a_batches, args.a_batch)
-        c = matrices(args.C, c_vector, shape[:2], args.c_row, args.batches, args.c_row * args.m)
+        c = matrices(
+            args.C, c_vector, (args.m, args.outputs if gated else args.n), args.c_row, args.batches, args.c_row * args.m
+        )
         if desc.b_preshuffle:
             b = buffer_at(args.B, b_shape)
         else:
             b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
-        scale = Scale({} if desc.format.group else scales, self.step_type.gain)
-        op = FusedOps((scale, *desc.epilogue), desc.activations, args)
+        late = {} if self.holds_row_scales or "rows" not in scales else scales
+        ops = Scale(late.get("A"), late.get("rows"), self.step_type.gain), *desc.epilogue
+        op = (GatedOps if gated else FusedOps)(ops, desc.activations, args._replace(n=self._true_n(args)), self.target)
         if self.has_partials:
             partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
             self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
-            reduce_splits(partials, c, op, self.target)
+            reduce_splits(partials, c, op, self.target, gated)
         else:
             self.mainloop(self.scheduler_type(self, shape, a, b, c, scales, args), op)
 
+    def _true_n(self, args: GemmArgs) -> Expr:
+        """Without a gated weight's padding."""
+        return 2 * args.outputs if self.desc.format.gated else args.n
+
     def _scales(self, args: GemmArgs) -> dict[str, Buffer]:
-        format, strides = self.desc.format, (args.a_scales_row, args.a_scales_group)
-        groups = ceil_div(args.k, format.group) if format.group else 1
-        of_a = {"A": buffer_at(args.AScales, (args.m, groups), strides)} if format.quantizes_x else {}
-        return of_a | {"B": buffer_at(args.BScales, format.scales_shape(args.n, args.k))} if format.scheme else {}
+        """Those of "A", those of "B" that change along K, and those of its whole "rows"."""
+        format, found = self.desc.format, {}
+        if format.quantizes_x:
+            groups = ceil_div(args.k, format.group) if format.group else 1
+            found["A"] = buffer_at(args.AScales, (args.m, groups), (args.a_scales_row, args.a_scales_group))
+        if format.group:
+            found["B"] = buffer_at(args.BScales, format.scales_shape(args.n, args.k))
+        if format.has_row_scales or (format.scheme and not format.group):
+            found["rows"] = buffer_at(args.RowScales, (self._true_n(args),))
+        return found
 
 
 @lru_cache(maxsize=2**12)

@@ -26,7 +26,7 @@ _QUARTERS = 4
 class DecodeKernel(GemmKernel[WarpEmitter]):
     """It has a warp for each of the configuration's stages."""
 
-    emitter_type = WarpEmitter
+    emitter_type, has_spare_registers = WarpEmitter, True
 
     @macro_method
     def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
@@ -43,12 +43,14 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
             a = (PerWarpLoader if self.stages_a else DirectLoader)(self.emitter, tile.a, tile.k_tiles, warps)
             b = DirectLoader(self.emitter, tile.b, tile.k_tiles, warps)
             acc, step = self.emitter.alloc_acc(local=True), self.step(scheduler, tile)
+            scales = self.row_scales(scheduler, tile)
             T.clear(acc)
             for i in T.serial(warp, order.count, warps):
                 _multiply(tile, a, b, step, order[i], acc, is_whole=True)
             if order.count < tile.k_tiles and warp == order.count % warps:
                 _multiply(tile, a, b, step, order.count, acc, is_whole=False)
-            reduce_warps(self.emitter, warps, acc, tile.c, op)
+            scales.apply(acc)
+            reduce_warps(self.emitter, warps, acc, tile.c, op, self.gated)
 
     def emitter_options(self) -> dict[str, Any]:
         """Up to 8 rows of A fill NVIDIA's second operand, and would leave half of its first empty."""
@@ -74,7 +76,7 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
         (m, n, _), (a, b), target = self.config.tile, self.operands, self.target
         held = b.bytes + a.bytes // (self.emitter.k_steps if self.stages_a else 1) + 4 * m * n
         if self.desc.format.decodes:  # Four lanes hold each scale.
-            held += 4 * prod(self.scale_tiles["B"][0]) * self.desc.format.scale.itemsize
+            held += 4 * sum(prod(shape) for shape, _ in self.scale_tiles.values()) * self.desc.format.scale.itemsize
         registers = _SPARE_REGISTERS * target.warp_size + held // 4
         warps = target.registers // (_QUARTERS * registers) * _QUARTERS
         room = warps // self.config.stages, target.shared_bytes // self.shared_bytes

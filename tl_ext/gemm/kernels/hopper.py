@@ -50,6 +50,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     """
 
     emitter_type, scheduler_type, has_clusters = WarpgroupEmitter, ClusterScheduler, True
+    has_spare_registers = True
 
     @macro_method
     def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
@@ -79,8 +80,10 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         for tile in scheduler.warps_tiles():
             T.clear(acc)
             T.pdl_sync()
+            scales = self.row_scales(scheduler, tile)
             for emitter in self._at_width(tile):
                 self._multiply(emitter, scheduler, producer, tile, acc)
+            scales.apply(acc)
             first, rows = 0, tile.width
             if reduction is not None:
                 first, rows = reduction.reduce(acc, producer.rings[self._scratch].buffer, tile.width)
@@ -156,11 +159,11 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     def epilogue(self) -> Epilogue:
         height = next((each for each in _PIECE_HEIGHTS if self._fits(each, self.occupancy)), _PIECE_HEIGHTS[-1])
-        return self.emitter.epilogue(self.stored.itemsize, height)
+        return self.emitter.epilogue(self.stored.itemsize, height, self.gated)
 
     def _fits(self, piece_height: int, blocks: int) -> bool:
         """The system takes some of an SM's shared memory for each block."""
-        staging = self.emitter.epilogue(self.stored.itemsize, piece_height).shared_bytes
+        staging = self.emitter.epilogue(self.stored.itemsize, piece_height, self.gated).shared_bytes
         return blocks * (self.ring_bytes + staging + ALIGNMENT) <= self.target.shared_bytes + ALIGNMENT
 
     @property

@@ -29,8 +29,8 @@ def obstacle(desc: GemmDesc) -> str | None:
     row = next((row for row in rows if (row.dtype, row.accum) == (desc.dtype, desc.accum)), None)
     if row is None:
         return f"it does not sum {desc.dtype} in {desc.accum}"
-    if desc.format.group and row.unit == "tmem":
-        return "its sums are not in registers, where a group's scales are applied"
+    if (desc.format.group or desc.format.decodes) and row.unit == "tmem":
+        return "nothing is in registers, where a weight is decoded and a group's scales are applied"
     if "direct" in desc.staging:
         return "it reads its operands from shared memory, not from registers"
     if (desc.a_transposed or not (desc.b_transposed or desc.b_preshuffle)) and not row.transposes:

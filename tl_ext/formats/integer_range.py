@@ -1,4 +1,4 @@
-"""Finds the int4 groups that a kernel would not multiply as they unpack. Of most it reads only scales."""
+"""Finds the groups of integers that a kernel would not multiply as they unpack. Of most it reads only scales."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,13 +13,11 @@ from .header import Header
 from .ranges import ROUNDING, has_values
 
 LARGE_SCALE = 2**18
-"""A weight with a scale this large stores its zero points even if all are 8, and so is not decoded by `_FusedStep`."""
+"""A weight with a scale this large stores its zero points even if it is symmetric, and so avoids `_FusedStep`."""
 SMALL_SCALE = 2.0**-103
 """So does one with a smaller scale than this, in a group that is not all zeros."""
 Fault = Literal["overflows", "underflows", "tiny", "padding"]
 _FLOAT16 = torch.finfo(torch.float16)
-_LEAST, _MOST = 2.0**-17, 2.0**12
-"""With a scale between them, float16 holds the value of every code exactly."""
 _CHUNK_ELEMENTS = 2**22
 
 
@@ -28,7 +26,7 @@ def examined(data: Tensor, header: Header) -> tuple[Tensor, Header]:
     excess = min(faults & {"overflows", "underflows"}, default="")
     if "tiny" in faults or ("padding" in faults and not excess):
         parts, header = _rebased(header.format.decode(data, header), header), header.with_zeros()
-        data = header.format.encode(parts, header)
+        data = header.format.encode(header.format.converted(parts, header), header)
     return data, replace(header, excess=excess)
 
 
@@ -39,7 +37,7 @@ def faults_of(data: Tensor, header: Header) -> set[Fault]:
         return faults
     for parts in _doubtful_rows(data, header):
         sizes, steps = parts.scales.abs(), _steps(parts, header)
-        doubtful = _is_doubtful(sizes)
+        doubtful = _is_doubtful(sizes, header)
         size, held = sizes[doubtful][:, None], _held_columns(parts, header).expand_as(steps)[doubtful]
         multiplied = steps[doubtful] * size
         values = multiplied.where(held, 0).float()
@@ -54,16 +52,17 @@ def faults_of(data: Tensor, header: Header) -> set[Fault]:
     return faults
 
 
-def _is_doubtful(sizes: Tensor) -> Tensor:
-    return (sizes > _MOST) | (sizes < _LEAST) & (sizes > 0)
+def _is_doubtful(sizes: Tensor, header: Header) -> Tensor:
+    """With any other scale, float16 holds the value of every code exactly."""
+    return (sizes > 2.0 ** (16 - header.format.bits)) | (sizes < 2.0**-17) & (sizes > 0)
 
 
 def _doubtful_rows(data: Tensor, header: Header) -> Iterator[Parts]:
     """Some blocks of 16 rows at a time."""
-    values, scales, columns = (data[section] for section in header.sections)
+    values, scales, columns = (data[section] for section in header.sections[:3])
     values, scales = (section.view(-(-header.n // 16), -1) for section in (values, scales))
     sizes = scales.view(torch.bfloat16)[:, :: 1 + header.format.zeros].abs()
-    doubtful = _is_doubtful(sizes).any(1).nonzero()[:, 0]
+    doubtful = _is_doubtful(sizes, header).any(1).nonzero()[:, 0]
     for blocks in doubtful.split(max(1, _CHUNK_ELEMENTS // 16 // header.depth)) if len(doubtful) else ():
         some = torch.cat([values[blocks].flatten(), scales[blocks].flatten(), columns])
         yield header.format.decode(some, replace(header, n=16 * len(blocks)))
@@ -84,7 +83,7 @@ def cast_scales(parts: Parts, header: Header) -> Tensor:
     if exact.dtype == scales.dtype or not has_values(exact):
         return scales
     is_lost = (scales.float() - exact.float()).abs() > exact.float().abs() * ROUNDING
-    if (is_lost | (scales * 15).isinf()).any():
+    if (is_lost | (scales * (2**header.format.bits - 1)).isinf()).any():
         is_used = (_steps(parts, header) * _held_columns(parts, header)).any(-1)
         if (is_lost & is_used & scales.isfinite()).any():
             raise ValueError(f"the weight's scales are too small: one underflows {header.dtype}; keep it in bfloat16")
@@ -93,9 +92,9 @@ def cast_scales(parts: Parts, header: Header) -> Tensor:
 
 
 def _steps(parts: Parts, header: Header) -> Tensor:
-    """Each int4 code less its zero point, as [N, groups, group]. Kernels pad the last group with the code 0."""
-    codes = functional.pad(parts.values, (0, -header.depth % header.format.group)).view(torch.int8)
-    zeros = 8 if parts.zeros is None else parts.zeros.to(torch.int8)[..., None]
+    """Each code less its zero point, as [N, groups, group]. Kernels pad the last group with the code 0."""
+    codes = functional.pad(parts.values, (0, -header.depth % header.format.group)).short()
+    zeros = 2 ** (header.format.bits - 1) if parts.zeros is None else parts.zeros[..., None]
     return codes.reshape(*parts.scales.shape, header.format.group) - zeros
 
 

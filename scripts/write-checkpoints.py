@@ -11,6 +11,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import itertools
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -19,6 +20,7 @@ import torch
 from safetensors.torch import save_file
 
 FOLDER = Path(__file__).parents[1] / "tests" / "checkpoints"
+BF16 = torch.bfloat16
 
 
 def alone(name):
@@ -31,13 +33,13 @@ def alone(name):
     return importlib.import_module(name)
 
 
-def layer(n, k, size, zero_range, *, shuffle=False, dtype=torch.float16):
-    """A Linear whose weight is on a random 4-bit grid, with the [N, G] scales, [N, G] zeros and g_idx of that grid."""
+def layer(n, k, size, zero_range, *, shuffle=False, dtype=torch.float16, bits=4):
+    """A Linear whose weight is on a random grid, with the [N, G] scales, [N, G] zeros and g_idx of that grid."""
     g_idx = (torch.randperm(k) if shuffle else torch.arange(k)) // size
     scales = (torch.rand(n, -(-k // size)) / 8 + 0.01).to(dtype)
     zeros = torch.randint(*zero_range, scales.shape)
     linear = torch.nn.Linear(k, n, bias=False, dtype=dtype).requires_grad_(False)
-    linear.weight.copy_((torch.randint(16, (n, k)) - zeros[:, g_idx]) * scales[:, g_idx])
+    linear.weight.copy_((torch.randint(2**bits, (n, k)) - zeros[:, g_idx]) * scales[:, g_idx])
     return linear, scales, zeros, g_idx.int()
 
 
@@ -56,23 +58,29 @@ def auto_gptq():
     module.pack(linear, scales, zeros.float(), g_idx)
     yield "gptq-1-overwritten", gptq_tensors(module), linear.weight.data  # No reader recovers it.
 
+    linear, scales, zeros, g_idx = layer(32, 32, 16, (1, 256), shuffle=True, bits=8)
+    module = type(module)(8, 16, 32, 32, False)
+    module.pack(linear, scales, zeros.float(), g_idx)
+    yield "gptq8-1-autogptq", gptq_tensors(module), module(torch.eye(32, dtype=torch.float16)).T
+
 
 def gptqmodel():
     from gptqmodel import QuantizeConfig
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.utils import model
 
-    linear, scales, zeros, g_idx = layer(32, 64, 16, (0, 16), shuffle=True)
-    zeros[:4, 0] = torch.tensor([0, 1, 0, 15])  # A borrow that runs through several nibbles.
-    linear.weight.copy_((torch.randint(16, (32, 64)) - zeros[:, g_idx]) * scales[:, g_idx])
-    module = TorchLinear(4, 16, sym=False, desc_act=True, in_features=64, out_features=32)
-    module.pack_original(linear, scales, zeros.float(), g_idx)
-    yield "gptq-2", gptq_tensors(module), module.dequantize_weight().T
+    for name, bits in ("gptq", 4), ("gptq8", 8):
+        linear, scales, zeros, g_idx = layer(32, 64, 16, (0, 2**bits), shuffle=True)
+        zeros[:4, 0] = torch.tensor([0, 1, 0, 2**bits - 1])  # A borrow that runs through several fields.
+        linear.weight.copy_((torch.randint(2**bits, (32, 64)) - zeros[:, g_idx]) * scales[:, g_idx])
+        module = TorchLinear(bits, 16, sym=False, desc_act=True, in_features=64, out_features=32)
+        module.pack_original(linear, scales, zeros.float(), g_idx)
+        yield f"{name}-2", gptq_tensors(module), module.dequantize_weight().T
 
-    model.convert_gptq_v2_to_v1_format_module(module, QuantizeConfig(bits=4))
-    saved = gptq_tensors(module)
-    model.convert_gptq_v1_to_v2_format_module(module, 4, torch.int32)
-    yield "gptq-1-wrapped", saved, module.dequantize_weight().T
+        model.convert_gptq_v2_to_v1_format_module(module, QuantizeConfig(bits=bits))
+        saved = gptq_tensors(module)
+        model.convert_gptq_v1_to_v2_format_module(module, bits, torch.int32)
+        yield f"{name}-1-wrapped", saved, module.dequantize_weight().T
 
 
 def autoawq():
@@ -86,27 +94,63 @@ def compressed_tensors():
     from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
-    def plain(n, k, size, zero_range, **options):
-        linear, scales, zeros, g_idx = layer(n, k, size, zero_range, dtype=torch.bfloat16, **options)
-        return linear.weight.data, scales, (zeros - 8).to(torch.int8), g_idx
+    def plain(k, size, args, **options):
+        middle = 2 ** (args.num_bits - 1)
+        zero_range = (middle, middle + 1) if args.symmetric else (0, 2 * middle)
+        n = 12 if args.num_bits == 4 else 13
+        linear, scales, zeros, g_idx = layer(n, k, size, zero_range, dtype=BF16, bits=args.num_bits, **options)
+        return linear.weight.data, scales, (zeros - middle).to(torch.int8), g_idx
 
+    widths = ("compressed", 4), ("compressed8", 8)
     if "g_idx" in inspect.signature(getattr(Compressor, "compress_weight", lambda: None)).parameters:
-        weight, scales, zeros, g_idx = plain(12, 96, 32, (0, 16), shuffle=True)
-        args = QuantizationArgs(num_bits=4, group_size=32, symmetric=False, actorder="group")
-        tensors = Compressor().compress_weight(weight, scales, args, zeros, g_idx)
-        tensors |= {"weight_scale": scales, "weight_g_idx": g_idx}
-        yield "compressed-act-order", tensors, Compressor().decompress_weight(dict(tensors), args)
+        for name, bits in widths:
+            args = QuantizationArgs(num_bits=bits, group_size=32, symmetric=False, actorder="group")
+            weight, scales, zeros, g_idx = plain(96, 32, args, shuffle=True)
+            tensors = Compressor().compress_weight(weight, scales, args, zeros, g_idx)
+            tensors |= {"weight_scale": scales, "weight_g_idx": g_idx}
+            yield f"{name}-act-order", tensors, Compressor().decompress_weight(dict(tensors), args)
         return
-    for name, k, size, options in [
+    kinds = [
         ("symmetric", 96, 32, {"group_size": 32}),
         ("asymmetric", 96, 32, {"group_size": 32, "symmetric": False}),
         ("channel", 45, 45, {"strategy": "channel", "symmetric": False}),
-    ]:
-        args = QuantizationArgs(num_bits=4, **options)
+    ]
+    for (name, bits), (kind, k, size, options) in itertools.product(widths, kinds):
+        args = QuantizationArgs(num_bits=bits, **options)
         scheme = QuantizationScheme(targets=["Linear"], weights=args)
-        weight, scales, zeros, _ = plain(12, k, size, (8, 9) if args.symmetric else (0, 16))
+        weight, scales, zeros, _ = plain(k, size, args)
         tensors = Compressor.compress({"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}, scheme)
-        yield f"compressed-{name}", tensors, Compressor.decompress(tensors, scheme)["weight"]
+        yield f"{name}-{kind}", tensors, Compressor.decompress(tensors, scheme)["weight"]
+    yield compressed_mxfp4()
+
+
+def compressed_mxfp4():
+    from compressed_tensors.compressors import MXFP4PackedCompressor as Compressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme, scales = preset_name_to_scheme("MXFP4A16", ["Linear"]), 2.0 ** torch.randint(-20, 20, (12, 3))
+    weight = torch.randn(12, 96) * 3 * scales.repeat_interleave(32, 1)
+    tensors = Compressor.compress({"weight": weight, "weight_scale": scales}, scheme)
+    named = {"codes": tensors["weight_packed"], "scales": tensors["weight_scale"]}
+    return "mxfp4-compressed", named, Compressor.decompress(tensors, scheme)["weight"]
+
+
+def codes_of(weight):
+    return weight._quantized_data  # noqa: SLF001 - ModelOpt exports it so.
+
+
+def nvidia_modelopt():
+    """transformers reads gpt-oss's blocks, and writes them only on a GPU. So ModelOpt writes those too."""
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    weight, scales, whole = NVFP4QTensor.quantize(torch.randn(12, 80) * torch.rand(12, 1) ** 4, 16)
+    expected = weight.dequantize(scale=scales, double_scale=whole, block_sizes={-1: 16})
+    yield "nvfp4-modelopt", {"codes": codes_of(weight), "scales": scales, "tensor_scale": whole}, expected
+
+    weight, scales = MXFP4QTensor.quantize(torch.randn(2, 12, 96) * torch.rand(2, 12, 1) ** 4, 32)
+    blocks, scales = codes_of(weight).view(2, 12, 3, 16), scales.view(2, 12, 3)
+    yield "mxfp4-experts", {"codes": blocks, "scales": scales}, convert_moe_packed_tensors(blocks, scales).mT
 
 
 def transformers():
@@ -123,7 +167,7 @@ def amd_aiter():
     """AITER has no reader outside its GPU kernels, so `expected` is the weight that it shuffled."""
     shuffle = alone("aiter.ops.shuffle").shuffle_weight
     for name, dtype, rows in [
-        ("bf16", torch.bfloat16, 16),
+        ("bf16", BF16, 16),
         ("fp8", torch.float8_e4m3fnuz, 16),
         ("int8", torch.int8, 32),
     ]:
@@ -133,7 +177,7 @@ def amd_aiter():
 
 WRITERS = {
     writer.__name__.replace("_", "-"): writer
-    for writer in (auto_gptq, gptqmodel, autoawq, compressed_tensors, transformers, amd_aiter)
+    for writer in (auto_gptq, gptqmodel, autoawq, compressed_tensors, nvidia_modelopt, transformers, amd_aiter)
 }
 
 if __name__ == "__main__":

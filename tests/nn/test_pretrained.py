@@ -207,6 +207,29 @@ def test_layers_that_a_model_multiplies_itself_are_listed(family, sizes, line):
         tl_ext.nn.convert(tiny(family, **sizes), target="sm_80")
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}, "kv_cache_scheme": INT4},
+        compressed("dense", None, INT4),
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_scheme": "NVFP4"},
+    ],
+)
+def test_a_model_whose_only_quantised_part_is_its_kv_cache(settings, tmp_path):
+    config, state, *_ = checkpoint(None)
+    plain = from_pretrained(write(tmp_path, config, state), target="sm_80")
+    state["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+    model = from_pretrained(write(tmp_path, config | {"quantization_config": settings}, state), target="sm_80")
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["compressed fp8", "compressed block", "fp8"])
+def test_fp8_with_dynamic_activations_on_a_target_without_it(form, tmp_path):
+    config, state, _, weights = checkpoint(form)
+    w = from_pretrained(write(tmp_path, config, state), target="sm_80").get_submodule(UP).weight.cpu()
+    assert w.scheme == "w8a16_fp8" and torch.equal(w.unpack(torch.float32), weights[UP].float())
+
+
 def test_symmetric_awq_and_scales_in_float32(tmp_path):
     config, state, _, weights = checkpoint("awq")
     config["quantization_config"] = CONFIGS["awq"] | {"zero_point": False}
@@ -216,6 +239,8 @@ def test_symmetric_awq_and_scales_in_float32(tmp_path):
 
 
 STATIC = {"strategy": "tensor", "dynamic": False}
+FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
 @pytest.mark.parametrize(
@@ -224,28 +249,40 @@ STATIC = {"strategy": "tensor", "dynamic": False}
         ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
         ({}, "quant_method is None"),
         ("gptq", "must be a JSON object"),
-        (CONFIGS["gptq-1"] | {"bits": 8}, "bits is 8"),
+        (CONFIGS["gptq-1"] | {"bits": 3}, "bits is 3"),
+        (CONFIGS["awq"] | {"bits": 8}, "bits is 8"),
         (CONFIGS["gptq-1"] | {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         (CONFIGS["gptq-1"] | {"format": "bitblas"}, "'bitblas'"),
         (CONFIGS["gptq-2"] | {"format": "gptq"}, "format is 'gptq'"),
         (CONFIGS["gptq-1"] | {"is_marlin_format": True}, "is_marlin_format"),
-        (CONFIGS["gptq-1"] | {"dynamic": {"+:.*mlp": {"bits": 8}}}, "dynamic"),
+        (CONFIGS["gptq-1"] | {"dynamic": {"+:.*mlp": {"bits": 2}}}, "dynamic"),
         (CONFIGS["gptq-1"] | {"group_size": None}, "group_size"),
         (CONFIGS["awq"] | {"version": "gemv"}, "version is 'gemv'"),
         (CONFIGS["awq"] | {"backend": "llm-awq"}, "llm-awq"),
         (CONFIGS["gptq-2"] | {"activation": {"mode": "w4afp8"}}, "activation is"),
         (CONFIGS["fp8"] | {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         (CONFIGS["fp8"] | {"weight_block_size": [64, 64]}, "weight_block_size is [64, 64]"),
-        (CONFIGS["fp8"] | {"weight_block_size": None}, "weight_block_size"),
-        (CONFIGS["fp8"] | {"activation_scheme": "static"}, "activation_scheme is 'static'"),
-        (CONFIGS["compressed"] | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
-        (CONFIGS["compressed"] | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        (CONFIGS["fp8"] | {"activation_scheme": "block"}, "activation_scheme is 'block'"),
+        ({"quant_method": "mxfp4"}, "'mxfp4', for fused experts"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'nvfp4_awq'"),
+        (MODELOPT | {"group_size": 32}, "group_size is 32"),
+        (MODELOPT | {"pre_quant_scale": True}, "pre_quant_scale is True"),
+        (
+            MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}},
+            "a.quant_algo",
+        ),
+        (CONFIGS["compressed"] | {"format": "mxfp8-quantized"}, "mxfp8"),
+        (CONFIGS["compressed"] | {"format": "dense"}, "format is 'dense'"),
         (CONFIGS["compressed"] | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (CONFIGS["compressed"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
-        (compressed("pack-quantized", INT4 | {"num_bits": 8}), "8-bit weights and 16-bit activations"),
-        (compressed("pack-quantized", INT4 | {"type": "float"}), "group_0.weights.type is 'float'"),
+        (compressed("pack-quantized", INT4 | {"num_bits": 6}), "num_bits is 6"),
+        (compressed("nvfp4-pack-quantized", FP4 | {"group_size": 128}), "group_0.weights.group_size is 128"),
+        (compressed("nvfp4-pack-quantized", FP4 | {"strategy": "group"}), "strategy is 'group'"),
+        (compressed("nvfp4-pack-quantized", FP4 | {"symmetric": False}), "symmetric is False"),
+        (compressed("nvfp4-pack-quantized", FP4 | {"actorder": "group"}), "actorder is 'group'"),
         (compressed("pack-quantized", INT4, {"num_bits": 8}), "input_activations"),
-        (eight_bits("int", {"strategy": "channel"}, STATIC), "input_activations.dynamic is False"),
+        (eight_bits("int", {"strategy": "channel"}, STATIC | {"strategy": "channel"}), "strategy is 'channel'"),
+        (eight_bits("int", {"strategy": "channel"}, STATIC | {"symmetric": False}), "symmetric is False"),
         (eight_bits("int", {"strategy": "channel"}, {"strategy": "token", "symmetric": False}), "symmetric is False"),
         (eight_bits("float", {"strategy": "group"}, {"strategy": "token"}), "weights.strategy is 'group'"),
     ],
@@ -313,7 +350,8 @@ def quantise_the_embedding(config, state):
         ("awq", put(f"{UP}.scales", lambda state: state[f"{UP}.scales"] / 0), f"{UP}: scales is not finite"),
         ("gptq-1", drop(f"{UP}.g_idx"), f"{UP}: it has no g_idx"),
         ("compressed zeros", drop(f"{UP}.weight_zero_point"), f"{UP}: 0 of the config's groups fit"),
-        ("compressed int8", put(f"{UP}.input_scale", lambda _: torch.ones(1)), f"{UP}: its tensors.*input_scale"),
+        ("compressed int8", put(f"{UP}.input_scale", lambda _: torch.ones(1)), f"{UP}: none .* an input_scale"),
+        ("fp8", put(f"{UP}.input_scale", lambda _: torch.ones(1)), f"{UP}: it has an input_scale .* is dynamic"),
         ("fp8", drop(f"{UP}.weight_scale_inv"), f"{UP}.weight: it is torch.float8_e4m3fn, and has no scale"),
         ("fp8", quantise_the_embedding, "model.embed_tokens: .*no linear layer's"),
     ],

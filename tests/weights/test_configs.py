@@ -8,6 +8,7 @@ import torch
 from checkpoints import overwritten, saved_as
 
 from tl_ext.weights.configs import dynamic, importer_for, settings_of
+from tl_ext.weights.importers import from_8bit
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}
@@ -20,12 +21,12 @@ MLP = r".*\.mlp\."
 both_methods = pytest.mark.parametrize(("form", "config"), [("gptq-1", GPTQ), ("awq", AWQ)])
 
 
-def layer(form, size=64, *, n=16, k=128, zeros=None, g_idx=None):
+def layer(form, size=64, *, n=16, k=128, zeros=None, g_idx=None, bits=4):
     """Its tensors and its weight."""
     groups = torch.arange(k) // size if g_idx is None else g_idx
-    codes, scales = torch.randint(16, (n, k)), torch.randn(n, -(-k // size)).half()
+    codes, scales = torch.randint(2**bits, (n, k)), torch.randn(n, -(-k // size)).half()
     zeros = torch.randint(1, 16, scales.shape) if zeros is None else torch.as_tensor(zeros).expand(scales.shape)
-    return saved_as(form, codes, scales, zeros, g_idx), (codes - zeros[:, groups]) * scales[:, groups]
+    return saved_as(form, codes, scales, zeros, g_idx, bits), (codes - zeros[:, groups]) * scales[:, groups]
 
 
 def assert_loads(config, case, name=UP):
@@ -145,6 +146,62 @@ def test_overrides_keep_the_order_of_the_side_file():
     assert_loads(settings_of(config, {"quantize_config.json": {"dynamic": entries}}.get), layer("gptq-1", 96))
 
 
+def test_4_and_8_bits_by_layer(monkeypatch):
+    monkeypatch.setattr(subprocess, "run", pytest.fail)
+    config = GPTQ | {"sym": True, "dynamic": {MLP: {"bits": 8}}}
+    assert_loads(config, layer("gptq-1", zeros=128, bits=8))
+    assert_loads(config, layer("gptq-1", zeros=8), QUERY)
+    assert_refused(config, layer("gptq-1", zeros=8, bits=8), "all 8, and the config's sym says that they are 128")
+    assert_refused(config, layer("gptq-2", zeros=128, bits=8), "its qzeros are those of version 2")
+    assert_refused(GPTQ, layer("gptq-1", bits=8), "its tensors have 8 bits")
+
+
+@both_methods
+def test_a_quantised_kv_cache_is_no_obstacle(form, config):
+    assert_loads(config | {"static_kv_dtype": "fp8", "static_attention_dtype": "fp8"}, layer(form))
+
+
+def test_modelopts_two_files_must_agree():
+    files = {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
+    with pytest.raises(ValueError, match=r"quant_algo is 'NVFP4' in hf_quant_config\.json, and 'FP8' in config\.json"):
+        settings_of({"quant_method": "modelopt", "quant_algo": "FP8"}, files.get)
+
+
+def of_fp8(*groups):
+    """A config of compressed-tensors, from each group's changes to its weights and activations."""
+    common = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    groups = [{"weights": common | weights, "input_activations": x and common | x} for weights, x in groups]
+    named = {str(number): group for number, group in enumerate(groups)}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": named}
+
+
+PLAIN, STATIC, DYNAMIC = (({}, x) for x in (None, {"dynamic": False}, {"dynamic": True, "strategy": "token"}))
+BLOCKS = {"strategy": "block", "block_structure": [128, 128]}
+
+
+@pytest.mark.parametrize(
+    ("config", "shape", "activations"),
+    [
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, (), "dynamic"),
+        (FP8 | {"activation_scheme": "static"}, (1, 2), "static"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, (), "plain"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (16,), "dynamic"),
+        (of_fp8((BLOCKS, STATIC[1])), (1, 2), "static"),
+        (of_fp8(STATIC, DYNAMIC), (1,), "static"),
+        (of_fp8(STATIC, DYNAMIC), (1,), "dynamic"),
+        (of_fp8(DYNAMIC, PLAIN), (1,), "plain"),
+    ],
+)
+def test_the_activations_that_an_fp8_layer_gets(config, shape, activations):
+    weight, scale = torch.randn(16, 256).to(torch.float8_e4m3fn), torch.rand(shape)
+    static = {"input_scale": torch.rand(())} if activations == "static" else {}
+    got = importer_for(config)(UP, {"weight": weight, "weight_scale": scale} | static, "sm_90a")
+    scales = scale if len(shape) == 2 else scale.expand(16)
+    wanted = from_8bit(weight, scales, torch.bfloat16, "sm_90a", **static, weight_only=activations == "plain")
+    assert got.scheme.startswith("w8a16" if activations == "plain" else "w8a8")
+    torch.testing.assert_close(got.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
 def test_desc_act_and_sym_by_layer():
     config = GPTQ | {"dynamic": {MLP: {"desc_act": True}, ".*q_proj": {"sym": True}}}
     assert_loads(config, layer("gptq-1"), QUERY)
@@ -182,7 +239,7 @@ def test_an_exclusion_comes_before_an_earlier_override():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"dynamic": {"lm_head": {"bits": 8}}}, "dynamic.lm_head.bits is 8"),
+        ({"dynamic": {"lm_head": {"bits": 3}}}, "dynamic.lm_head.bits is 3"),
         ({"dynamic": {"lm_head": {"group_size": 0}}}, "dynamic.lm_head.group_size must be"),
         ({"dynamic": {"lm_head": {"pack_dtype": "int16"}}}, "dynamic.lm_head.pack_dtype is"),
         ({"dynamic": {"lm_head": {"format": "gptq_v2"}}}, "dynamic.lm_head."),
@@ -192,7 +249,6 @@ def test_an_exclusion_comes_before_an_earlier_override():
         ({"adapter": {"name": "lora"}}, "adapter is"),
         ({"act_bits": 8}, "act_bits is 8"),
         ({"rotation_config": {"block_size": 32}}, "rotation_config is"),
-        ({"static_kv_dtype": "fp8"}, "static_kv_dtype is"),
     ],
 )
 def test_settings_that_change_the_values_are_refused_at_once(form, config, change, named):

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from models import CONFIGS, quantised_layer
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import tl_ext
 from tl_ext.bench.calls import PackedCase
@@ -141,7 +141,16 @@ TENSORS = st.builds(
     lambda shape, dtype, value: torch.full(shape, value).to(dtype),
     st.lists(st.sampled_from([0, 1, 2, 16, 32, 256]), max_size=2),
     st.sampled_from(
-        [torch.int32, torch.int64, torch.int8, torch.float16, torch.float32, torch.float8_e4m3fn, torch.bool]
+        [
+            torch.int32,
+            torch.int64,
+            torch.int8,
+            torch.uint8,
+            torch.float16,
+            torch.float32,
+            torch.float8_e4m3fn,
+            torch.bool,
+        ]
     ),
     st.sampled_from([0, 1, -1, 256, torch.nan, torch.inf]),
 )
@@ -150,18 +159,33 @@ TENSORS = st.builds(
 SIDE_FILE = {"w_bit": 4, "meta": {"quantizer": ["gptqmodel:7.7.0"]}, "dynamic": {"+:u": {"group_size": 32}, "-:d": {}}}
 
 
-@fuzz
+def written_layers():
+    for path in sorted(RELEASED.parent.glob("checkpoints/models/*/config.json")):
+        state, prefix = load_file(path.with_name("model.safetensors")), "model.layers.0.mlp.up_proj."
+        tensors = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+        yield json.loads(path.read_text())["quantization_config"], tensors
+
+
+WRITTEN = list(written_layers())
+SIDE_FILES = {"quantize_config.json": SIDE_FILE, "hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}}
+
+
+@settings(fuzz, max_examples=400)
 @given(st.data())
 def test_quantisation_configs_and_their_layers(data):
-    form = data.draw(st.sampled_from(list(CONFIGS)))
     torch.manual_seed(0)
-    config, files, tensors = CONFIGS[form], {}, quantised_layer(form, 16, 256, torch.float16)[0]
+    if (form := data.draw(st.sampled_from([*CONFIGS, *range(len(WRITTEN))]))) in CONFIGS:
+        config, tensors = CONFIGS[form], quantised_layer(form, 16, 256, torch.float16)[0]
+    else:
+        config, tensors = map(dict, WRITTEN[form])
+    files = {}
     match data.draw(st.sampled_from(["config", "side file", "tensor"])):
         case "config":
             others = data.draw(st.lists(st.sampled_from(list(CONFIGS.values())), max_size=1))
             config = data.draw(changed_json(config, *others))
         case "side file":
-            files["quantize_config.json"] = data.draw(changed_json(SIDE_FILE).filter(lambda x: isinstance(x, dict)))
+            name = data.draw(st.sampled_from(list(SIDE_FILES)))
+            files[name] = data.draw(changed_json(SIDE_FILES[name]).filter(lambda x: isinstance(x, dict)))
         case "tensor":
             tensors[data.draw(st.sampled_from([*tensors, "target"]))] = data.draw(TENSORS)
     importer = None

@@ -83,6 +83,23 @@ def test_int4_as_its_makers_read_it(name, form, target, device):
 
 
 @every_target
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("gptq8-1-autogptq", "gptq-1"),
+        ("gptq8-1-wrapped", "gptq-1"),
+        ("gptq8-2", "gptq-2"),
+        *((f"compressed8-{kind}", "compressed") for kind in ("symmetric", "asymmetric", "channel", "act-order")),
+    ],
+)
+def test_int8_as_its_makers_read_it(name, form, target, device):
+    tensors, expected = written(name, device)
+    weight = imported(form, tensors, target=target)
+    assert weight.scheme == "w8a16_int8"
+    assert_same(weight.unpack(), expected)
+
+
+@pytest.mark.parametrize("target", [HOPPER, "gfx942", "sm_80"])
 def test_fp8_blocks_as_their_makers_read_them(target, device):
     tensors, expected = written("fp8-block", device)
     assert_same(tl_ext.from_fp8_block(**tensors, target=target).unpack(torch.float32)[: len(expected)], expected)
@@ -130,6 +147,41 @@ def test_g_idx_gives_the_groups(form, n, k, order, device):
     parts = *int4(n, k), groups[order]
     for size in None, 128:
         assert_same(imported(form, saved_as(form, *parts), group_size=size).unpack(), dequantised(*parts))
+
+
+def int8(n=16, k=256, count=2):
+    return torch.randint(256, (n, k)), torch.randn(n, count).half(), torch.randint(1, 256, (n, count))
+
+
+@pytest.mark.parametrize("form", ORDERED)
+@pytest.mark.parametrize(("n", "k", "size"), [(16, 192, 128), (13, 165, 32), (1, 130, 130), (9, 3, 3)])
+def test_8_bits_follow_from_the_shapes(form, n, k, size, device):
+    parts = *int8(n, k, -(-k // size)), torch.randperm(k) // size
+    weight = imported(form, saved_as(form, *parts, bits=8), group_size=size)
+    assert weight.scheme == "w8a16_int8"
+    assert_same(weight.unpack(), dequantised(*parts))
+
+
+@pytest.mark.parametrize(("version", "other"), [(1, 2), (2, 1)])
+def test_symmetric_8_bits_of_the_other_version(version, other):
+    codes, scales, _ = int8()
+    tensors = saved_as(f"gptq-{version}", codes, scales[:, :1], bits=8)
+    assert_same(imported(f"gptq-{version}", tensors).unpack(), (codes - 128) * scales[:, :1])
+    refused(f"gptq-{other}", ValueError, f"^qzeros holds the zero points of version {version}", tensors)
+
+
+def test_8_bit_zero_points_that_autogptq_overwrote():
+    codes, scales, zeros = int8(count=1)
+    zeros[5] = 0
+    tensors = saved_as("gptq-1", codes, scales, zeros, bits=8)
+    assert_same(imported("gptq-1", tensors).unpack(), (codes - zeros) * scales)
+    refused("gptq-1", ValueError, "^qzeros .* is 255s, as when AutoGPTQ", tensors, qzeros=overwritten(zeros, 8))
+
+
+def test_8_bit_zero_points_in_bytes():
+    (codes, scales, _), zeros = int8(count=1), torch.linspace(-128, 127, 16).to(torch.int8)[:, None]
+    weight = tl_ext.from_compressed_tensors(words(codes, bits=8), scales, [16, 256], zeros, target=HOPPER)
+    assert_same(weight.unpack(), (codes - 128 - zeros) * scales)
 
 
 def test_version_1_carries_through_a_zero_point_of_0():
@@ -235,6 +287,19 @@ def test_fp8_blocks(target, dtype, scale_dtype, n, k, device):
     assert weight.scheme == "w8a8_fp8_block"
     assert_same(weight.unpack(torch.float32), by_blocks(values, scales))
     assert_same(weight.unpack(), by_blocks(values, scales).to(BF16))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "gfx90a", "gfx1100"])
+@pytest.mark.parametrize("dtype", [FN, FNUZ])
+def test_fp8_on_a_target_without_it(target, dtype, device):
+    values, blocks, rows = eight_bit(144, 288, dtype), torch.randn(2, 3), torch.randn(144, 1)
+    for weight, expected in [
+        (tl_ext.from_fp8_block(values, blocks, target=target), by_blocks(values, blocks)),
+        (tl_ext.from_aiter(aiter(values), blocks, target=target), by_blocks(values, blocks)),
+        (tl_ext.from_aiter(aiter(values), rows, target=target), values.float() * rows),
+    ]:
+        assert weight.scheme == "w8a16_fp8"
+        assert_same(weight.unpack(torch.float32), expected)
 
 
 @every_target
@@ -449,9 +514,16 @@ def test_other_bit_widths(bits):
         return torch.zeros(shape, dtype=torch.int32)
 
     message = f" is .* {bits}-bit values; only 4-bit"
-    refused("gptq-2", ValueError, "^qzeros" + message, qweight=blank(8 * bits, 32), qzeros=blank(2, bits))
     refused("awq", ValueError, "^qweight" + message, qweight=blank(256, bits), qzeros=blank(2, bits))
-    refused("compressed", ValueError, "^weight_packed" + message, weight_packed=blank(32, 8 * bits))
+    if bits != 8:
+        refused("gptq-2", ValueError, "^qzeros" + message, qweight=blank(8 * bits, 32), qzeros=blank(2, bits))
+        refused("compressed", ValueError, "^weight_packed" + message, weight_packed=blank(32, 8 * bits))
+
+
+def test_tensors_of_two_bit_widths():
+    wide = saved_as("gptq-2", *int8(32), bits=8) | saved_as("compressed", *int8(32), bits=8)
+    refused("gptq-2", ValueError, "^g_idx .* qzeros gives 8 bits", qzeros=wide["qzeros"])
+    refused("compressed", ValueError, "^weight_zero_point .* 4-bit values", weight_packed=wide["weight_packed"])
 
 
 def test_zero_points_in_bytes_must_fit():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..formats import GroupSize
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..weights.configs import importer_for, settings_of
 from .conversion import packer
@@ -17,7 +18,7 @@ def from_pretrained(
     scheme: str | None = None,
     *,
     filter: Filter | None = None,
-    group_size: int | None = 128,
+    group_size: GroupSize = "auto",
     symmetric: bool = True,
     target: str | None = None,
     dtype: torch.dtype | None = None,

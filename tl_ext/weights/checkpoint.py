@@ -8,7 +8,6 @@ from ..intrinsics.layout import ceil_div
 from .dense import require_dense
 
 Tensor = torch.Tensor
-ONLY_4_BITS = "only 4-bit checkpoints are imported, so dequantise this one and call tl_ext.quantize"
 _HALVES = torch.float16, torch.bfloat16
 _INDICES = torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8
 
@@ -31,8 +30,12 @@ def unshuffled(**given: Tensor) -> None:
             raise ValueError(f"{name}.is_shuffled is True; tl_ext.from_aiter takes a shuffled weight and plain scales")
 
 
-def matrix(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+def uncast(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
     _dtype(name, tensor, dtypes, "pass it uncast, and check that this is the importer for its format")
+
+
+def matrix(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    uncast(name, tensor, dtypes)
     if tensor.dim() != 2:
         raise ValueError(f"{name} must have 2 axes, not the shape {list(tensor.shape)}; import one layer at a time")
 
@@ -51,20 +54,27 @@ def shape(name: str, tensor: Tensor, wanted: Sequence[int], meaning: str) -> Non
         )
 
 
-def nibbles(name: str, words: Tensor, values: tuple[int, int], *, axis: int, source: str) -> None:
-    """The words hold a matrix of `values`, which the tensor `source` gave, at 4 bits each along `axis`."""
+def bit_widths(
+    name: str, words: Tensor, values: tuple[int, int], among: Sequence[int], *, axis: int, source: str
+) -> list[int]:
+    """Those at which the words hold a matrix of `values` along `axis`. The tensor `source` gave its shape."""
 
     def packed(bits: int) -> list[int]:
         return [ceil_div(extent * bits, 32) if index == axis else extent for index, extent in enumerate(values)]
 
-    if (found := list(words.shape)) != packed(4):
-        for bits in (8, 2, 3, 6, 5, 7, 1):
+    found, wanted = list(words.shape), " or ".join(f"{bits}-bit" for bits in among)
+    if not (widths := [bits for bits in among if found == packed(bits)]):
+        for bits in (8, 4, 2, 3, 6, 5, 7, 1):
             if found == packed(bits):
-                raise ValueError(f"{name} is {found}, which beside {source} means {bits}-bit values; {ONLY_4_BITS}")
-    shape(name, words, packed(4), f"by {source}, it holds {list(values)} values, eight to a word")
+                raise ValueError(
+                    f"{name} is {found}, which beside {source} means {bits}-bit values; only {wanted} ones are "
+                    "imported here, so dequantise this layer and call tl_ext.quantize"
+                )
+        shape(name, words, packed(among[0]), f"by {source}, it holds {list(values)} values, at {among[0]} bits")
+    return widths
 
 
-def int4_scales(name: str, scales: Tensor) -> None:
+def half_scales(name: str, scales: Tensor) -> None:
     _dtype(name, scales, _HALVES, "cast it to the activations' dtype, which may round it")
     matrix(name, scales, _HALVES)
     _finite(name, scales)
@@ -77,15 +87,31 @@ def fp32_scales(name: str, scales: Tensor) -> Tensor:
     return widened
 
 
+def one_scale(name: str, scale: Tensor) -> Tensor:
+    """An fp32 scalar."""
+    if scale.numel() != 1:
+        shape(name, scale, (), "one number")
+    return fp32_scales(name, scale).reshape(())
+
+
+def divisor(name: str, scale: Tensor) -> Tensor:
+    """An fp32 scalar whose reciprocal is finite too."""
+    if (number := one_scale(name, scale)) < torch.finfo(torch.float32).smallest_normal:
+        raise ValueError(f"{name} is {number:g}, and must be at least 2^-126; calibrate or quantise the layer again")
+    return number
+
+
 def _finite(name: str, scales: Tensor) -> None:
     if len(places := (~scales.isfinite()).nonzero()):
         raise ValueError(f"{name} is not finite at {places[0].tolist()}; load or quantise the layer again")
 
 
-def no_nan(name: str, weight: Tensor) -> None:
-    """In an fp8 weight, where one often means that e4m3fn's bytes were taken for e4m3fnuz's."""
-    if weight.is_floating_point() and weight.itemsize == 1 and (weight != weight).any():
-        raise ValueError(f"{name} holds a NaN; check that its bytes are {weight.dtype}, or quantise the layer again")
+def no_nan(name: str, tensor: Tensor) -> None:
+    """In 8-bit floats, where one often means that e4m3fn's bytes were taken for e4m3fnuz's."""
+    if not tensor.is_floating_point() or tensor.itemsize > 1:
+        return
+    if (tensor.view(torch.uint8) == 0xFF if tensor.dtype == torch.float8_e8m0fnu else tensor != tensor).any():
+        raise ValueError(f"{name} holds a NaN; check that its bytes are {tensor.dtype}, or quantise the layer again")
 
 
 def group_count(k: int, size: int) -> int:

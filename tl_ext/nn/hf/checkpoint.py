@@ -15,6 +15,11 @@ Tensor = torch.Tensor
 ADAPTER = "adapter_config.json"
 HEADER = "weight.header"
 """Of a layer that we packed."""
+KV_CACHE = (
+    r"\.(([qkv]|kv)_(scale|global_scale|zero_point)|q_max|prob_(output_)?scale"
+    r"|[qkv]_proj\.output_(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
+)
+"""The tensors with which a server may quantise attention and its cache. Ours keep 16 bits."""
 _VARIANT = re.compile(r"(consolidated)|model\.(?!safetensors)(\w+)|")
 """Files that hold the model once more: in Mistral's own names, or as one of transformers' variants, such as fp16."""
 
@@ -53,11 +58,11 @@ class Checkpoint:
         return any(key.rpartition(".")[2] in MARKS for key in self.tensors)
 
     def packed_layers(self) -> dict[str, dict[str, Stored]]:
-        """The tensors of each layer that is packed or quantised already, all but its bias."""
+        """The tensors of each layer that is packed or quantised already, all but its bias and the KV cache's."""
         layers: dict[str, dict[str, Stored]] = defaultdict(dict)
         for key, stored in self.tensors.items():
             layer, member = re.findall(r"(?s)(.*?)\.?(weight\.data|weight\.header|[^.]*)\Z", key)[0]
-            if member != "bias":
+            if member != "bias" and not re.search(KV_CACHE, key):
                 layers[layer][member] = stored
         return {layer: members for layer, members in layers.items() if members.keys() & {*MARKS, HEADER}}
 

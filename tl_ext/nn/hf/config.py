@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...formats import format_named
+from ...formats import GroupSize, format_named
 from ..layers import Filter, require_filter
 
 METHOD = "tl_ext"
@@ -18,7 +18,7 @@ class TlExtConfig(QuantizationConfigMixin):
     scheme: str | None = None
     _: KW_ONLY
     filter: Filter | None = None
-    group_size: int | None = 128
+    group_size: GroupSize = "auto"
     symmetric: bool = True
     target: str | None = None
     quant_method: str = field(default=METHOD, init=False)  # type: ignore[assignment]

@@ -123,7 +123,8 @@ class Loading(ConversionOps):
             else:
                 tensors = {member: x.to(stand_in.device, copy=True) for member, x in tensors.items()}
                 weight = self._importer(layer, _with_narrow_scales(tensors, stand_in.dtype), self._config.target)
-            if not parse(weight._header).format.decodes:  # Such a weight takes either x, and a cast rounds its scales.
+            # A cast would round the scales of integers, which take either x.
+            if weight.scheme is None or parse(weight._header).format.has_fp32_scales:
                 weight = weight.to(stand_in.dtype)
             require_fit(parse(weight._header), stand_in.dtype, "pass dtype=torch.bfloat16")
         except (ValueError, TypeError) as error:
@@ -152,10 +153,10 @@ def _saved(tensors: dict[str, Tensor], device: torch.device) -> PackedWeight:
 
 
 def _with_narrow_scales(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Those of int4 have 16 bits."""
-    is_int4 = tensors.keys() & {"qweight", "weight_packed"}
+    """Those of integers that are packed into words have 16 bits."""
+    has_words = any(tensors[name].dtype == torch.int32 for name in tensors.keys() & {"qweight", "weight_packed"})
     return {
-        name: narrowed(x, dtype, name) if is_int4 and x.dtype == torch.float32 else x for name, x in tensors.items()
+        name: narrowed(x, dtype, name) if has_words and x.dtype == torch.float32 else x for name, x in tensors.items()
     }
 
 

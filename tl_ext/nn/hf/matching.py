@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 
 from ..layers import is_linear
 from ..module import overrides
-from .checkpoint import Checkpoint, Stored
+from .checkpoint import KV_CACHE, Checkpoint, Stored
 from .saving import sparing
 
 MOST_COMPUTED_BYTES = 2**30
@@ -24,6 +24,7 @@ _HARMLESS = (
     r"(^|\.)(position_ids|num_batches_tracked)$",
     r"\.(attn|attention)\.(masked_)?bias$",
     r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.(weight|bias)$",  # BERT's head for its other task of pretraining.
+    KV_CACHE,
 )
 
 

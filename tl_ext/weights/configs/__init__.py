@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ..packed import PackedWeight
-from . import awq, compressed, fp8, gptq
+from . import awq, compressed, fp8, gptq, modelopt
 from .files import settings_of
 from .section import Importers, Section
 
@@ -23,6 +23,7 @@ _METHODS = {
     "awq": awq.importers,
     "compressed-tensors": compressed.importers,
     "fp8": fp8.importers,
+    "modelopt": modelopt.importers,
 }
 
 
@@ -31,6 +32,8 @@ def importer_for(settings: object | None) -> Importer:
     importers: Importers = {}
     if settings is not None:
         config = Section(settings)
+        if config.values.get("quant_method") == "mxfp4":
+            raise ValueError(f"{config.path}.quant_method is 'mxfp4', for fused experts, which tl-ext cannot run")
         importers = _METHODS[config.one_of("quant_method", *_METHODS)](config)
 
     def imported(layer: str, tensors: dict[str, Tensor], target: str | None) -> PackedWeight:

@@ -11,7 +11,7 @@ Tensor = torch.Tensor
 
 
 def importers(config: Section) -> Importers:
-    settings = LayerSettings(config, _require_gemm)
+    settings = LayerSettings(config, (4,), _require_gemm)
 
     def imported(layer: str, target: str | None, /, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> PackedWeight:
         size = settings.group_size(layer, rows(qweight), scales)

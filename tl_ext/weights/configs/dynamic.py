@@ -23,10 +23,10 @@ print(next((index for index, pattern in enumerate(patterns) if re.match(pattern,
 class LayerSettings:
     """A layer's tensors nearly always decide its settings. Only when they do not is its name matched."""
 
-    def __init__(self, config: Section, check_packing: Callable[[Section], object]) -> None:
+    def __init__(self, config: Section, bits: tuple[int, ...], check_packing: Callable[[Section], object]) -> None:
         def read(section: Section) -> dict[str, Any]:
             check_packing(section)
-            return _int4_settings(section)
+            return _settings(section, bits)
 
         self.default, self.path = read(config), f"{config.path}.dynamic"
         entries = Section(config.values.get("dynamic") or {}, self.path)
@@ -77,14 +77,13 @@ class LayerSettings:
         return settings
 
 
-def _int4_settings(config: Section) -> dict[str, Any]:
-    config.one_of("bits", 4)
+def _settings(config: Section, bits: tuple[int, ...]) -> dict[str, Any]:
+    width = config.one_of("bits", *bits)
     config.one_of("pack_dtype", "int32", default="int32")
-    config.without("rotation", "adapter", "activation")  # GPTQModel's, and then auto-round's.
-    config.without("rotation_config", "static_kv_dtype", "static_attention_dtype")
+    config.without("rotation", "adapter", "activation", "rotation_config")  # The last is auto-round's.
     config.one_of("act_bits", 16, 32, default=16)
     flags = {key: config.one_of(key, False, True, default=False) for key in ("desc_act", "sym")}
-    return {"group_size": config.group_size(), **flags}
+    return {"bits": width, "group_size": config.group_size(), **flags}
 
 
 def rows(tensor: torch.Tensor) -> int:

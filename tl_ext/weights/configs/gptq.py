@@ -2,11 +2,10 @@
 
 import torch
 
-from .. import checkpoint as check
-from ..importers import from_gptq
+from ..importers.integers import BITS, from_gptq, gptq_bits_and_k
 from ..packed import PackedWeight
-from ..zero_points import FORMATS, nibbles
-from .dynamic import LayerSettings, rows
+from ..zero_points import FORMATS, fields
+from .dynamic import LayerSettings
 from .section import Importers, Section
 
 Tensor = torch.Tensor
@@ -14,21 +13,25 @@ Tensor = torch.Tensor
 
 def importers(config: Section) -> Importers:
     version, quantizer = _version(config), _quantizer(config)
-    settings = LayerSettings(config, lambda section: _version(section, FORMATS[version]))
+    settings = LayerSettings(config, BITS, lambda section: _version(section, FORMATS[version]))
 
     def imported(
         layer: str, target: str | None, /, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None = None
     ) -> PackedWeight:
-        if g_idx is None and rows(scales) > 1 and settings.is_on("desc_act", layer):
+        bits, k = gptq_bits_and_k(qweight, qzeros, scales, g_idx)
+        if bits not in settings.choices["bits"]:
+            raise ValueError(f"its tensors have {bits} bits, which the config's bits gives no layer")
+        if g_idx is None and len(scales) > 1 and settings.is_on("desc_act", layer):
             raise ValueError("it has no g_idx, and the config's desc_act needs one")
-        if (zero := _only_zero_point(qzeros, scales, version)) not in (None, 8) and settings.is_on("sym", layer):
-            if zero == (9 if version == 1 else 7):
+        zero, middle = _only_zero_point(qzeros, scales.shape[1], bits, version), 2 ** (bits - 1)
+        if zero not in (None, middle) and settings.is_on("sym", layer):
+            if zero == (middle + 1 if version == 1 else middle - 1):
                 form = FORMATS[version]
                 raise ValueError(
                     f"its qzeros are those of version {3 - version}, and the checkpoint_format is {form!r}"
                 )
-            raise ValueError(f"its zero points are all {zero}, and the config's sym says that they are 8")
-        size = settings.group_size(layer, 8 * rows(qweight), scales, has_index=g_idx is not None)
+            raise ValueError(f"its zero points are all {zero}, and the config's sym says that they are {middle}")
+        size = settings.group_size(layer, k, scales, has_index=g_idx is not None)
         return from_gptq(
             qweight, qzeros, scales, g_idx, version=version, group_size=size, quantizer=quantizer, target=target
         )
@@ -51,10 +54,7 @@ def _quantizer(config: Section) -> str | None:
     return str(names) if names else None
 
 
-def _only_zero_point(qzeros: Tensor, scales: Tensor, version: int) -> int | None:
+def _only_zero_point(qzeros: Tensor, n: int, bits: int, version: int) -> int | None:
     """Zero points that vary are what the codes were rounded against, whatever `sym` says."""
-    check.tensors({"qzeros": qzeros, "scales": scales})
-    check.matrix("qzeros", qzeros, (torch.int32,))
-    check.int4_scales("scales", scales)
-    low, high = map(int, nibbles(qzeros)[:, : scales.shape[1]].aminmax())
-    return (low + (version == 1)) % 16 if low == high else None
+    low, high = map(int, fields(qzeros, bits)[:, :n].aminmax())
+    return (low + (version == 1)) % (1 << bits) if low == high else None

@@ -103,7 +103,7 @@ def test_each_layers_scheme_and_saving_it_again(name, tmp_path):
 @pytest.mark.parametrize("name", ["compressed-nvfp4", "compressed-mxfp4", "autofp8"])
 def test_float16_for_a_model_of_bfloat16(name):
     theirs = load_file(FOLDER / f"{name}.safetensors")
-    with tl_ext.emulation("sm_80"), torch.no_grad():
+    with tl_ext.emulation("gfx90a"), torch.no_grad():
         got = opened(name, dtype=torch.float16)(theirs["tokens"], use_cache=False).logits
     assert got.dtype == torch.float16
     assert_as_close(got, theirs["16.rounded"], theirs["16.exact"])

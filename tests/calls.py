@@ -44,7 +44,13 @@ def poisoned(*shape, dtype=BF16):
     return torch.full(shape, torch.nan if dtype.is_floating_point else -(2**31), dtype=dtype)
 
 
-def assert_product(got, a, b, bias=None, activation=None, operand=None):
+def activated(sums, activation):
+    if activation == "gelu_tanh":
+        return functional.gelu(sums, approximate="tanh")
+    return getattr(functional, activation)(sums) if activation else sums
+
+
+def assert_product(got, a, b, bias=None, activation=None, operand=None, gated=False):
     """Against float64. An activation's slope is under 1.13, and it costs a few roundings of its own in fp32.
 
     `operand` is the dtype that was multiplied, if `a` and `b` have been scaled since.
@@ -52,15 +58,19 @@ def assert_product(got, a, b, bias=None, activation=None, operand=None):
     sums, sizes = a.double() @ b.double(), a.double().abs() @ b.double().abs()
     if bias is not None:
         sums, sizes = sums + bias.double(), sizes + bias.double().abs()
-    expected = getattr(functional, activation)(sums) if activation else sums
-    assert got.shape == expected.shape
     if not got.is_floating_point():
-        assert torch.equal(got.double(), expected)
+        assert torch.equal(got.double(), activated(sums, activation))
         return
     share = max(summation_error(as_dtype(operand or a.dtype), FP32, a.shape[-1]), 2**-23)
     error = (share + SCALING_ERROR * (operand is not None)) * sizes
+    if gated:
+        (sums, up), (error, up_error) = sums.tensor_split(2, -1), error.tensor_split(2, -1)
+    expected = activated(sums, activation)
     if activation:
         error = 1.13 * error + 2**-20 * sums.abs()
+    if gated:
+        expected, error = expected * up, error * (up.abs() + up_error) + expected.abs() * (up_error + 2**-24 * up.abs())
+    assert got.shape == expected.shape
     limits = torch.finfo(got.dtype)
     bound = error + limits.eps / 2 * (expected.abs() + error) + limits.smallest_normal * limits.eps
     assert ((got.double() - expected).abs() <= bound).all()

@@ -1,6 +1,7 @@
 """A small Llama, and folders of it in each quantised format."""
 
 import json
+from types import SimpleNamespace
 
 import torch
 from checkpoints import saved_as
@@ -126,7 +127,7 @@ def activation_for(x, scheme):
     x = x.flatten(0, -2)
     if scheme in (None, "w4a16"):
         return x.double(), None
-    values, scales = by_the_rule(x, scheme)
+    values, scales = by_the_rule(x, SimpleNamespace(scheme=scheme, input_scale=None))
     return values.double() * spread(scales, 1, 128 if "block" in scheme else x.shape[1])[:, : x.shape[1]], values.dtype
 
 

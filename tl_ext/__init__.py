@@ -13,7 +13,15 @@ from .ops.mode import set_batch_invariant
 from .ops.monarch import monarch
 from .runtime import emulation
 from .runtime.compile import compile
-from .weights.importers import from_aiter, from_awq, from_compressed_tensors, from_fp8_block, from_gptq
+from .weights.importers import (
+    from_aiter,
+    from_awq,
+    from_compressed_tensors,
+    from_fp8_block,
+    from_gptq,
+    from_mxfp4,
+    from_nvfp4,
+)
 from .weights.joining import cat, stack
 from .weights.packed import PackedWeight, pack
 from .weights.quantize import quantize
@@ -34,6 +42,8 @@ __all__ = [
     "from_compressed_tensors",
     "from_fp8_block",
     "from_gptq",
+    "from_mxfp4",
+    "from_nvfp4",
     "intrinsics",
     "linear",
     "load",

@@ -8,9 +8,11 @@ from calls import BF16, K, N, assert_product, bits, native, on_gpus, on_one_targ
 from cases import sampled
 from checkpoints import IMPORTERS, saved_as
 from schemes import (
+    DECODED,
     FP16,
     KINDS,
     ONE_OF_EACH,
+    USUAL,
     assert_linear,
     by_the_rule,
     checked,
@@ -29,17 +31,20 @@ from tl_ext.runtime.context import context_of
 from tl_ext.weights.header import parse
 
 W8A8 = "int8", "fp8", "block"
+STATIC = [f"static {kind}" for kind in W8A8]
 
 
 @on_gpus
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("m", [1, 7, 16, 17, 64, 300, 4096])
+@pytest.mark.parametrize(
+    ("kind", "m"),
+    sampled(product(KINDS, ROWS := (1, 7, 16, 17, 64, 300, 4096)), [*product(USUAL, ROWS), *product(KINDS, [7, 300])]),
+)
 def test_every_kind_at_every_m(place, kind, m):
     checked(quantised(kind, 1096, 1416), m, "silu")
 
 
 @on_gpus
-@pytest.mark.parametrize("kind", ["int4 act-order", *ONE_OF_EACH])
+@pytest.mark.parametrize("kind", ["int4 act-order", *ONE_OF_EACH, *DECODED])
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (129, 1001)])
 def test_odd_sizes(place, kind, n, k):
     for m in (1, 70):
@@ -55,6 +60,11 @@ def test_odd_sizes(place, kind, n, k):
             ("sm_90a", "int4 act-order", 7),
             ("sm_100a", "fp8", 150),
             ("gfx942", "block", 150),
+            ("sm_90a", "mxfp4", 150),
+            ("gfx942", "nvfp4", 7),
+            ("gfx1100", "w8 int8", 150),
+            ("sm_80", "w8 block", 7),
+            ("sm_100a", "w8 fp8 fp16", 150),
         ],
     ),
 )
@@ -63,8 +73,17 @@ def test_emulated(target, kind, m):
         checked(quantised(kind, 139, 421), m, "gelu")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("kind", [*DECODED, "w8 block"])
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 2880, 200), (70, 37, 2880)])
+def test_gpt_osss_size_is_no_multiple_of_128(target, kind, m, n, k):
+    with tl_ext.emulation(target):
+        checked(quantised(kind, n, k), m, "gelu_tanh")
+
+
 @sampled_on("sm_90a", among=("sm_90a", "gfx942"))
-@pytest.mark.parametrize("kind", W8A8)
+@pytest.mark.parametrize("kind", [*W8A8, *STATIC])
 @pytest.mark.parametrize("k", [K, 4999])
 def test_the_activations_quantiser_follows_the_rule(place, kind, k):
     w = quantised(kind, 8, k)
@@ -72,7 +91,7 @@ def test_the_activations_quantiser_follows_the_rule(place, kind, k):
     x[1], x[2, :128], x[3, -1], x[4] = 0, 0, torch.finfo(x.dtype).max, torch.finfo(x.dtype).smallest_normal / 4
     x[5] = torch.arange(k) % 255 / 2 - 63.5  # Ties, once a 127 sets the scale.
     x[5, ::128] = 127
-    values, scales = by_the_rule(x, w.scheme)
+    values, scales = by_the_rule(x, w)
     prologue = Prologue(parse(w._header), context_of(x.device, EMULATED.get()), len(x), x.dtype)
     got, got_scales = prologue(padded(x), k, w._data, None)
     assert torch.equal(got_scales, scales)
@@ -80,7 +99,7 @@ def test_the_activations_quantiser_follows_the_rule(place, kind, k):
 
 
 @on_one_target
-@pytest.mark.parametrize("kind", ONE_OF_EACH)
+@pytest.mark.parametrize("kind", [*ONE_OF_EACH, *STATIC, "nvfp4"])
 def test_a_nan_or_an_infinity_reaches_its_row_and_no_other(place, kind):
     w = quantised(kind, N, K)
     x = varied(4, K, w.dtype)
@@ -94,7 +113,7 @@ def test_a_nan_or_an_infinity_reaches_its_row_and_no_other(place, kind):
 @pytest.mark.parametrize("kind", W8A8)
 def test_x_scale_in_every_form(place, kind):
     w = quantised(kind, N, K)
-    x, scales = by_the_rule(varied(6, K, w.dtype), w.scheme)
+    x, scales = by_the_rule(varied(6, K, w.dtype), w)
     expected = tl_ext.linear(x, w, x_scale=scales)
     assert expected.dtype == w.dtype
     apart = poisoned(6, 3 * scales.shape[1], dtype=torch.float32)[:, 1::3].copy_(scales)
@@ -116,8 +135,8 @@ def test_a_view_gives_the_bits_of_its_copy(place, kind):
 
 
 @on_one_target
-@pytest.mark.parametrize(("kind", "dtype"), [("int4 64", BF16), ("int4", FP16)])
-def test_an_int4_weight_takes_the_other_16_bit_dtype(place, kind, dtype):
+@pytest.mark.parametrize(("kind", "dtype"), [("int4 64", BF16), ("int4", FP16), ("w8 int8", FP16), ("w8 block", FP16)])
+def test_a_decoded_weight_takes_the_other_16_bit_dtype(place, kind, dtype):
     checked(quantised(kind, N, K), 4, dtype=dtype)
 
 
@@ -160,7 +179,7 @@ def test_a_weight_from_another_target(kind, packed, used):
 
 
 @on_one_target
-@pytest.mark.parametrize("kind", ONE_OF_EACH)
+@pytest.mark.parametrize("kind", [*ONE_OF_EACH, *DECODED, "w8 block"])
 def test_nothing_to_multiply(place, kind):
     w, bias = quantised(kind, N, 0), random(N)
     assert torch.equal(tl_ext.linear(random(3, 0), w, bias), bias.expand(3, N))
@@ -210,12 +229,12 @@ def test_torch_compile(place, kind):
             x = varied(m, K, w.dtype)
             assert_linear(y := function(x, w), x, w)
             if kind != "int4":
-                values, scales = by_the_rule(x, w.scheme)
+                values, scales = by_the_rule(x, w)
                 assert torch.equal(function(values, w, x_scale=scales), y)
 
 
 @on_one_target
-@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize("kind", ["int4", "int8", "mxfp4"])
 def test_the_gradient_passes_through_the_quantiser(place, kind):
     w, x, seed = quantised(kind, N, K), random(8, K).requires_grad_(), random(8, N)
     tl_ext.linear(x, w).backward(seed)
@@ -289,7 +308,7 @@ def test_a_target_refuses_what_it_has_no_instruction_for():
     w, x = tl_ext.quantize(random(N, K), "w8a8_fp8", target="sm_90a"), random(2, K)
     with (
         tl_ext.emulation("sm_80"),
-        pytest.raises(ValueError, match="no instruction for w8a8_fp8; it has w4a16, w8a8_int8"),
+        pytest.raises(ValueError, match=r"no instruction for w8a8_fp8; it has .*w8a16_fp8, w8a8_int8"),
     ):
         tl_ext.linear(x, w)
     with tl_ext.emulation("gfx942"), pytest.raises(ValueError, match="it has float8_e4m3fnuz: convert"):

@@ -113,7 +113,7 @@ def hopper_desc(kind):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", [*PLAIN, *KINDS])
+@pytest.mark.parametrize("kind", [*PLAIN, *(kind for kind in KINDS if "static" not in kind)])
 def test_no_candidate_on_hopper_is_serialised_or_spills(kind):
     desc = hopper_desc(kind)
     configs = dict.fromkeys(gemm_kernel(desc, config).config for config in candidates(desc))

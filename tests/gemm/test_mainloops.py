@@ -8,7 +8,7 @@ import pytest
 import torch
 from calls import assert_product, native, poisoned, random
 from cases import gpu_mark, one_in, sampled, skip_unless_runs
-from schemes import ONE_OF_EACH, checked, quantised
+from schemes import DECODED, ONE_OF_EACH, checked, quantised
 
 import tl_ext
 from tl_ext.formats import PLAIN, Header
@@ -71,6 +71,11 @@ QUANTISED = [
     ("gfx942", "block", decode(32, 256, 2, 5)),
     ("gfx1100", "int4 zeros 32", decode(32, 64, 2)),
     ("gfx1201", "int4", GemmConfig("tiled", (32, 64, 64), (2, 2), 2)),
+    ("sm_90a", "nvfp4", GemmConfig("persistent", (32, 256, 128), (1, 8), 3, 2)),
+    ("sm_90a", "w8 block", GemmConfig("persistent", (32, 192, 192), (1, 12), 2)),
+    ("sm_80", "mxfp4 fp16", GemmConfig("tiled", (64, 64, 64), (2, 2), 3, 5)),
+    ("gfx942", "nvfp4 fp16", decode(32, 256, 2, 5)),
+    ("gfx1100", "w8 block", GemmConfig("tiled", (32, 96, 64), (2, 2), 2, 5)),
 ]
 SHAPES = [(1, 8, 520), (37, 200, 1000), (300, 392, 648)]
 
@@ -84,11 +89,12 @@ def assert_right(dtype, config):
     for m, n, k in SHAPES:
         x, weight = random(m, k, dtype=dtype), random(n, k, dtype=dtype)
         layer, rows = the_layer(x.device, dtype, n, k), padded(x)
-        launch = layer.launch(config.fitted(Shape(m, n, k)), m, k, activation=1)
+        w = tl_ext.pack(weight)
+        launch = layer.launch(config.fitted(Shape(m, n, k)), m, k, parse(w._header), activation=1)
         outs = [poisoned(m, n, dtype=output_dtype(dtype, None)) for _ in range(2)]
         bias = random(n, dtype=torch.int8).to(outs[0].dtype)
         for out in outs:
-            launch(rows, tl_ext.pack(weight)._data, out, n, bias)
+            launch(rows, w._data, out, n, bias)
         assert_product(outs[0], x, weight.T, bias, "relu")
         assert torch.equal(*outs)
 
@@ -139,7 +145,8 @@ def test_quantised_on_a_gpu(target, kind, config, assert_right_quantised):
 
 
 @pytest.mark.parametrize(
-    ("target", "kind", "m"), sampled(product(TARGETS, ONE_OF_EACH, (1, 4096)), [("gfx942", "int4", 1)])
+    ("target", "kind", "m"),
+    sampled(product(TARGETS, (*ONE_OF_EACH, *DECODED, "w8 block"), (1, 4096)), [("gfx942", "int4", 1)]),
 )
 def test_quantised_defaults_build_without_spills(target, kind, m):
     with tl_ext.emulation(target):

@@ -23,9 +23,12 @@ def weight(kind, n=N, k=K):
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
 @pytest.mark.parametrize("kind", ["plain", *KINDS])
 def test_shards_hold_the_weight_exactly(kind, target):
-    even = kind == "block"
+    even = "block" in kind
     with tl_ext.emulation(target):
-        sizes = {0: (768 if even else 150, 200), 1: (70, 768 if even or kind in ("int4", "int4 64") else 288)}
+        sizes = {
+            0: (768 if even else 150, 200),
+            1: (70, 768 if even or kind in ("int4", "int4 64", "w8 int8") else 288),
+        }
         for axis, size in sizes.items():
             w = weight(kind, *size)
             for ranks in 1, 3:
@@ -77,9 +80,20 @@ def products(rank, kind):
         elif y is gathered or kind not in ("int8", "fp8"):
             assert_linear(y, x, w, bias, "silu")
         else:  # Each rank scales its own part of a token.
-            parts = [by_the_rule(part, w.scheme) for part in x.chunk(2, -1)]
+            parts = [by_the_rule(part, w) for part in x.chunk(2, -1)]
             a = torch.cat([values.double() * spread(scales, 1, K // 2) for values, scales in parts], -1)
             assert_product(y, a, w.unpack(torch.float32).T, bias, "silu", parts[0][0].dtype)
+
+
+def gated(rank, kind):
+    w, bias = quantised(kind, N, K, gated=True), random(N)
+    layer, x = Linear.from_packed(w, bias, activation="gelu_tanh"), varied(M, K)
+    assert_linear(ColumnParallelLinear(layer, gather_output=True)(x), x, w, bias, "gelu_tanh")
+    with pytest.raises(ValueError, match="a gated weight is sharded along N"):
+        RowParallelLinear(layer)
+    w = quantised(kind, N, K)
+    layer = RowParallelLinear(Linear.from_packed(w, bias, activation="gelu_tanh"), input_is_parallel=False)
+    assert_linear(layer(x), x, w, bias, "gelu_tanh")
 
 
 def gradients(rank, kind):
@@ -137,6 +151,7 @@ def run(rank, folder, jobs):
 SAMPLE = [(products, "int4")]
 REST = [
     (gradients, None),
+    (gated, "nvfp4"),
     (states_and_refusals, None),
     *((products, kind) for kind in ("plain", *KINDS) if kind != "int4"),
 ]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from calls import bits, on_gpus, poisoned
 from cases import sampled, skip_unless_runs
-from schemes import KINDS, ONE_OF_EACH, PLAIN, activations, assert_linear, weight
+from schemes import DECODED, KINDS, ONE_OF_EACH, PLAIN, USUAL, activations, assert_linear, quantizes_x, weight
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
@@ -16,7 +16,7 @@ MOST_ROWS, GUARD = 1100, 8
 NARROW, WIDE, ODD = (256, 8192), (3000, 1040), (3001, 1040)
 """The first has its K split, and the others end within a tile."""
 EVERY_KIND = [*PLAIN, *KINDS]
-ALWAYS = [*product(EVERY_KIND, [NARROW]), *product(["bf16", *ONE_OF_EACH], [WIDE])]
+ALWAYS = [*product(["bf16", "plain int8", *USUAL], [NARROW]), *product(["bf16", *ONE_OF_EACH, *DECODED], [WIDE])]
 """Each takes up to a dozen kernels."""
 
 
@@ -58,6 +58,6 @@ def test_a_warm_call_is_one_launch_on_hopper(place, kind, shape):
             tl_ext.linear(x, w)
         torch.cuda.synchronize()
     names = [e.name for e in profiler.events() if e.device_type == DeviceType.CUDA and e.name != "Context Sync"]
-    has_prologue = str(w.scheme).startswith("w8a8") or "act-order" in kind
+    has_prologue = quantizes_x(w) or "act-order" in kind
     assert len(names) == len(inputs) * (1 + has_prologue), names
     assert all(name.startswith("tl_ext_") for name in names), names

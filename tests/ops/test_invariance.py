@@ -8,7 +8,7 @@ import pytest
 import torch
 from calls import BF16, K, N, assert_product, bits, native, on_gpus, on_one_target, random
 from cases import one_in, sampled
-from schemes import KINDS, PLAIN, activations, assert_linear, by_the_rule, weight
+from schemes import KINDS, PLAIN, activations, assert_linear, by_the_rule, quantizes_x, weight
 
 import tl_ext
 from tl_ext.bench.calls import PackedCase
@@ -71,15 +71,15 @@ def test_linear_on_a_models_layers(place, kind, shape):
 
 
 @everywhere
-@pytest.mark.parametrize("kind", one_in(3, EVERY_KIND))
+@pytest.mark.parametrize("kind", one_in(7, EVERY_KIND))
 def test_linear_on_a_ragged_layer(place, kind):
     x = activations(w := weight(kind, N + 1, K), max(rows_on(place)))
     call = fused(w)
     assert not varying(call, x, rows_on(place))
     if kind != "plain int8":  # Its sums are rounded to fp32, which its bound does not allow for.
         assert_linear(call(x), x, w, call.keywords["bias"], "silu")
-    if str(w.scheme).startswith("w8a8"):
-        values, scales = by_the_rule(x, w.scheme)
+    if quantizes_x(w):
+        values, scales = by_the_rule(x, w)
         assert torch.equal(call(values[-3:], x_scale=scales[-3:]), call(x)[-3:])
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from calls import poisoned, random
-from schemes import KINDS, activations, assert_linear, by_the_rule, weight
+from schemes import KINDS, activations, assert_linear, by_the_rule, quantizes_x, weight
 
 import tl_ext
 from tl_ext.runtime import launcher
@@ -32,8 +32,8 @@ def call(w, most_rows, draw):
     x = activations(w, m)
     bias, activation = (None, None) if is_whole else draw.choice([(None, None), (random(n), "silu")])
     given, options = x, {"activation": activation, "out_dtype": torch.int32 if is_whole else w.dtype}
-    if str(w.scheme).startswith("w8a8") and draw.random() < 0.5:
-        given, scales = by_the_rule(x, w.scheme)
+    if quantizes_x(w) and draw.random() < 0.5:
+        given, scales = by_the_rule(x, w)
         options["x_scale"] = strided(scales, draw)
     if draw.random() < 0.5:
         options["out"] = strided(poisoned(m, n, dtype=options["out_dtype"]), draw)

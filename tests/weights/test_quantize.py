@@ -10,7 +10,7 @@ import torch
 from calls import BF16, random
 from hypothesis import given
 from hypothesis import strategies as st
-from schemes import FP16, KINDS, int4_parts, quantised, spread, varied
+from schemes import FP16, KINDS, ONE_OF_EACH, int4_parts, quantised, spread, varied
 
 import tl_ext
 from tl_ext.intrinsics.isa.targets import TARGETS
@@ -114,7 +114,7 @@ def test_it_survives_files_pickles_and_copies(kind, tmp_path):
     tl_ext.save({"w": w}, tmp_path / "w")
     for other in (tl_ext.load(tmp_path / "w")["w"], pickle.loads(pickle.dumps(w)), copy.deepcopy(w), w.cpu()):
         assert_same(other, w)
-    assert (w.version, w.scheme in repr(w)) == (2, True)
+    assert (w.version, w.scheme in repr(w)) == (2 if kind.startswith(ONE_OF_EACH) else 4, True)
 
 
 @every_kind
@@ -251,7 +251,7 @@ def test_damaged_columns_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("weight", "scheme", "options", "error", "message"),
     [
-        (lambda: random(8, 8), "w3a16", {}, ValueError, "w4a16, w8a8_int8, w8a8_fp8, w8a8_fp8_block"),
+        (lambda: random(8, 8), "w3a16", {}, ValueError, "w4a16, w4a16_mxfp4, .*, w8a8_fp8_block"),
         (lambda: random(8), "w4a16", {}, ValueError, r"\[N, K\]"),
         (lambda: random(8, 8, dtype=torch.int8), "w8a8_int8", {}, TypeError, "float16, bfloat16 or float32"),
         (lambda: tl_ext.pack(random(8, 8)), "w4a16", {}, TypeError, "packed already"),
@@ -262,7 +262,14 @@ def test_damaged_columns_are_refused(tmp_path):
         (lambda: random(8, 8), "w8a8_int8", {"symmetric": False}, ValueError, "is symmetric"),
         (lambda: random(8, 8), "w8a8_fp8_block", {"group_size": 64}, ValueError, "block of 128 by 128"),
         (lambda: random(1, 2**17), "w8a8_int8", {}, ValueError, "K of up to 131071"),
-        (lambda: random(8, 8), "w8a8_fp8", {"target": "gfx90a"}, ValueError, "it has w4a16, w8a8_int8$"),
+        (lambda: random(8, 8), "w8a8_fp8", {"target": "gfx90a"}, ValueError, "it has w4a16, .*w8a16_fp8, w8a8_int8$"),
+        (lambda: random(8, 8), "w4a16_mxfp4", {"group_size": 16}, ValueError, "each 32 columns"),
+        (lambda: random(8, 8), "w4a16_nvfp4", {"symmetric": False}, ValueError, "is symmetric"),
+        (lambda: random(8, 8), "w8a16_fp8", {"group_size": 64}, ValueError, "with group_size=128, each block"),
+        (lambda: random(8, 8), "w8a16_fp8", {"input_scale": 1.0}, ValueError, "w8a16_fp8 does not"),
+        (lambda: random(8, 8), "w8a8_fp8", {"input_scale": 0}, ValueError, "must be positive"),
+        (lambda: random(8, 8), "w8a8_fp8", {"input_scale": torch.nan}, ValueError, "must be positive"),
+        (lambda: random(8, 8), "w8a8_fp8", {"input_scale": torch.ones(2)}, TypeError, "one number"),
     ],
 )
 def test_quantize_refuses(weight, scheme, options, error, message):
@@ -271,7 +278,7 @@ def test_quantize_refuses(weight, scheme, options, error, message):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_target_has_int4_and_int8(target):
+def test_every_target_has_int8_and_the_weight_only_schemes(target):
     weight = varied(19, 200)
-    for scheme in ("w4a16", "w8a8_int8"):
+    for scheme in ("w4a16", "w4a16_mxfp4", "w4a16_nvfp4", "w8a16_int8", "w8a16_fp8", "w8a8_int8"):
         assert_same(tl_ext.quantize(weight, scheme, target=target), tl_ext.quantize(weight, scheme))

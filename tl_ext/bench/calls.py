@@ -79,13 +79,14 @@ class PackedCase(Case):
         return quantize(b.T, self.scheme) if self.scheme else pack(b.T)
 
     def held(self, b: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
-        return weight.unpack(torch.float32 if self.format.quantizes_x else None).T if self.scheme else b
+        return weight.unpack(torch.float32 if self.format.has_fp32_scales else None).T if self.scheme else b
 
     def compare(self, c: torch.Tensor, a: torch.Tensor, left: Any, held: torch.Tensor, whole: bool = False) -> Verdict:
-        if not self.format.quantizes_x:
+        if not self.format.has_fp32_scales:
             return super().compare(c, a, left, held, whole and not self.scheme)
-        x = left[0].double() * left[1].repeat_interleave(self.format.group or self.k, 1)[:, : self.k]
-        return compare(c, x, held, self.multiplied, FP32, scaled=True)
+        if self.format.quantizes_x:
+            a = left[0].double() * left[1].repeat_interleave(self.format.group or self.k, 1)[:, : self.k]
+        return compare(c, a, held, self.multiplied, FP32, scaled=True)
 
 
 def here() -> DeviceContext:

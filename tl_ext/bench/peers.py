@@ -14,6 +14,7 @@ from ..intrinsics.isa import FP8, INT8, DType
 
 Tensor = torch.Tensor
 _BLOCK = 128
+_FP4_SCALES = {32: {"scale_dtype": "float8e8m0"}, 16: {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}}
 BLAS = "torch.mm" if torch.version.hip else "cuBLAS"
 
 
@@ -49,10 +50,19 @@ def dense_peer(dtype: DType, fast_accum: bool) -> Peer:
     return Peer(name, lambda b: Entry(b, lambda a, c: [partial(multiply, a, torch.ones((), device=a.device), c)]))
 
 
-def _humming(b: Tensor) -> Entry:
+def _humming_config(format: WeightFormat) -> dict[str, Any]:
+    is_integer = format.code.startswith("int")
+    config = {
+        "dtype": f"u{format.code}" if is_integer else f"float{format.bits}{format.code}",
+        "group_size": format.group,
+    }
+    return config | (_FP4_SCALES[format.group] if format.has_row_scales else {})
+
+
+def _humming(format: WeightFormat, b: Tensor) -> Entry:
     """Its own choice for each M, with and without dependent launch. Only those kernels are built."""
-    (k, n), groups = b.shape, {"dtype": "uint4", "group_size": 128}
-    layer = import_module("humming.layer").HummingLayer(n, k, groups, pad_n_to_multiple=128, torch_dtype=b.dtype).cuda()
+    (k, n), config = b.shape, _humming_config(format)
+    layer = import_module("humming.layer").HummingLayer(n, k, config, pad_n_to_multiple=128, torch_dtype=b.dtype).cuda()
     layer.load_from_unquantized(b.T.contiguous())
     layer.transform()
     ranges = import_module("humming.tune").get_heuristics_config(layer.humming_config)
@@ -107,7 +117,7 @@ def _scaled_mm(dtype: torch.dtype, b: Tensor) -> Entry:
 def quantised_peer(format: WeightFormat, dtype: torch.dtype) -> Peer:
     """`dtype` is what the tensor cores multiply."""
     if not format.quantizes_x:
-        return Peer("Humming", _humming, "humming")
+        return Peer("Humming", partial(_humming, format), "humming")
     if format.group:
         return Peer("DeepGEMM", partial(_deep_gemm, dtype), "deep_gemm")
     if dtype == torch.int8:

@@ -9,7 +9,7 @@ from ..portable import without_includes
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _OWN_HEADER = re.compile(r"^#ifndef TL_EXT_NVIDIA_H$.*?^#endif  // TL_EXT_NVIDIA_H$", re.MULTILINE | re.DOTALL)
-"""It is inline assembly, and hopper.h has the same functions."""
+"""It is inline assembly, and the runtime has the same functions."""
 _EMPTY_ASSEMBLY = re.compile(r'\basm volatile\("" *:[^;]*\)')
 """It holds no instruction, and only keeps the device compiler from moving code."""
 _ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[^"]*"([^"]*)')

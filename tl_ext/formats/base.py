@@ -83,7 +83,10 @@ class WeightFormat:
     decodes: ClassVar[bool] = False
     """Whether a kernel loads words of codes, and makes the instruction's first operand of them in registers."""
     bits: ClassVar[int] = 0
-    """Of a quantised element."""
+    code: ClassVar[str] = ""
+    """Of a quantised element, and its type if it is decoded."""
+    instructions: ClassVar[int] = 0
+    """That decode eight of them, for the cost model."""
     groups: ClassVar[tuple[int, ...]] = (0,)
     """The values that `group` may have, with the default first."""
     has_row_scales: ClassVar[bool] = False

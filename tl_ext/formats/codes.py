@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import tilelang.language as T
 import torch
@@ -39,9 +39,7 @@ def _order(target: Target, bits: int) -> Codes:
 class CodeFormat(WeightFormat):
     """Its parts' values are codes of 4 or 8 `bits`, each in a uint8. Its `step` is a `DecodingStep`."""
 
-    dtypes, decodes = (FP16, BF16), True
-    code: ClassVar[str]
-    """The name of their type."""
+    dtypes, decodes, instructions = (FP16, BF16), True, 9
 
     def stored_on(self, target: Target, dtype: str) -> str:
         return self.code

@@ -17,12 +17,13 @@ from torch.nn import functional
 from ..intrinsics.emit import Expr, View, load_vector, named, set_word
 from ..intrinsics.isa import BF16, FP16, INT32, DType, Target, as_dtype
 from ..intrinsics.layout import ceil_div
+from . import recipes
 from .base import GroupSize, MainloopStep, Parts, ScaleTile, Tile
 from .codes import ROWS
 from .floats import MANTISSA, FloatFormat, FloatStep, both
 from .header import Header
 from .ranges import has_values, largest_of, require_finite
-from .rounding import by_chunks, divided, in_blocks, require_options
+from .rounding import by_chunks, require_options
 
 _SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 _SIGN = 8
@@ -41,6 +42,7 @@ class Fp4(FloatFormat):
     """
 
     bits, code, mantissa, has_row_scales = 4, "e2m1", 1, True
+    instructions = 14
     pieces = {0: 0x81C0}, {28: 0x81C0}, {6: 0x81C0}, {2: 0x80C0, 26: 0x0100}
     scale_mantissa: ClassVar[int]
     """The exponent's bits that it leaves no room for are ones."""
@@ -111,8 +113,7 @@ class Mxfp4(Fp4):
     @classmethod
     def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
         require_options(cls.scheme, group_size, symmetric, "32 columns", *cls.groups)
-        reach = _REACH[FP16 if weight.dtype == torch.float16 else BF16]
-        codes, scales = by_chunks(partial(_to_mxfp4, reach=reach), weight)
+        codes, scales = by_chunks(recipes.mxfp4, weight)
         return cls.from_tensors(codes, scales, weight.dtype)
 
     def examined(self, data: Tensor, header: Header) -> tuple[Tensor, Header]:
@@ -123,6 +124,7 @@ class Mxfp4(Fp4):
 
 class Nvfp4(Fp4):
     scheme, groups, scale_mantissa = "w4a16_nvfp4", (16,), 3
+    instructions = 16
 
     @classmethod
     def from_tensors(
@@ -140,8 +142,8 @@ class Nvfp4(Fp4):
     def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
         require_options(cls.scheme, group_size, symmetric, "16 columns", *cls.groups)
         largest = largest_of(weight).float() if weight.numel() else weight.new_ones((), dtype=torch.float32)
-        tensor_scale = divided(largest, 6 * 448).clamp(min=2.0**-140)
-        codes, scales = by_chunks(partial(_to_nvfp4, tensor_scale=tensor_scale), weight)
+        tensor_scale = recipes.nvfp4_tensor_scale(largest)
+        codes, scales = by_chunks(partial(recipes.nvfp4, tensor_scale=tensor_scale), weight)
         return cls.from_tensors(codes, scales, tensor_scale, weight.dtype)
 
 
@@ -166,24 +168,3 @@ class _Fp4Step(FloatStep):
             bits = (T.reinterpret(word, "uint32") >> 8 * byte << place) & both(0x7FFF & 0xFF << place)
             set_word(self.factors, 0, bits | both(format.high_bits(dtype)))
         return pair * T.Broadcast(self.factors[row], 2)
-
-
-def _nearest(ratios: Tensor, k: int) -> Tensor:
-    """The codes of [N, groups, group]. Their sizes grow by halves, then by ones, then by twos."""
-    sizes = ratios.abs()
-    codes = torch.minimum((2 * sizes).round(), torch.minimum(sizes.round() + 2, (sizes / 2).round() + 4))
-    return (codes.clamp(max=7).byte() | (ratios < 0).byte() * _SIGN).flatten(1)[:, :k]
-
-
-def _to_mxfp4(weight: Tensor, reach: int) -> tuple[Tensor, Tensor]:
-    groups = in_blocks(weight, 1, 32)[:, 0]
-    exponents = ((groups.abs().amax(-1).view(torch.int32) >> 23) - 2).clamp(min=0)
-    exponents = exponents.maximum(functional.pad(exponents, (0, 1)).amax(1, keepdim=True) - reach)
-    inverses = (_TOP - exponents << 23).view(torch.float32)
-    return _nearest(groups * inverses[..., None], weight.shape[1]), exponents.byte()
-
-
-def _to_nvfp4(weight: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
-    groups = in_blocks(weight, 1, 16)[:, 0] / tensor_scale
-    scales = divided(groups.abs().amax(-1), 6).clamp(2.0**-9, 448).to(torch.float8_e4m3fn)
-    return _nearest(groups / scales.float()[..., None], weight.shape[1]), scales

@@ -13,13 +13,13 @@ from torch import Tensor
 from ..intrinsics.emit import Expr, View, named, set_pair, word
 from ..intrinsics.isa import BF16, FP16, DType, Target, as_dtype
 from ..intrinsics.layout import ceil_div
-from . import integer_range
+from . import integer_range, recipes
 from .base import GroupSize, MainloopStep, Parts
 from .codes import BOTH_HALVES
 from .groups import GroupFormat, GroupStep
 from .header import Header
 from .ranges import require_finite
-from .rounding import by_chunks, divided, in_blocks
+from .rounding import by_chunks
 
 _MAGIC = {FP16: (0x6400, 1024), BF16: (0x4300, 128)}
 """The bits and the value of the number whose last place is 1. With a code in its low bits, it is their sum."""
@@ -67,7 +67,9 @@ class Integers(GroupFormat):
         if group_size not in (None, -1, k, *_SIZES):
             raise ValueError(f"group_size must be 32, 64 or 128, or -1 or None for a whole row, not {group_size}")
         size = group_size if group_size is not None and group_size in _SIZES else max(1, k)
-        codes, scales, zeros = by_chunks(partial(_rounded, size=size, bits=cls.bits, symmetric=symmetric), weight)
+        codes, scales, zeros = by_chunks(
+            partial(recipes.integers, size=size, bits=cls.bits, symmetric=symmetric), weight
+        )
         return cls.from_tensors(codes, scales, None if symmetric else zeros, torch.arange(k, device="cpu") // size)
 
     def dequantize(self, parts: Parts, header: Header, rows: slice) -> Tensor:
@@ -137,7 +139,7 @@ class Int4(Integers):
 
 class WeightOnlyInt8(Integers):
     scheme, since, bits, code = "w8a16_int8", 4, 8, "int8"
-    groups = 128, 256, 64, 32
+    groups, instructions = (128, 256, 64, 32), 10
 
 
 class _FusedStep(GroupStep):
@@ -172,22 +174,6 @@ def _bf16_pair(first: int, second: int, sign: int = 1) -> Expr:
     """Two powers of two, by their exponents."""
     bits = (127 + second) << 23 | (127 + first) << 7 | 0x8000 * BOTH_HALVES * (sign < 0)
     return T.reinterpret(T.uint32(bits), "bfloat16x2")
-
-
-def _rounded(weight: Tensor, size: int, bits: int, symmetric: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The 15 steps span a group's values and 0. A scale is rounded up, so that they still do."""
-    groups, dtype = in_blocks(weight, 1, size)[:, 0], torch.bfloat16 if weight.itemsize == 4 else weight.dtype
-    low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
-    if symmetric:
-        high = torch.maximum(high, -low)
-        low = -high
-    limits = torch.finfo(dtype)
-    exact = (divided(high, 2**bits - 1) - divided(low, 2**bits - 1)).clamp(min=limits.smallest_normal * limits.eps)
-    scales = exact.to(dtype)
-    scales = (scales.view(torch.int16) + (scales < exact)).view(dtype)
-    zeros = torch.full_like(exact, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
-    codes = ((groups / scales).round() + zeros).clamp(0, 2**bits - 1)
-    return codes.flatten(1)[:, : weight.shape[1]].to(torch.uint8), scales[..., 0], zeros[..., 0].to(torch.uint8)
 
 
 def _places(parts: Parts, header: Header, device: str | None = None) -> Tensor:

@@ -26,7 +26,7 @@ _PACKAGE = Path(__file__).parents[1]
 _HOST_ONLY = (
     "heuristics/*",
     "gemm/factory.py",
-    *(f"formats/{name}.py" for name in ("header", "*range*", "preshuffle", "e4m3")),
+    *(f"formats/{name}.py" for name in ("header", "*range*", "preshuffle", "e4m3", "recipes")),
 )
 _TRACED = "intrinsics/**/*.py", "intrinsics/**/*.h", "formats/*.py", "gemm/**/*.py", "kernels/*.py", "runtime/kernel.py"
 KERNEL_SOURCE = sorted(path for each in _TRACED for path in _PACKAGE.glob(each) if not any(map(path.match, _HOST_ONLY)))

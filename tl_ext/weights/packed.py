@@ -130,6 +130,13 @@ class PackedWeight(torch.nn.Module):
     def nbytes(self) -> int:
         return self._data.nbytes
 
+    @property
+    def input_scale(self) -> torch.Tensor | None:
+        """A copy of the scale by which x is quantised, if that is static. Experts have one each."""
+        header = parse(self._header)
+        scales = self._data.view(*header.shape[:-2], header.stride)[..., header.sections.input_scale]
+        return scales.view(torch.float32)[..., 0].clone() if header.static else None
+
     def unpack(self, dtype: object = None) -> torch.Tensor:
         """The plain weight. A quantised one is scaled in fp32, and rounded to `dtype` or else its own."""
         if dtype is not None and not isinstance(dtype, torch.dtype):

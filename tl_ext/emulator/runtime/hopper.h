@@ -37,9 +37,6 @@ inline cluster_group this_cluster() { return {}; }
 
 namespace tl_ext {
 
-inline float exp2(float x) { return flushed(exp2f(x)); }
-inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
-
 inline void store_remote(void* shared, int rank, Barrier& barrier, const void* words) {
   emu::store_remotely(shared, rank, &barrier, words);
 }

@@ -15,6 +15,14 @@ using nv_bfloat162 = __nv_bfloat162;
 using __nv_fp8x2_storage_t = ushort;
 enum { __NV_SATFINITE, __NV_E4M3, __NV_E5M2 };
 
+// Of our own header. hopper.h has the rest.
+namespace tl_ext {
+
+inline float exp2(float x) { return flushed(exp2f(x)); }
+inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+
+}  // namespace tl_ext
+
 TL_DEVICE uint __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) { return __pack_bfloat162(low, high); }
 TL_DEVICE half2 __float22half2_rn(float2 v) { return {v.x, v.y}; }
 TL_DEVICE __nv_bfloat162 __float22bfloat162_rn(float2 v) { return {v.x, v.y}; }

@@ -21,6 +21,8 @@ _FEW_SUMS, _FEW_BYTES = 128, 2048
 """A decode tile this small, with so little of the weight, leaves registers for half as many blocks again."""
 _BARRIER_CLOCKS = 60
 _SPILLING = 10
+_WORD_INSTRUCTIONS = 9
+"""A word of codes is as much work as so many."""
 _RUN_CLOCKS = 1 / 4
 """For each token, to read and apply one more of the weight's scales."""
 
@@ -165,7 +167,7 @@ def _step(kernel: GemmKernel[Any]) -> _Step:
             runs = n // gcd(n, kernel.scale_tiles["B"][1])
     a_load, b_load = (each.bytes * (kernel.path(each) != "resident") / _PORT_BYTES for each in kernel.operands)
     for_each, shared = (each / desc.target.banks.line for each in reads)
-    scales, words = (runs - 1) * _RUN_CLOCKS, n * k / 256 * desc.format.decodes
+    scales, words = (runs - 1) * _RUN_CLOCKS, n * k / 256 * desc.format.instructions / _WORD_INSTRUCTIONS
     return _Step(tensor, a_load / m, scales, for_each, shared, b_load, words, pauses, warps, in_flight)
 
 

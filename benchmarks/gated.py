@@ -13,8 +13,8 @@ import tl_ext
 from tl_ext.bench.bands import BANDS, draw_ms
 from tl_ext.bench.race import copies, race
 
-LAYERS = (37888, 3584), (19456, 2560), (10240, 7168), (4736, 3584)
-"""Gate and up of Qwen2.5 7B, Qwen3 4B, Yi 34B on 4 ranks, and Qwen2.5 7B on 8."""
+LAYERS = (37888, 3584), (19456, 2560), (10240, 7168), (4864, 2560)
+"""Gate and up of Qwen2.5 7B, Qwen3 4B, Yi 34B on 4 ranks, and Qwen3 4B on 4."""
 
 
 def packed(weight, scheme, gated):

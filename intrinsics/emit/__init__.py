@@ -26,6 +26,7 @@ from .emitter import Emitter, positive_ints
 from .epilogue import Epilogue, Op, Position, working_dtype
 from .instruction import exp2, import_header, keep_order, reciprocal
 from .operand import Operand, tile_layout
+from .ping_pong import PingPong
 from .tma import MAX_BOX
 from .tmem import COLUMNS, TmemEmitter
 from .view import View, keeps_vectors

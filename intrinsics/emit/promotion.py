@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from ..layout.partition import Partition
-from ._tilelang import Buffer, Expr, fence, macro_method, meet, named
+from ._tilelang import Buffer, Expr, fence, macro_method, named
 from .emitter import Scale
+from .ping_pong import PingPong
 
 SUM_REGISTERS = 192
 """What the accumulator and the partial sums may take together."""
-_PING_PONG = 12
-"""The first of two barriers, above the epilogue's."""
 
 Start = Callable[[int, int, Buffer], None]
 """Starts the instructions of a batch, given its part of K, its piece of the accumulator, and where to sum."""
@@ -48,14 +47,13 @@ class Promotion:
     """The partial sums of one accumulator. Its calls may take narrower `batches` than it was made for."""
 
     def __init__(self, batches: Batches, acc: Buffer, warpgroup: Expr, ping_pong: bool) -> None:
-        self._acc, self._warpgroup, self._ping_pong = acc, warpgroup, ping_pong and batches.can_ping_pong
+        self._acc, self._turns = acc, PingPong(warpgroup, 2 if ping_pong and batches.can_ping_pong else 1)
         self._scale: Scale | None = None
         self.is_running = False
         shapes = [(batches.registers,)] * (1 + batches.overlap)
         self._shorts = [named("partial_sum", T.alloc_local(shape, acc.dtype)) for shape in shapes]
         T.evaluate(T.clear(self._short(-1)))
-        if self._ping_pong:  # Left alone, two warpgroups would promote at the same time.
-            self._let_the_first_start(batches.partition.threads)
+        self._turns.start()
 
     def multiply(
         self, batches: Batches, start: Start, clear: Expr, scale: Scale | None, load_scales: Callable[[], None]
@@ -89,13 +87,10 @@ class Promotion:
         return self._shorts[batch % len(self._shorts)]
 
     def _start(self, batches: Batches, start: Start, batch: int) -> None:
-        threads = batches.partition.threads
         fence(self._short(batch), batches.registers)
-        if self._ping_pong:
-            T.evaluate(meet(_PING_PONG + self._warpgroup, threads))
+        self._turns.wait()
         start(*divmod(batch, len(batches.starts)), self._short(batch))
-        if self._ping_pong:
-            T.evaluate(T.named_barrier_arrive(_PING_PONG + 1 - self._warpgroup, threads))
+        self._turns.pass_on()
 
     @macro_method
     def _promote(self, batches: Batches, batch: int, scale: Scale | None) -> None:
@@ -104,12 +99,6 @@ class Promotion:
         for r in T.unroll(batches.registers):
             at = batches.partition.element(T.get_thread_binding(), batches.starts[piece] + r)
             acc[at] += short[r] if scale is None else short[r] * scale(batches.starts[piece] + r, part * batches.depth)
-
-    @macro_method
-    def _let_the_first_start(self, threads: int) -> None:
-        unit = self._warpgroup
-        if unit == 1:
-            T.named_barrier_arrive(_PING_PONG, threads)
 
     @macro_method
     def _clear_if(self, clear: Expr) -> None:

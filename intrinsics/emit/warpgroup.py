@@ -26,6 +26,7 @@ from ._tilelang import (
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Scale
 from .operand import Operand
+from .ping_pong import PingPong
 from .promotion import SUM_REGISTERS, Batches, Promotion
 from .registers import RegisterEmitter
 
@@ -93,6 +94,12 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
         if self.promotes:
             self._promotions[acc] = Promotion(self.batches, acc, number, ping_pong)
         return acc
+
+    def ping_pong(self, acc: Buffer, is_wanted: bool) -> PingPong:
+        """For a mainloop that orders its warpgroups itself. It has been started."""
+        turns = PingPong(self._warpgroups[acc], self.threads // self.partition.unit_threads if is_wanted else 1)
+        turns.start()
+        return turns
 
     def mma(
         self,

@@ -107,13 +107,15 @@ def test_other_flags_and_configurations_build_without_spills(case):
 
 def hopper_desc(kind):
     with tl_ext.emulation("sm_90a"):
-        w = weight(kind, 8, 128)
+        w = weight(kind.removeprefix("gated "), 16, 128, gated="gated" in kind)
     context = context_of(w.device, "sm_90a")
     return desc_of(parse(w._header), context, w.dtype, output_dtype(w.dtype, None), None)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", [*PLAIN, *(kind for kind in KINDS if "static" not in kind)])
+@pytest.mark.parametrize(
+    "kind", [*PLAIN, *(kind for kind in KINDS if "static" not in kind), "gated bf16", "gated nvfp4"]
+)
 def test_no_candidate_on_hopper_is_serialised_or_spills(kind):
     desc = hopper_desc(kind)
     configs = dict.fromkeys(gemm_kernel(desc, config).config for config in candidates(desc))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, View
+from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, PingPong, View
 from ..intrinsics.isa import TARGETS, Target, Unit, find_mma, mmas_on, require_native, weight_order
 from ..intrinsics.isa.dtypes import BF16, FP8, FP16, FP32, INT8, DType, as_dtype
 from ..intrinsics.layout import Preshuffle
@@ -62,8 +62,13 @@ class MainloopStep:
         """For a warp: one step, from registers."""
         self.emitter.mma(a, b, acc)
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, release: Callable[[], None]) -> None:
-        """For a warpgroup: starts a whole tile, from shared memory, and can then `release` the one `pending` back."""
+    def wgmma(
+        self, a: View, b: View, scales: Sequence[View], acc: Buffer, turns: PingPong, release: Callable[[], None]
+    ) -> None:
+        """For a warpgroup: starts a whole tile, from shared memory, and can then `release` the one `pending` back.
+
+        One that stops to decode takes `turns` with the others.
+        """
         self.emitter.mma(a, b, acc)
         self.emitter.wait(acc, pending=self.pending)
         release()
@@ -85,8 +90,8 @@ class WeightFormat:
     bits: ClassVar[int] = 0
     code: ClassVar[str] = ""
     """Of a quantised element, and its type if it is decoded."""
-    instructions: ClassVar[int] = 0
-    """That decode eight of them, for the cost model."""
+    decoding_cost: ClassVar[float] = 0
+    """For the cost model: the work of decoding one, where int4's is 1."""
     groups: ClassVar[tuple[int, ...]] = (0,)
     """The values that `group` may have, with the default first."""
     has_row_scales: ClassVar[bool] = False

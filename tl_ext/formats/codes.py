@@ -9,7 +9,7 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, View, macro_method, named
+from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, PingPong, View, macro_method, named
 from ..intrinsics.isa import BF16, FP16, INT32, DType, Target, Unit, find_mma
 from ..intrinsics.layout import BitLayout, Codes, Preshuffle, code_blocks, contiguous_k, renumbered
 from .base import MainloopStep, Tile, WeightFormat
@@ -39,7 +39,7 @@ def _order(target: Target, bits: int) -> Codes:
 class CodeFormat(WeightFormat):
     """Its parts' values are codes of 4 or 8 `bits`, each in a uint8. Its `step` is a `DecodingStep`."""
 
-    dtypes, decodes, instructions = (FP16, BF16), True, 9
+    dtypes, decodes, decoding_cost = (FP16, BF16), True, 1.0
 
     def stored_on(self, target: Target, dtype: str) -> str:
         return self.code
@@ -107,7 +107,9 @@ class DecodingStep(MainloopStep):
         self._decode(b, weights, step * WORDS, WORDS)
         self.emitter.mma(a, weights, acc)
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, release: Callable[[], None]) -> None:
+    def wgmma(
+        self, a: View, b: View, scales: Sequence[View], acc: Buffer, turns: PingPong, release: Callable[[], None]
+    ) -> None:
         """Each step is decoded while the one before it is being multiplied."""
         emitter, (_, codes) = self.emitter, self.format.operands(self.emitter)
         x = emitter.descriptor(emitter.a, a)
@@ -121,7 +123,10 @@ class DecodingStep(MainloopStep):
                 T.evaluate(T.warpgroup_wait(1))
             for first in range(step * count, (step + 1) * count, WORDS):
                 self._decode(words[first // WORDS], weights[step % 2], first, min(count, WORDS))
+            if not step:
+                turns.wait()
             emitter.mma(x, weights[step % 2], acc, step=step)
+        turns.pass_on()
         emitter.wait(acc)
         release()
 

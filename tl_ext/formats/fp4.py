@@ -42,7 +42,7 @@ class Fp4(FloatFormat):
     """
 
     bits, code, mantissa, has_row_scales = 4, "e2m1", 1, True
-    instructions = 14
+    decoding_cost = 1.7
     pieces = {0: 0x81C0}, {28: 0x81C0}, {6: 0x81C0}, {2: 0x80C0, 26: 0x0100}
     scale_mantissa: ClassVar[int]
     """The exponent's bits that it leaves no room for are ones."""
@@ -124,7 +124,6 @@ class Mxfp4(Fp4):
 
 class Nvfp4(Fp4):
     scheme, groups, scale_mantissa = "w4a16_nvfp4", (16,), 3
-    instructions = 16
 
     @classmethod
     def from_tensors(

@@ -30,7 +30,6 @@ class WeightOnlyFp8(FloatFormat):
     """Its parts' values are e4m3fn. The tensor cores multiply them as they are, and a row's scale follows in fp32."""
 
     scheme, bits, code, mantissa, groups = "w8a16_fp8", 8, "e4m3", 3, (0, BLOCK)
-    instructions = 14
     pieces = {0: 0x87F0}, {4: 0x8080, 8: 0x0770}
 
     @classmethod
@@ -60,6 +59,8 @@ class WeightOnlyFp8(FloatFormat):
 
 class _InBlocks(BlockScales, WeightOnlyFp8):
     """The tensor cores multiply value times scale, rounded to x's dtype."""
+
+    decoding_cost = 2
 
     def __str__(self) -> str:
         return f"{self.scheme} blocks"

@@ -8,7 +8,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Expr, View, load_vector, named
+from ..intrinsics.emit import Buffer, Expr, PingPong, View, load_vector, named
 from ..intrinsics.isa import DType, Target
 from .base import MainloopStep, ScaleTile, Tile
 from .blocks import BLOCK, BlockScales
@@ -49,7 +49,9 @@ class _BlockStep(MainloopStep):
     def mma(self, a: Buffer, b: Buffer, acc: Buffer, step: int) -> None:
         self.emitter.mma(a, b, acc, scale=partial(self._scale, k=step * self.emitter.step_depth))
 
-    def wgmma(self, a: View, b: View, scales: Sequence[View], acc: Buffer, release: Callable[[], None]) -> None:
+    def wgmma(
+        self, a: View, b: View, scales: Sequence[View], acc: Buffer, turns: PingPong, release: Callable[[], None]
+    ) -> None:
         def turn_over() -> None:  # The last tile is done with as soon as this one's first batch has started.
             self.load_scales(scales)
             release()

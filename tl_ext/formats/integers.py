@@ -139,7 +139,7 @@ class Int4(Integers):
 
 class WeightOnlyInt8(Integers):
     scheme, since, bits, code = "w8a16_int8", 4, 8, "int8"
-    groups, instructions = (128, 256, 64, 32), 10
+    groups = 128, 256, 64, 32
 
 
 class _FusedStep(GroupStep):

@@ -68,6 +68,8 @@ class Gelu(Activation):
 
 
 class Silu(Activation):
+    gates = True
+
     def function(self, x: Expr) -> Expr:
         return x * reciprocal(1 + exp2(-_LOG2_E * x))
 
@@ -80,6 +82,8 @@ class Silu(Activation):
 
 class GeluTanh(Activation):
     """1 + tanh(y) is twice the sigmoid of 2y."""
+
+    gates = True
 
     def function(self, x: Expr) -> Expr:
         slope = -_LOG2_E * _TANH_SLOPE

@@ -18,6 +18,8 @@ class EpilogueOp(ABC):
     """Where K is split, it runs once the partials are added. Equal ones share a kernel."""
 
     takes_integers = False
+    gates = False
+    """Whether it is usual as a gated weight's activation, and gets a branch of its own there."""
 
     @abstractmethod
     def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
@@ -56,8 +58,12 @@ class FusedOps:
             yield replace(self, choices=self.choices[:count])
 
 
+@dataclass(frozen=True, eq=False)
 class GatedOps(FusedOps):
     """For the gate's values and then up's, with the outputs' positions. It leaves `choice(gate) * up` in the gate's."""
+
+    activation: EpilogueOp | None = None
+    """The choice, in a branch that knows it."""
 
     @macro_method
     def __call__(self, values: Buffer, position: Position) -> None:
@@ -68,8 +74,23 @@ class GatedOps(FusedOps):
         for i in T.unroll(count):
             gates[i] = values[i]
         self._activate(gates, position)
+        if self.activation is not None:
+            self.activation.apply(gates, position, self.args)
         for i in T.unroll(count):
             values[i] = gates[i] * values[count + i]
+
+    def branches(self) -> Iterator[FusedOps]:
+        """One for each choice that models gate with, which needs no bias, and one for all else."""
+        args, unbiased = self.args, tuple(op for op in self.ops if not isinstance(op, Bias))
+        usual = [(number, op) for number, op in enumerate(self.choices, 1) if op.gates]
+        case = len(usual)
+        for index, (number, _) in enumerate(usual):
+            case = T.Select(T.And(args.activation == number, args.bias == 0), index, case)
+        for index in branches(case, range(len(usual) + 1)):
+            if index < len(usual):
+                yield replace(self, ops=unbiased, choices=(), activation=usual[index][1])
+            else:
+                yield self
 
     def _in_weight(self, position: Position, count: int, i: Expr) -> tuple[Expr, Expr]:
         row, col = position(i % count)

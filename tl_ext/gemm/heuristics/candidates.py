@@ -39,27 +39,18 @@ _HOPPER = _swapped(
     *[(160, 256, 128, 2, 4), (128, 256, 128, 2, 4), (192, 192, 128, 3, 4), (128, 192, 128, 3, 5)],
     *[(256, 64, 128, 1, 5), (192, 64, 128, 1, 6), (128, 64, 128, 1, 8), (64, 64, 256, 1, 6), (16, 64, 256, 1, 5)],
 )
-_HOPPER_CODES = _swapped(
-    *[(256, 128, 128, 2, 5), (192, 128, 256, 2, 3), (128, 128, 256, 2, 5), (64, 128, 512, 2, 4), (32, 128, 512, 2, 3)],
-    *[(128, 256, 128, 2, 7), (192, 192, 128, 3, 6), (128, 192, 256, 3, 4), (64, 192, 512, 3, 3)],
-    *[(64, 64, 512, 1, 5), (32, 64, 512, 1, 4)],
-)
-_HOPPER_BYTES = _swapped(
-    *[(256, 128, 128, 2, 5), (192, 128, 256, 2, 3), (192, 128, 128, 2, 6), (128, 128, 256, 2, 4), (64, 128, 256, 2, 6)],
-    *[(64, 128, 256, 2, 3), (32, 128, 256, 2, 4), (32, 128, 512, 2, 4), (64, 128, 512, 2, 3)],
-    *[(128, 256, 128, 2, 6), (192, 192, 128, 3, 5), (128, 192, 256, 3, 3), (128, 192, 128, 3, 7), (64, 192, 256, 3, 5)],
-    *[(64, 64, 512, 1, 4), (32, 64, 512, 1, 3), (64, 64, 256, 1, 4), (128, 64, 256, 1, 5), (16, 64, 512, 1, 4)],
-)
-_HOPPER_FP4 = _HOPPER_CODES + _swapped(
-    (192, 128, 128, 2, 6),
-    (64, 128, 256, 2, 4),
-    (32, 128, 256, 2, 6),
-    (32, 192, 512, 3, 5),
-    (128, 192, 128, 3, 8),
-    (64, 256, 256, 2, 5),
-    (128, 64, 256, 1, 5),
-    (16, 64, 512, 1, 5),
-)
+_HOPPER_CODES = {  # By their bits.
+    4: _swapped(
+        *[(256, 128, 128, 2, 5), (192, 128, 256, 2, 3), (128, 128, 256, 2, 5), (64, 128, 512, 2, 4)],
+        *[(32, 128, 512, 2, 3), (128, 256, 128, 2, 7), (192, 192, 128, 3, 6), (128, 192, 256, 3, 4)],
+        *[(64, 192, 512, 3, 3), (64, 64, 512, 1, 5), (32, 64, 512, 1, 4)],
+    ),
+    8: _swapped(
+        *[(256, 128, 128, 2, 5), (192, 128, 256, 2, 3), (128, 128, 256, 2, 4), (64, 128, 512, 2, 3)],
+        *[(32, 128, 256, 2, 4), (192, 192, 128, 3, 5), (128, 192, 256, 3, 3), (64, 192, 256, 3, 5)],
+        *[(64, 64, 512, 1, 4), (32, 64, 512, 1, 3), (16, 64, 512, 1, 4)],
+    ),
+}
 _HOPPER_PROMOTED = _swapped((128, 128, 128, 2, 6), (128, 64, 128, 1, 8), (64, 64, 128, 1, 6))
 # The tokens are the first operand in these. Of their many Ns, one gives each SM an equal share of any weight.
 _HOPPER_WIDE = [
@@ -86,11 +77,10 @@ _TILED_WARPS = [(2, 2), (2, 4), (1, 4), (4, 1), (4, 2), (1, 2), (2, 1), (1, 1), 
 _DECODE_SIZES = [(8, 128, 8), *product([16], [128], (8, 16, 5)), (32, 64, 8)]
 _DECODE = [*product([16], _DECODE_SIZES)]
 _DECODE_FP8 = [*product([16], _DECODE_SIZES[:3]), *product([8], _DECODE_SIZES)]  # The others spill with 16 rows.
-_DECODE_CODES = [*product((16, 8), [(16, 256, 16), (16, 256, 8), (16, 512, 8), (32, 256, 8)])]
-_DECODE_BYTES = [
-    *product((16, 8), [(16, 128, 16), (16, 128, 8), (16, 256, 16), (16, 256, 8), (32, 128, 8), (32, 256, 8)])
-]
-_DECODE_FP4 = _DECODE_CODES + [*product((16, 8), [(32, 128, 8), (32, 128, 16), (32, 256, 4)])]
+_DECODE_CODES = {
+    4: [*product((16, 8), [(16, 256, 16), (16, 256, 8), (16, 512, 8), (32, 256, 8)])],
+    8: [*product((16, 8), [(16, 128, 16), (32, 128, 8)]), (8, (16, 128, 8))],
+}
 _ANY = Config()
 
 
@@ -108,8 +98,8 @@ def candidates(desc: GemmDesc, given: Config = _ANY) -> list[GemmConfig]:
 
 def _with_decode_and_splits(desc: GemmDesc, configs: list[GemmConfig]) -> list[GemmConfig]:
     """K is split by clusters, or else with a second kernel, whose workspace needs a shape at run time."""
-    codes = _DECODE_BYTES if desc.format.bits == 8 else _DECODE_FP4 if desc.format.has_row_scales else _DECODE_CODES
-    sizes = codes if desc.format.decodes else _DECODE_FP8 if desc.dtype in FP8 else _DECODE
+    usual = _DECODE_FP8 if desc.dtype in FP8 else _DECODE
+    sizes = _DECODE_CODES[desc.format.bits] if desc.format.decodes else usual
     decoding = [
         GemmConfig("decode", (m, n, k * 2 // desc.dtype.itemsize), (1, 1), warps)
         for m, (n, k, warps) in (sizes if desc.b_preshuffle and not desc.shape else [])
@@ -130,7 +120,11 @@ def _buildable(
     rest = {name: value for name in ("panel", "blocks", "fast_accum") if (value := getattr(given, name))}
     found, kind = [], kernel_type(desc, schedule)
     for tile, warps, most in dict.fromkeys(
-        (given.tile or (m, n, size // desc.dtype.itemsize), given.warps or warps, given.stages or stages)
+        (
+            given.tile or (m, n + -n % (2 * desc.format.gated or 1), size // desc.dtype.itemsize),
+            given.warps or warps,
+            given.stages or stages,
+        )
         for (m, n, size), warps, stages in options
     ):
         try:
@@ -162,7 +156,7 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
     if given.tile or given.warps or desc.resident_k or "tma" not in desc.target.features:
         return general
     if desc.format.decodes:
-        return _HOPPER_BYTES if desc.format.bits == 8 else _HOPPER_FP4 if desc.format.has_row_scales else _HOPPER_CODES
+        return _HOPPER_CODES[desc.format.bits]
     usual = _HOPPER + _HOPPER_WIDE
     if desc.dtype in FP8 and not given.fast_accum:
         usual = _HOPPER_PROMOTED + (_HOPPER_SCALED_WIDE if desc.format.group else _HOPPER_PROMOTED_WIDE)

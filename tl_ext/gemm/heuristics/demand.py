@@ -17,12 +17,8 @@ _TENSOR_BYTES = {"warp": 2048, "warpgroup": 4096, "tmem": 8192}
 """An SM's multiply-adds in a clock, times the bytes of an element."""
 _PORT_BYTES = 64
 """That an SM can take from L2, or from another SM, in a clock."""
-_FEW_SUMS, _FEW_BYTES = 128, 2048
-"""A decode tile this small, with so little of the weight, leaves registers for half as many blocks again."""
 _BARRIER_CLOCKS = 60
 _SPILLING = 10
-_WORD_INSTRUCTIONS = 9
-"""A word of codes is as much work as so many."""
 _RUN_CLOCKS = 1 / 4
 """For each token, to read and apply one more of the weight's scales."""
 
@@ -116,9 +112,6 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
 def _decode(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: int, steps: int, memory: float) -> Demand:
     """Blocks crowd the SMs that came free first."""
     (m, n, k), step, occupancy = config.tile, _step(kernel), kernel.occupancy
-    is_small = m * n <= _FEW_SUMS and kernel.operands[1].bytes <= _FEW_BYTES and not kernel.emitter.promotes
-    if is_small and kernel.evicts_weight:  # Only then are its registers bounded.
-        occupancy += occupancy // 2
     waves = ceil_div(tiles, kernel.target.processors * occupancy)
     turns, load = waves * ceil_div(steps, config.stages), min(m, shape.m) * step.a_load + step.b_load
     words = step.words + m * n * k / 2048 * kernel.emitter.promotes  # Hopper's mma.sync converts fp8 in software.
@@ -167,7 +160,7 @@ def _step(kernel: GemmKernel[Any]) -> _Step:
             runs = n // gcd(n, kernel.scale_tiles["B"][1])
     a_load, b_load = (each.bytes * (kernel.path(each) != "resident") / _PORT_BYTES for each in kernel.operands)
     for_each, shared = (each / desc.target.banks.line for each in reads)
-    scales, words = (runs - 1) * _RUN_CLOCKS, n * k / 256 * desc.format.instructions / _WORD_INSTRUCTIONS
+    scales, words = (runs - 1) * _RUN_CLOCKS, n * k / 256 * desc.format.decoding_cost
     return _Step(tensor, a_load / m, scales, for_each, shared, b_load, words, pauses, warps, in_flight)
 
 

@@ -19,6 +19,8 @@ from .base import GemmKernel
 _SMALL_A_BYTES = 2**18
 _WARPS_PER_SM, _SPARE_REGISTERS = 16, 48
 """The second is for addresses and for values on their way."""
+_FEW_SUMS, _FEW_BYTES = 128, 2048
+"""A tile this small, with so little of the weight, leaves registers for half as many blocks again."""
 _QUARTERS = 4
 """Of an SM, each with registers of its own."""
 
@@ -80,7 +82,11 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
         registers = _SPARE_REGISTERS * target.warp_size + held // 4
         warps = target.registers // (_QUARTERS * registers) * _QUARTERS
         room = warps // self.config.stages, target.shared_bytes // self.shared_bytes
-        return max(1, min(*room, round(_WARPS_PER_SM / self.config.stages)))
+        blocks = max(1, min(*room, round(_WARPS_PER_SM / self.config.stages)))
+        is_small = m * n <= _FEW_SUMS and b.bytes <= _FEW_BYTES and not self.emitter.promotes
+        return (
+            blocks + blocks // 2 if is_small and self.evicts_weight else blocks
+        )  # Only then are its registers bounded.
 
 
 class _KOrder:

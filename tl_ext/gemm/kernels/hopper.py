@@ -6,8 +6,9 @@ from typing import Any
 
 import tilelang.language as T
 
+from ...formats import MainloopStep
 from ...intrinsics import ClusterReduction, WarpgroupEmitter
-from ...intrinsics.emit import Buffer, Epilogue, Expr, Operand, least, macro_method, uniform
+from ...intrinsics.emit import Buffer, Epilogue, Expr, Operand, PingPong, least, macro_method, uniform
 from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import CORE_ROWS, ceil_div
 from ...runtime._tilelang.tracing import cluster_of
@@ -76,13 +77,14 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     ) -> None:
         self.prefetch_weight(scheduler)
         acc, epilogue = self.emitter.alloc_acc(ping_pong=True), self.epilogue()
+        turns = self.emitter.ping_pong(acc, self._takes_turns)
         producer.wait_for_resident()
         for tile in scheduler.warps_tiles():
             T.clear(acc)
             T.pdl_sync()
             scales = self.row_scales(scheduler, tile)
             for emitter in self._at_width(tile):
-                self._multiply(emitter, scheduler, producer, tile, acc)
+                self._multiply(self.step(scheduler, tile, emitter), turns, producer, tile, acc)
             scales.apply(acc)
             first, rows = 0, tile.width
             if reduction is not None:
@@ -92,17 +94,15 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         epilogue.drain()
 
     @macro_method
-    def _multiply(
-        self, emitter: WarpgroupEmitter, scheduler: TileScheduler, producer: Producer, tile: WorkTile, acc: Buffer
-    ) -> None:
-        step, pipeline = self.step(scheduler, tile, emitter), producer.pipeline
+    def _multiply(self, step: MainloopStep, turns: PingPong, producer: Producer, tile: WorkTile, acc: Buffer) -> None:
+        pipeline = producer.pipeline
         _assume(tile.k_tiles > 0)  # Or ptxas may serialise integer wgmma.
         for k in T.unroll(tile.k_tiles, unroll_factor=1):
             pipeline.wait()
-            step.wgmma(*producer.tiles(k), producer.scales, acc, partial(_release, pipeline, k, step.pending))
+            step.wgmma(*producer.tiles(k), producer.scales, acc, turns, partial(_release, pipeline, k, step.pending))
             pipeline.advance()
         if step.pending > 0:
-            emitter.wait(acc)
+            step.emitter.wait(acc)
             pipeline.release(1)
 
     def emitter_options(self) -> dict[str, Any]:
@@ -159,11 +159,15 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     def epilogue(self) -> Epilogue:
         height = next((each for each in _PIECE_HEIGHTS if self._fits(each, self.occupancy)), _PIECE_HEIGHTS[-1])
-        return self.emitter.epilogue(self.stored.itemsize, height, self.gated)
+        return self._epilogue(height)
+
+    def _epilogue(self, height: int) -> Epilogue:
+        """A gated one's pieces are half as wide, and so twice as high."""
+        return self.emitter.epilogue(self.stored.itemsize, height * self.desc.format.halves, self.gated)
 
     def _fits(self, piece_height: int, blocks: int) -> bool:
         """The system takes some of an SM's shared memory for each block."""
-        staging = self.emitter.epilogue(self.stored.itemsize, piece_height, self.gated).shared_bytes
+        staging = self._epilogue(piece_height).shared_bytes
         return blocks * (self.ring_bytes + staging + ALIGNMENT) <= self.target.shared_bytes + ALIGNMENT
 
     @property
@@ -190,6 +194,12 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
             and splits <= MAX_CLUSTER
             and ClusterReduction.scratch_bytes(self.emitter, splits, width) <= room
         )
+
+    @property
+    def _takes_turns(self) -> bool:
+        """Whether warpgroups that decode do. In a narrow or a shallow tile, the barriers cost more than they gain."""
+        (m, _, k), groups = self.config.tile, self.emitter.threads // WARPGROUP
+        return self.desc.format.decodes and m >= 32 * groups and k >= 128
 
     @property
     def _streams_by_tma(self) -> bool:

@@ -66,15 +66,20 @@ class FloatStep(DecodingStep):
         dtype, word = self.emitter.a.dtype, held("word", T.reinterpret(word, "uint32"))
         for pair, pieces in enumerate(self.format.pieces):
             bits = reduce(or_, (_rotated(word, rotation) & both(mask) for rotation, mask in pieces.items()))
-            if distance := MANTISSA[dtype] - MANTISSA[BF16]:
-                size = sum(pieces.values()) - 2**_SIGN
-                bits = bits & both(2**_SIGN) | (bits & both(size)) << distance
-            codes = T.reinterpret(bits, f"{dtype}x2")
+            codes = T.reinterpret(bits if dtype is BF16 else _for_float16(bits, sum(pieces.values())), f"{dtype}x2")
             set_pair(weights, first + 2 * pair, self.scaled(codes, repeat, k, pair % self.rows))
 
 
 def both(half: int) -> Expr:
     return T.uint32(half * BOTH_HALVES)
+
+
+def _for_float16(bits: Expr, mask: int) -> Expr:
+    """From a bfloat16's places. If the sizes do not land on their own bits, a multiplication leaves the signs too."""
+    distance, size = MANTISSA[FP16] - MANTISSA[BF16], mask - 2**_SIGN
+    if size & size << distance:
+        return bits & both(2**_SIGN) | (bits & both(size)) << distance
+    return bits * (1 + 2**distance) & both(2**_SIGN | size << distance)
 
 
 def _rotated(word: Expr, by: int) -> Expr:

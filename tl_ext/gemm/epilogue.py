@@ -7,7 +7,7 @@ from functools import partial
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Emitter, Expr, Position, branches, import_header, macro_method, named
+from ..intrinsics.emit import Buffer, Emitter, Expr, Position, branches, held, import_header, macro_method, named
 from ..intrinsics.isa import Target
 from ..runtime._tilelang.tracing import buffer_at
 from .args import GemmArgs
@@ -106,7 +106,9 @@ class RowScales:
             self.held = named(
                 "row_scales", T.alloc_local(self.partition.unit_shape[1:], "float32")
             )  # nvcc drops the unused.
-            n, left = scales.shape[0], start + self.partition.element(T.get_thread_binding(), 0)[1]
+            # Through a shuffle, or the lane's part would keep a register from one tile to the next.
+            thread = held("thread", T.shfl_xor(T.get_thread_binding(), 0))
+            n, left = scales.shape[0], start + self.partition.element(thread, 0)[1]
             for col in sorted({self.partition.element(0, r)[1] for r in range(self.partition.registers)}):
                 row = left + col
                 if gated:

@@ -204,6 +204,15 @@ def test_the_documented_order_of_bytes():
     places = [4, 5, 6, 7, 8, 9, 10, 15], [28, 29, 30, 3, 0, 1, 2, 11]
     assert torch.equal(stored_codes(data, places), values.view(torch.uint8)[at].long())
 
+    for target, cols in ("gfx942", 64), ("gfx1201", 32), ("gfx1100", 16):
+        lanes, words, codes = torch.meshgrid(*map(torch.arange, (cols, 4, 4)), indexing="ij")
+        col = cols // 2 * (words // 2) + 8 * (lanes // 16) + 4 * (words % 2) + 2 * (codes % 2) + codes // 2
+        w = tl_ext.quantize(random(16, cols), "w8a16_int8", target=target)
+        scales = w._data[16 * cols :].view(BF16).view(8, 2).T.flatten()[lanes % 16]
+        assert torch.equal(
+            (w._data[: 16 * cols].view(cols, 4, 4).float() - 128) * scales, w.unpack(FP32)[lanes % 16, col]
+        )
+
     w = tl_ext.quantize(random(16, 32), "w8a16_int8", target="sm_80")
     scales = w._data[512:].view(BF16).view(8, 2).T.flatten()
     assert torch.equal((w._data[:512].view(32, 4, 4).float() - 128) * scales[at[0]], w.unpack(FP32)[at])

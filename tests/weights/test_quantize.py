@@ -36,30 +36,61 @@ def assert_same(w, other):
 @pytest.mark.parametrize("target", LAYOUTS)
 @pytest.mark.parametrize("dtype", [FP16, BF16, torch.float32])
 @pytest.mark.parametrize(("size", "symmetric"), [(32, True), (64, False), (128, True), (-1, False), (None, True)])
-def test_int4_is_within_half_a_step(target, dtype, size, symmetric):
+@pytest.mark.parametrize(("scheme", "steps"), [("w4a16", 15), ("w8a16_int8", 255)])
+def test_integers_are_within_half_a_step_or_for_the_search_one(target, dtype, size, symmetric, scheme, steps):
     weight = varied(37, 333, dtype)
     weight[0], weight[1], weight[2] = 0, weight[1].abs() + 1, 3
-    w, size = (
-        tl_ext.quantize(weight, "w4a16", group_size=size, symmetric=symmetric, target=target),
-        max(size or 0, 0) or 333,
-    )
+    w = tl_ext.quantize(weight, scheme, group_size=size, symmetric=symmetric, target=target)
+    size, most = max(size or 0, 0) or 333, 1 if symmetric and scheme == "w4a16" else 0.5
     groups = torch.nn.functional.pad(weight.double(), (0, -333 % size)).view(37, -1, size)
     span = 2 * groups.abs().amax(-1) if symmetric else groups.amax(-1).clamp(min=0) - groups.amin(-1).clamp(max=0)
-    step = spread(span / 15 * (1 + torch.finfo(w.dtype).eps), 1, size)[:, :333]
-    assert (w.shape, w.dtype, w.scheme) == (weight.shape, FP16 if dtype == FP16 else BF16, "w4a16")
-    assert ((w.unpack(torch.float32) - weight.double()).abs() <= step * (0.5 + 2**-20)).all()
+    step = spread(span / steps * (1 + torch.finfo(w.dtype).eps), 1, size)[:, :333]
+    assert (w.shape, w.dtype, w.scheme) == (weight.shape, FP16 if dtype == FP16 else BF16, scheme)
+    assert ((w.unpack(torch.float32) - weight.double()).abs() <= step * (most + steps * 2**-24)).all()
     assert torch.equal(w.unpack(), w.unpack(torch.float32).to(w.dtype))
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
+def test_int4s_search_beats_the_plain_rules():
+    weight = random(64, 1024).float()
+    groups = weight.view(-1, 128)
+    largest = groups.gather(1, groups.abs().argmax(1, keepdim=True))
+    errors = [
+        (groups / scales).round().clamp(-8, 7) * scales - groups for scales in (largest.abs() / 7.5, largest / -8)
+    ]
+    assert (tl_ext.quantize(weight, "w4a16").unpack() - weight).norm() < 0.995 * min(each.norm() for each in errors)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16, torch.float32])
+@pytest.mark.parametrize(("scheme", "size", "error"), [("w4a16_mxfp4", 32, 0.12), ("w4a16_nvfp4", 16, 0.09)])
+def test_fp4_is_near_and_keeps_what_is_on_its_grid(dtype, scheme, size, error):
+    weight = varied(37, 320, dtype)
+    weight[0], weight[1, :40] = 0, 0
+    got = tl_ext.quantize(weight, scheme).unpack(torch.float32)
+    assert (got - weight).norm() <= error * weight.float().norm() and not got[weight == 0].any()
+    assert ((got - weight).abs() <= spread(weight.view(37, -1, size).abs().amax(-1), 1, size) / 4).all()
+    if size == 32:
+        assert torch.equal(tl_ext.quantize(got, scheme).unpack(), got)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16, torch.float32])
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a16_mxfp4", "w4a16_nvfp4"])
+def test_4_bits_reach_both_ends_of_the_range(dtype, scheme):
+    limits = torch.finfo(BF16 if dtype == torch.float32 else dtype)
+    for size in (limits.max, limits.smallest_normal * 16):
+        weight = (torch.tensor([[1, -1, 0.3, 0]]) * size).to(dtype)
+        got = tl_ext.quantize(weight, scheme).unpack().double()
+        assert ((got - weight.double()).abs() <= size / 4).all()
+
+
+@pytest.mark.parametrize(("scheme", "symmetric"), [("w4a16", False), ("w8a16_int8", True)])
 @pytest.mark.parametrize("dtype", [FP16, BF16])
-def test_int4_is_finite_or_refused_at_the_ends_of_the_range(dtype, symmetric):
+def test_steps_that_span_the_range_are_finite_or_refused(dtype, scheme, symmetric):
     limits = torch.finfo(dtype)
     weight = torch.tensor([[limits.max, -limits.max], [limits.smallest_normal * limits.eps, 0]], dtype=dtype)
     with pytest.raises(ValueError, match="scales are too large"):
-        tl_ext.quantize(weight, "w4a16", symmetric=symmetric)
+        tl_ext.quantize(weight, scheme, symmetric=symmetric)
     weight[0] *= 0.875
-    got = tl_ext.quantize(weight, "w4a16", symmetric=symmetric).unpack().double()
+    got = tl_ext.quantize(weight, scheme, symmetric=symmetric).unpack().double()
     assert ((got - weight.double()).abs() <= weight.double().abs().amax(1, keepdim=True) / 7).all()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .rounding import SMALLEST_MAGNITUDE, divided, in_blocks
+from .rounding import divided, in_blocks
 
 _EXPONENT = 0xFF << 23
 _LOWEST_CODES = 8, 7, 7.5, 8.5, 9
@@ -85,7 +85,7 @@ def mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def nvfp4_tensor_scale(largest: Tensor) -> Tensor:
     """From the whole weight's largest magnitude."""
-    return divided(largest.float().clamp(min=SMALLEST_MAGNITUDE), 6 * 448)
+    return divided(largest.float(), 6 * 448).clamp(min=2.0**-133)  # A row's factor is then a normal number.
 
 
 def nvfp4(weight: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -168,7 +168,7 @@ def test_a_truncated_file(tmp_path, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 4, "new": 1}, "version 4.*upgrade"),
+        ({"version": 5, "new": 1}, "version 5.*upgrade"),
         ({"version": 3}, "damaged"),
         ({"n": 400}, "needs .* bytes"),
         ({"layout": "4x4"}, "layout '4x4'"),

@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from checkpoints import saved_as
@@ -158,5 +159,11 @@ def released_llama():
     model = llama(**sizes, num_hidden_layers=1, vocab_size=16, tie_word_embeddings=True)
     for number, x in enumerate(model.parameters()):
         x.copy_(((torch.arange(x.numel()) * 37 + number) % 251 - 125).view_as(x) / 256)
-    convert(model, "w4a16", filter=lambda name, _: "mlp" in name, target="sm_90a")
+
+    def scales_of_that_release(groups, low, high, dtype):
+        exact = torch.maximum(high, -low) / 7.5
+        return (exact.to(dtype).view(torch.int16) + (exact.to(dtype) < exact)).view(dtype)
+
+    with patch("tl_ext.formats.recipes._int4_scales", scales_of_that_release):
+        convert(model, "w4a16", filter=lambda name, _: "mlp" in name, target="sm_90a")
     return convert(model, target="sm_90a")

@@ -40,7 +40,7 @@ class Batches:
 
     @property
     def can_ping_pong(self) -> bool:
-        return self.count == 1 and self.partition.threads == 2 * self.partition.unit_threads
+        return not self.overlap and self.partition.threads == 2 * self.partition.unit_threads
 
 
 class Promotion:

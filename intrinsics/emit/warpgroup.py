@@ -87,8 +87,8 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
     def alloc_acc(self, *, ping_pong: bool = False) -> Buffer:
         """With `ping_pong`, two warpgroups that promote take turns at the tensor cores, if `batches` says they can."""
         acc = super().alloc_acc()
-        if ping_pong and (in_a_loop() or not is_first("ping_pong")):
-            raise ValueError("a kernel has one pair of ping-pong barriers; ask for them once, outside its loops")
+        if ping_pong:
+            _claim_barriers()
         number = T.get_thread_binding() // self.partition.unit_threads
         self._warpgroups[acc] = number = uniform("warpgroup", number)
         if self.promotes:
@@ -97,6 +97,8 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
 
     def ping_pong(self, acc: Buffer, is_wanted: bool) -> PingPong:
         """For a mainloop that orders its warpgroups itself. It has been started."""
+        if is_wanted:
+            _claim_barriers()
         turns = PingPong(self._warpgroups[acc], self.threads // self.partition.unit_threads if is_wanted else 1)
         turns.start()
         return turns
@@ -172,6 +174,11 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
 
     def _describe(self, matrix: Matrix) -> None:
         T.initialize_wgmma_descriptor(matrix.descriptor, matrix.start, _SWIZZLE_MODES[matrix.span], *matrix.strides)
+
+
+def _claim_barriers() -> None:
+    if in_a_loop() or not is_first("ping_pong"):
+        raise ValueError("a kernel has one pair of ping-pong barriers; ask for them once, outside its loops")
 
 
 @dataclass(frozen=True, eq=False)

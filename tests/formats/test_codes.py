@@ -138,6 +138,15 @@ def test_float16_is_refused_for_a_block_outside_its_range(scale, fault, gated):
         checked(halves(values / 448), 1, dtype=FP16)
 
 
+@pytest.mark.parametrize(("scheme", "options"), [("w4a16_mxfp4", {}), ("w8a16_fp8", {"group_size": 128})])
+def test_a_float16_weight_takes_a_float16_x_whatever_its_range(scheme, options):
+    weight = random(16, 256).float() * torch.tensor([1e-7, 20]).repeat_interleave(128)
+    with tl_ext.emulation("gfx90a"):
+        checked(tl_ext.quantize(weight.half(), scheme, **options), 1)
+        with pytest.raises(ValueError, match="underflows float16; keep it in bfloat16"):
+            tl_ext.quantize(weight, scheme, **options).to(FP16)
+
+
 @everywhere
 @pytest.mark.parametrize("size", [2.0**-120, 2.0**40])
 @pytest.mark.parametrize("scheme", ["w8a16_int8", "w4a16_mxfp4"])

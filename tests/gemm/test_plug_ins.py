@@ -142,7 +142,8 @@ def test_a_format_that_does_not_convert_takes_only_its_own_dtype():
 def test_only_the_formats_know_their_names():
     for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("formats/*")):
         texts = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
-        assert not texts & {*FORMATS, "int4"}, path
+        theirs = {"w4a16_nvfp4"} if path.stem == "modelopt" else set()  # One of its algorithms has that name too.
+        assert not texts - theirs & {*FORMATS, "int4"}, path
 
 
 def test_no_mainloop_is_longer_than_80_lines():

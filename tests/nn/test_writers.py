@@ -123,6 +123,14 @@ def test_modelopts_settings_in_either_file(name, tmp_path):
     assert_same_model(write(tmp_path, config | {"quantization_config": None}, state), name)
 
 
+def test_an_fp8_folder_of_ours_opens_where_there_is_no_fp8(tmp_path):
+    opened("autofp8", target="gfx942").save_pretrained(tmp_path)
+    with tl_ext.emulation("gfx90a"):
+        got, expected = opened(tmp_path), opened("autofp8")
+    assert schemes(got) == schemes(expected) == ["w8a16_fp8"] * 7
+    assert torch.equal(*(each.get_submodule(UP).weight.unpack(torch.float32) for each in (got, expected)))
+
+
 def test_transformers_names_mean_what_autofp8s_do(tmp_path):
     config, state = parts("transformers-fp8")
     renamed = {key.replace("_inv", "").replace("activation_", "input_"): x for key, x in state.items()}

@@ -33,7 +33,7 @@ def checked(w, m, activation="silu", dtype=BF16):
             (target, kind, (7, 150)[(i + j) % 2])
             for (i, target), (j, kind) in product(*map(enumerate, (TARGETS, EVERY_KIND)))
         ],
-        [("sm_90a", "bf16", 150), ("gfx942", "block", 7), ("gfx1100", "nvfp4", 7)],
+        [("sm_90a", "bf16", 150), ("gfx942", "block", 7), ("gfx1100", "bf16", 150)],
     ),
 )
 def test_emulated(target, kind, m):

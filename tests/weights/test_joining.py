@@ -110,6 +110,7 @@ def test_static_scales():
     parts = [tl_ext.quantize(varied(8, 64), "w8a8_int8", input_scale=scale) for scale in (0.25, 0.5)]
     assert tl_ext.cat(parts).input_scale == tl_ext.cat(parts, gated=True).input_scale == 0.5
     assert tl_ext.stack(parts).input_scale.tolist() == [0.25, 0.5]
+    assert tl_ext.quantize(random(2, 8, 8), "w8a8_fp8", input_scale=torch.tensor([1, 2.0]))[1].input_scale == 2
     assert [shard(parts[0], axis, 1, 2).input_scale for axis in (0, 1)] == [0.25, 0.25]
     assert quantised("int8", 8, 64).input_scale is None
 
@@ -122,9 +123,19 @@ def test_a_shard_of_a_gated_weight_has_a_run_of_each_half(kind):
     assert torch.equal(torch.cat([values(each).view(2, 128, 256) for each in shards], 1).flatten(0, 1), values(w))
 
 
-def test_a_gated_state_does_not_pass_for_an_ungated_one():
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("shape", [(2, 0, 8), (2, 8, 0)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_empty_experts(scheme, shape, gated):
+    w = packed(random(*shape), scheme, gated=gated)
+    assert (w.unpack().shape, w[1].unpack().shape) == (shape, shape[1:])
+
+
+@pytest.mark.parametrize("kind", ["bf16", "nvfp4"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_gated_state_does_not_pass_for_an_ungated_one(kind, assign):
     with pytest.raises(RuntimeError, match="gated=True, and this module's gated=False"):
-        quantised("nvfp4", 32, 64).load_state_dict(quantised("nvfp4", 32, 64, gated=True).state_dict())
+        weight(kind, 32, 64).load_state_dict(weight(kind, 32, 64, gated=True).state_dict(), assign=assign)
 
 
 def test_a_gated_layer_loads_a_plain_weight():

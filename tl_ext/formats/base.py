@@ -16,6 +16,7 @@ from .header import Header
 from .preshuffle import every_other, interleaved, shuffled, unshuffled
 
 GroupSize = int | Literal["auto"] | None
+"""As users give it. "auto" is the first of a format's `groups`."""
 Tile = tuple[int, int, int]
 ScaleTile = tuple[tuple[int, ...], int]
 """Its shape, and the operand's rows for each index on its first axis."""
@@ -146,7 +147,7 @@ class WeightFormat:
     # The values.
 
     @classmethod
-    def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
+    def quantize(cls, weight: Tensor, target: Target, group_size: int | None, symmetric: bool) -> tuple[Parts, Header]:
         """Rounds a finite [N, K] weight. The header has no layout yet."""
         raise NotImplementedError(f"{cls.__name__} has no quantiser")
 
@@ -256,8 +257,8 @@ class WeightFormat:
     # The kernel.
 
     def emitter_options(self, target: Target, dtype: DType, unit: Unit, tile: Tile) -> dict[str, Any]:
-        """Those in which its emitter differs from a plain weight's."""
-        return {}
+        """Those that it needs. On AMD, a thread holds several rows of the first operand alone."""
+        return {"swap_operands": True} if self.gated and target.is_amd else {}
 
     def operands(self, emitter: Emitter) -> tuple[Operand, Operand]:
         """The tiles of A and B, as they lie in memory."""

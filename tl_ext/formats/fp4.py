@@ -18,7 +18,7 @@ from ..intrinsics.emit import Expr, View, load_vector, named, set_word
 from ..intrinsics.isa import BF16, FP16, INT32, DType, Target, as_dtype
 from ..intrinsics.layout import ceil_div
 from . import recipes
-from .base import GroupSize, MainloopStep, Parts, ScaleTile, Tile
+from .base import MainloopStep, Parts, ScaleTile, Tile
 from .codes import ROWS
 from .floats import MANTISSA, FloatFormat, FloatStep, both
 from .header import Header
@@ -111,7 +111,7 @@ class Mxfp4(Fp4):
         return cls._made(codes, (_TOP - below).byte(), (largest[:, 0] - 1 << 23).view(torch.float32), dtype)
 
     @classmethod
-    def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
+    def quantize(cls, weight: Tensor, target: Target, group_size: int | None, symmetric: bool) -> tuple[Parts, Header]:
         require_options(cls.scheme, group_size, symmetric, "32 columns", *cls.groups)
         codes, scales = by_chunks(recipes.mxfp4, weight)
         return cls.from_tensors(codes, scales, weight.dtype)
@@ -138,7 +138,7 @@ class Nvfp4(Fp4):
         return cls._made(codes, stored.byte(), (tensor_scale * 2.0**7).expand(len(codes)), dtype)
 
     @classmethod
-    def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
+    def quantize(cls, weight: Tensor, target: Target, group_size: int | None, symmetric: bool) -> tuple[Parts, Header]:
         require_options(cls.scheme, group_size, symmetric, "16 columns", *cls.groups)
         largest = largest_of(weight).float() if weight.numel() else weight.new_ones((), dtype=torch.float32)
         tensor_scale = recipes.nvfp4_tensor_scale(largest)

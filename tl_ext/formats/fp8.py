@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..intrinsics.emit import Expr, View, load_vector, named
 from ..intrinsics.isa import BF16, FP16, DType, Target, as_dtype
-from .base import GroupSize, MainloopStep, Parts
+from .base import MainloopStep, Parts
 from .blocks import BLOCK, BlockScales
 from .e4m3 import converted
 from .floats import FloatFormat, FloatStep, both
@@ -43,9 +43,11 @@ class WeightOnlyFp8(FloatFormat):
         return Parts(*converted(values, scales, _E4M3, block)), Header(cls.of(name, block), n, k, name)
 
     @classmethod
-    def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
+    def quantize(cls, weight: Tensor, target: Target, group_size: int | None, symmetric: bool) -> tuple[Parts, Header]:
         require_options(cls.scheme, group_size, symmetric, f"row or, with group_size={BLOCK}, each block", None, -1)
-        return cls.from_tensors(*weight_to_8bit(weight, BLOCK * (group_size == BLOCK), _E4M3, cls.scheme), weight.dtype)
+        block = BLOCK * (group_size == BLOCK)
+        least = _LEAST if block and weight.dtype == torch.float16 else 0
+        return cls.from_tensors(*weight_to_8bit(weight, block, _E4M3, cls.scheme, least), weight.dtype)
 
     def packed(self, values: Tensor, header: Header) -> Tensor:
         return super().packed(values.view(torch.uint8), header)
@@ -54,7 +56,7 @@ class WeightOnlyFp8(FloatFormat):
         return super().unpacked(data, header).view(_E4M3)
 
     def step(self, target: Target, dtype: DType) -> type[MainloopStep]:
-        return _BlockStep if self.group else _RowStep
+        return _RoundingStep if self.group else _RowStep
 
 
 class _InBlocks(BlockScales, WeightOnlyFp8):
@@ -82,7 +84,7 @@ class _RowStep(FloatStep):
         return pair * T.reinterpret(both(_UNITS[self.emitter.a.dtype]), pair.dtype)
 
 
-class _BlockStep(_RowStep):
+class _RoundingStep(_RowStep):
     def __init__(self, emitter: Any, format: _InBlocks, start: Expr, n: Expr) -> None:
         super().__init__(emitter, format, start, n)
         self.places = list(product(*map(range, (max(1, emitter.tile[2] // BLOCK), self.repeats, self.rows))))

@@ -14,7 +14,7 @@ from ..intrinsics.emit import Expr, View, named, set_pair, word
 from ..intrinsics.isa import BF16, FP16, DType, Target, as_dtype
 from ..intrinsics.layout import ceil_div
 from . import integer_range, recipes
-from .base import GroupSize, MainloopStep, Parts
+from .base import MainloopStep, Parts
 from .codes import BOTH_HALVES
 from .groups import GroupFormat, GroupStep
 from .header import Header
@@ -60,8 +60,8 @@ class Integers(GroupFormat):
         return Parts(codes, scales[:, owners], zeros[:, owners] if has_zeros else None, columns), header
 
     @classmethod
-    def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
-        k, group_size = weight.shape[1], cls.groups[0] if group_size == "auto" else group_size
+    def quantize(cls, weight: Tensor, target: Target, group_size: int | None, symmetric: bool) -> tuple[Parts, Header]:
+        k = weight.shape[1]
         if group_size is not None and type(group_size) is not int:
             raise TypeError(f"group_size must be an int or None, not {group_size!r}")
         if group_size not in (None, -1, k, *_SIZES):

@@ -79,6 +79,8 @@ def mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
     largest = groups.abs().amax(-1, keepdim=True)
     exponents = ((largest.view(torch.int32) + (2**21 - 1)) >> 23) - 2  # A mantissa over 1.75 carries.
     exponents = exponents.clamp(*(127 - 23, 127 + 13) if weight.dtype == torch.float16 else (2, 127 + 125))
+    if weight.dtype == torch.float16 and groups.numel():  # A float16 x needs a row's scales within 2^24.
+        exponents = exponents.maximum(exponents.amax(1, keepdim=True) - 24)
     codes = _e2m1_codes(groups / (exponents << 23).view(torch.float32))
     return codes.flatten(1)[:, : weight.shape[1]], exponents[..., 0].to(torch.uint8)
 

@@ -20,7 +20,7 @@ _CHUNK_ELEMENTS, _CHUNK_UNIT = 2**24, 128
 
 def require_options(scheme: str, group_size: object, symmetric: bool, unit: str, *sizes: int | None) -> None:
     """For a symmetric scheme with one kind of group. Every scheme takes 128."""
-    if not symmetric or group_size not in ("auto", 128, *sizes):
+    if not symmetric or group_size not in (128, *sizes):
         raise ValueError(f"{scheme} is symmetric, with a scale for each {unit}; leave out group_size and symmetric")
 
 
@@ -46,19 +46,23 @@ def divided(x: Tensor, by: float) -> Tensor:
     return x / x.new_full((), by)
 
 
-def to_8bit(x: Tensor, block: tuple[int, int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def to_8bit(x: Tensor, block: tuple[int, int], dtype: torch.dtype, least: float = 0) -> tuple[Tensor, Tensor]:
     """A matrix and its blocks' scales, by the rule that the kernels apply to an activation."""
     blocks = in_blocks(x, *block)
     largest = blocks.abs().amax((1, 3), keepdim=True).clamp(min=SMALLEST_MAGNITUDE)
-    scales = divided(largest, LARGEST[as_dtype(dtype)])
+    scales = divided(largest, LARGEST[as_dtype(dtype)]).clamp(min=least)
     values = (blocks / scales).flatten(2).flatten(0, 1)[: x.shape[0], : x.shape[1]]
     return (values.round() if dtype == torch.int8 else values).to(dtype).contiguous(), scales[:, 0, :, 0]
 
 
-def weight_to_8bit(weight: Tensor, block: int, dtype: torch.dtype, scheme: str) -> tuple[Tensor, Tensor]:
-    """With a scale for each square block or, for 0, for each row."""
+def weight_to_8bit(
+    weight: Tensor, block: int, dtype: torch.dtype, scheme: str, least: float = 0
+) -> tuple[Tensor, Tensor]:
+    """With a scale for each square block or, for 0, for each row, of at `least` that size."""
     n, k = weight.shape
     if n * k and not weight.is_meta and 0 < float(largest_of(weight)) < SMALLEST_MAGNITUDE:
         raise ValueError(f"the weight underflows {scheme}: all of it is under 2^-100; rescale it")
-    values, scales = by_chunks(partial(to_8bit, block=(block or 1, block or max(1, k)), dtype=dtype), weight)
+    values, scales = by_chunks(
+        partial(to_8bit, block=(block or 1, block or max(1, k)), dtype=dtype, least=least), weight
+    )
     return values, scales if block else scales[:, 0] if k else scales.new_ones(n)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..intrinsics.isa import E4M3, E4M3FNUZ, FP32, INT8, Target, as_dtype
 from . import e4m3
-from .base import GroupSize, Parts, WeightFormat
+from .base import Parts, WeightFormat
 from .header import Header
 from .ranges import require_finite
 from .rounding import require_options, weight_to_8bit
@@ -29,7 +29,7 @@ class W8A8(WeightFormat):
         return Parts(values, scales, input_scale=input_scale), header
 
     @classmethod
-    def quantize(cls, weight: Tensor, target: Target, group_size: GroupSize, symmetric: bool) -> tuple[Parts, Header]:
+    def quantize(cls, weight: Tensor, target: Target, group_size: int | None, symmetric: bool) -> tuple[Parts, Header]:
         dtype, (block,) = getattr(torch, cls.operand_on(target, FP32).storage), cls.groups
         unit, sizes = (f"block of {block} by {block}", ()) if block else ("row", (None, -1))
         require_options(cls.scheme, group_size, symmetric, unit, *sizes)

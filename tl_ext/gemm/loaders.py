@@ -137,6 +137,7 @@ class PerWarpLoader(Loader):
         TileCopy(self.tiles[k].part(at, shape), self.stage.part(at, shape), self.lanes).start()
 
     def complete(self, k: Expr) -> None:
+        T.evaluate(T.sync_warp())  # Or ptxas may put the other operand's loads after the wait.
         T.evaluate(T.ptx_commit_group())
         T.evaluate(T.ptx_wait_group(0))
         T.evaluate(T.sync_warp())

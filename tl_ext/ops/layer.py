@@ -93,7 +93,7 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         header = parse(weight._header)
         require_dtypes(header, dtype, out)
         require_fit(header, dtype)
-        if weight.shape.numel() and not header.experts:
+        if weight.shape.numel():
             layer, prologue = layer_of(header, context, dtype, out), prologue_kernel(header, context, dtype)
             for config in layer.configs:
                 (slow if config.swaps else quick).append((gemm_kernel(layer.desc, config), context))

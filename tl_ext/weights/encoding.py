@@ -29,7 +29,8 @@ def decoded(data: Tensor, header: Header) -> Iterator[Parts]:
 
 def matrices_in(data: Tensor, header: Header) -> Sequence[Tensor]:
     """Views of each expert's bytes."""
-    return data.view(header.experts, header.stride)[:, : header.matrix.nbytes].unbind() if header.experts else [data]
+    size = header.matrix.nbytes
+    return [data.narrow(0, expert * header.stride, size) for expert in range(header.experts)] or [data]
 
 
 def _gathered(matrices: Iterable[Tensor], header: Header) -> Tensor:

@@ -257,6 +257,8 @@ class PackedWeight(torch.nn.Module):
             require_range(data.view(seen_as), dtype, "the packed weight")
         elif new != old:
             (data, new), seen_as = examined(repacked(data, old, new), new), dtype
+            if new.excess and dtype == torch.float16:
+                raise ValueError(f"a group of this {self.scheme} weight {new.excess} float16; keep it in bfloat16")
         return fn(data.view(seen_as)).view(torch.uint8), new
 
     def _refuse_swapping(self, value: object) -> NoReturn:
@@ -293,6 +295,8 @@ class PackedWeight(torch.nn.Module):
             new = from_state(state, prefix)
             if new.shape != self.shape:
                 raise ValueError(f"the weight is {list(new.shape)}, and this module's is {list(self.shape)}")
+            if new.gated != self.gated:
+                raise ValueError(f"the weight has gated={new.gated}, and this module's gated={self.gated}")
             if metadata.get("assign_to_params_buffers"):
                 self._hold(new._data, parse(new._header))
             elif self._data.is_meta and not new._data.is_meta:

@@ -26,40 +26,41 @@ def quantize(
     """Rounds an [N, K] or [E, N, K] weight to a scheme's values, and packs it as `pack` does.
 
     An integer weight-only scheme has groups of 32, 64 or 128 columns, or of a whole row for None or -1.
-    With an `input_scale`, a w8a8 scheme quantises every x by that number.
+    With an `input_scale`, a w8a8 scheme quantises every x by that number. Experts may each have one.
     """
     require_plain(weight, gated)
     format = format_named(scheme)
     if weight.dtype not in (torch.float16, torch.bfloat16, torch.float32):
         raise TypeError(f"quantize takes a float16, bfloat16 or float32 weight, not {weight.dtype}")
     require_flag("symmetric", symmetric)
+    size = format.groups[0] or None if group_size == "auto" else group_size
     format.operand_on(chosen := target_of(weight, target), BF16)
     if input_scale is not None and not format.quantizes_x:
         raise ValueError(f"input_scale is for a scheme that quantises x, which {scheme} does not")
-    static = None if input_scale is None else _static_scale(input_scale).to(weight.device)
+    experts = len(weight) if weight.dim() == 3 else 1
+    statics = [None] * experts if input_scale is None else _static_scales(input_scale, experts).to(weight.device)
     if weight.numel() and not weight.is_meta and not largest_of(weight.detach()).isfinite():
         raise ValueError("the weight holds an infinity or a NaN, which no scale can cover")
 
-    def quantised(matrix: Tensor, gated: bool) -> PackedWeight:
-        parts, header = format.quantize(matrix, chosen, group_size, symmetric)
+    def quantised(matrix: Tensor, static: Tensor | None, gated: bool = gated) -> PackedWeight:
+        parts, header = format.quantize(matrix, chosen, size, symmetric)
         if gated and header.n // 2 % header.format.slice_unit(parts, header, 0):  # Each half needs blocks of its own.
-            return cat([quantised(half, False) for half in matrix.chunk(2)], gated=True)
+            return cat([quantised(half, static, False) for half in matrix.chunk(2)], gated=True)
         return from_parts(parts._replace(input_scale=static), replace(header, static=static is not None), target, gated)
 
     weight = weight.detach()
-    return stack(quantised(each, gated) for each in weight) if weight.dim() == 3 else quantised(weight, gated)
+    return stack(map(quantised, weight, statics)) if weight.dim() == 3 else quantised(weight, statics[0])
 
 
-def _static_scale(given: object) -> Tensor:
-    is_one = (
-        given.numel() == 1 and given.is_floating_point() if isinstance(given, Tensor) else type(given) in (int, float)
-    )
-    if not is_one:
-        raise TypeError(f"input_scale must be one number, not {given!r:.80}")
-    scale = torch.as_tensor(given, dtype=torch.float32, device="cpu").detach().reshape(())
-    if not 0 < scale < 2.0**126:
-        raise ValueError(f"input_scale must be positive and under 2^126, not {float(scale):.3g}")
-    return scale
+def _static_scales(given: object, experts: int) -> Tensor:
+    if isinstance(given, int | float) and not isinstance(given, bool):
+        given = torch.tensor(given, dtype=torch.float64, device="cpu")
+    if not isinstance(given, Tensor) or given.is_meta or given.numel() not in (1, experts):
+        raise TypeError(f"input_scale must be one number, or one for each expert, not {given!r:.80}")
+    scales = given.detach().float().flatten()
+    if not ((scales > 0) & (scales < 2.0**126)).all():
+        raise ValueError(f"input_scale must be positive and under 2^126, not {given.tolist()!r:.80}")
+    return scales.expand(experts)
 
 
 def from_parts(parts: Parts, header: Header, target: str | None, gated: bool = False) -> PackedWeight:

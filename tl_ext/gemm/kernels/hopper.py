@@ -76,8 +76,8 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         self, scheduler: TileScheduler, producer: Producer, reduction: ClusterReduction | None, op: FusedOps
     ) -> None:
         self.prefetch_weight(scheduler)
-        acc, epilogue = self.emitter.alloc_acc(ping_pong=True), self.epilogue()
-        turns = self.emitter.ping_pong(acc, self._takes_turns)
+        acc, epilogue = self.emitter.alloc_acc(ping_pong=self._promotes_in_turns), self.epilogue()
+        turns = self.emitter.ping_pong(acc, self._decodes_in_turns)
         producer.wait_for_resident()
         for tile in scheduler.warps_tiles():
             T.clear(acc)
@@ -196,8 +196,13 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         )
 
     @property
-    def _takes_turns(self) -> bool:
-        """Whether warpgroups that decode do. In a narrow or a shallow tile, the barriers cost more than they gain."""
+    def _promotes_in_turns(self) -> bool:
+        """With several batches for a tile, that costs 2%. But a gated kernel's warpgroups would fall into step."""
+        return self.emitter.promotes and (self.emitter.batches.count == 1 or bool(self.gated))
+
+    @property
+    def _decodes_in_turns(self) -> bool:
+        """In a narrow or a shallow tile, the barriers cost more than they gain."""
         (m, _, k), groups = self.config.tile, self.emitter.threads // WARPGROUP
         return self.desc.format.decodes and m >= 32 * groups and k >= 128
 

@@ -13,11 +13,13 @@ from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 
 from ...formats.ranges import narrowed, require_range
+from ...intrinsics.device import EMULATED, gpu_arch
 from ...ops.prologue import require_fit
 from ...progress import progress
 from ...weights.configs import Importer
 from ...weights.digests import copied
 from ...weights.header import parse
+from ...weights.importers.scaled import runnable
 from ...weights.packed import PackedWeight, from_state
 from ..conversion import convert_with, packer
 from ..layers import HALVES, reason_to_leave, replace_layers, tied_layers, weight_of
@@ -120,6 +122,8 @@ class Loading(ConversionOps):
             tensors = {member: stored[...] for member, stored in members.items()}
             if HEADER in tensors:
                 weight = _saved(tensors, stand_in.device)
+                if self._config.target or EMULATED.get() or gpu_arch():
+                    weight = runnable(weight, self._config.target)
             else:
                 tensors = {member: x.to(stand_in.device, copy=True) for member, x in tensors.items()}
                 weight = self._importer(layer, _with_narrow_scales(tensors, stand_in.dtype), self._config.target)

@@ -3,7 +3,6 @@
 import torch
 
 from ...formats.fp4 import Mxfp4, Nvfp4
-from ...formats.ranges import narrowed
 from ...intrinsics.layout import ceil_div
 from .. import checkpoint as check
 from ..joining import stack
@@ -31,8 +30,9 @@ def from_nvfp4(
         if type(tensor_scale) is bool or not isinstance(tensor_scale, int | float):
             raise TypeError(f"tensor_scale must be a number or a tensor, not {tensor_scale!r:.80}")
         check.tensors({"codes": codes})
-        number = torch.tensor(tensor_scale, dtype=torch.float64, device="cpu")
-        tensor_scale = narrowed(number, torch.float32, "tensor_scale").to(codes.device)
+        if tensor_scale and not 2.0**-126 <= abs(tensor_scale) < 2.0**127:
+            raise ValueError(f"tensor_scale must be a normal float32, not {tensor_scale}")
+        tensor_scale = torch.tensor(tensor_scale, dtype=torch.float32, device=codes.device)
     return nvfp4_layer({"codes": codes, "scales": scales, "tensor_scale": tensor_scale}, target, gated=gated)
 
 

@@ -8,6 +8,9 @@ from ...formats.fp8_block import Fp8Block
 from ...formats.w8a8 import Fp8, Int8
 from ...intrinsics.layout import ceil_div
 from .. import checkpoint as check
+from ..encoding import decoded
+from ..header import parse
+from ..joining import cat
 from ..packed import PackedWeight, target_of
 from ..quantize import from_parts
 
@@ -29,6 +32,15 @@ def from_8bit(
         return from_parts(*WeightOnlyFp8.from_tensors(values, scales, dtype), target)
     format = Int8 if values.dtype == torch.int8 else Fp8 if scales.dim() == 1 else Fp8Block
     return from_parts(*format.from_tensors(values, scales, dtype, input_scale), target)
+
+
+def runnable(weight: PackedWeight, target: str | None) -> PackedWeight:
+    """A saved matrix as it is or, if it is fp8 and the target has none, with the same values for a 16-bit x."""
+    header = parse(weight._header)
+    if not isinstance(header.format, Fp8) or Fp8.runs_on(target_of(weight._data, target)):
+        return weight
+    halves = (from_8bit(parts.values, parts.scales, weight.dtype, target) for parts in decoded(weight._data, header))
+    return cat(halves, gated=weight.gated)
 
 
 def from_fp8_block(weight: Tensor, weight_scale_inv: Tensor, *, target: str | None = None) -> PackedWeight:

@@ -162,9 +162,8 @@ class WeightFormat:
     def sliced(self, parts: Parts, header: Header, axis: int, run: slice) -> tuple[Parts, Header]:
         """Without requantising."""
         if not axis:
-            return parts._replace(**{name: x[run] for name, x in parts.by_row().items()}), replace(
-                header, n=run.stop - run.start
-            )
+            rows = {name: x[run] for name, x in parts.by_row().items()}
+            return parts._replace(**rows), replace(header, n=run.stop - run.start)
         cut = {"values": parts.values[:, run]}
         if self.group:
             groups = slice(run.start // self.group, -(-run.stop // self.group))
@@ -177,22 +176,19 @@ class WeightFormat:
 
     def interleaved(self, gate: Parts, up: Parts) -> Parts:
         """As a gated weight stores them. The scales for whole rows just follow each other, as a bias does."""
-        pairs = {name: (x, up.by_row()[name]) for name, x in gate.by_row().items()}
-        return gate._replace(
-            **{
-                name: interleaved(*pair, self.gated) if pair[0].dim() > 1 else torch.cat(pair)
-                for name, pair in pairs.items()
-            }
-        )
+
+        def joined(first: Tensor, second: Tensor) -> Tensor:
+            return interleaved(first, second, self.gated) if first.dim() > 1 else torch.cat([first, second])
+
+        return gate._replace(**{name: joined(x, getattr(up, name)) for name, x in gate.by_row().items()})
 
     def half(self, parts: Parts, n: int, which: int) -> Parts:
         """The `n` rows of the gate (0) or of up (1), from those."""
-        return parts._replace(
-            **{
-                name: every_other(x, self.gated, which)[:n] if x.dim() > 1 else x[which * n : (which + 1) * n]
-                for name, x in parts.by_row().items()
-            }
-        )
+
+        def own(x: Tensor) -> Tensor:
+            return (every_other(x, self.gated, which) if x.dim() > 1 else x[which * n :])[:n]
+
+        return parts._replace(**{name: own(x) for name, x in parts.by_row().items()})
 
     # The bytes.
 

@@ -36,11 +36,8 @@ class BlockScales(WeightFormat):
         return super().interleaved(gate, up)._replace(scales=torch.stack([gate.scales, up.scales], -1))
 
     def half(self, parts: Parts, n: int, which: int) -> Parts:
-        return (
-            super()
-            .half(parts._replace(scales=parts.scales.flatten()), n, which)
-            ._replace(scales=parts.scales[..., which])
-        )
+        rest = super().half(parts._replace(scales=parts.scales.flatten()), n, which)
+        return rest._replace(scales=parts.scales[..., which])
 
     def scales_shape(self, n: Expr, k: Expr) -> tuple[Expr, ...]:
         return ceil_div(n, self.height), ceil_div(k, BLOCK), *[2] * bool(self.gated)

@@ -84,11 +84,8 @@ class DecodingStep(MainloopStep):
     def __init__(self, emitter: Any, format: Any, start: Expr, n: Expr) -> None:
         super().__init__(emitter, format, start, n)
         fragment = _fragment(emitter.target, format.bits)
-        self.repeats, self.pairs, self._word_depth = (
-            emitter.partition.repeats[1],
-            16 // format.bits,
-            fragment.shape[1] // WORDS,
-        )
+        self.repeats, self.pairs = emitter.partition.repeats[1], 16 // format.bits
+        self._word_depth = fragment.shape[1] // WORDS
         self.row, self.col = fragment(lane=T.get_thread_binding())
         """Of the lane's first code in a block."""
         self.rows = 1 if emitter.target.is_amd else 2

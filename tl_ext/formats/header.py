@@ -105,9 +105,8 @@ class Header:
     @cached_property
     def sections(self) -> Sections:
         format, found = self.format, [slice(0, 0)]
-        values = prod(self.order.shape(self.rows, self.depth)) * (
-            4 if format.decodes else as_dtype(self.stored).itemsize
-        )
+        word = 4 if format.decodes else as_dtype(self.stored).itemsize
+        values = prod(self.order.shape(self.rows, self.depth)) * word
         scales = prod(format.scales_shape(self.rows, self.depth)) * format.scale.itemsize
         for size in values, scales, 4 * self.columns, 4 * self.rows * format.has_row_scales, 4 * self.static:
             start = found[-1].stop + -found[-1].stop % VECTOR_BYTES

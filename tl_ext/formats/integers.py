@@ -39,9 +39,8 @@ class Integers(GroupFormat):
         """`scales` and `zeros` are [N, G], and `groups` gives each column's. They are sorted by it, and padded."""
         (n, k), groups, dtype = codes.shape, groups.cpu(), str(as_dtype(scales.dtype))
         counts = torch.bincount(groups, minlength=scales.shape[1])
-        size = min(
-            cls.groups, key=lambda size: (int((-counts[counts > 0][:-1] % size).sum()), -size)
-        )  # The least padding.
+        sizes = sorted(cls.groups, reverse=True)
+        size = min(sizes, key=lambda size: int((-counts[counts > 0][:-1] % size).sum()))  # The least padding.
         runs = ceil_div(counts, size)
         owners = torch.repeat_interleave(runs)
         order, padding = groups.argsort(stable=True), runs * size - counts
@@ -67,9 +66,8 @@ class Integers(GroupFormat):
         if group_size not in (None, -1, k, *_SIZES):
             raise ValueError(f"group_size must be 32, 64 or 128, or -1 or None for a whole row, not {group_size}")
         size = group_size if group_size is not None and group_size in _SIZES else max(1, k)
-        codes, scales, zeros = by_chunks(
-            partial(recipes.integers, size=size, bits=cls.bits, symmetric=symmetric), weight
-        )
+        rounded = partial(recipes.integers, size=size, bits=cls.bits, symmetric=symmetric)
+        codes, scales, zeros = by_chunks(rounded, weight)
         return cls.from_tensors(codes, scales, None if symmetric else zeros, torch.arange(k, device="cpu") // size)
 
     def dequantize(self, parts: Parts, header: Header, rows: slice) -> Tensor:

@@ -52,10 +52,8 @@ def _int4_scales(groups: Tensor, low: Tensor, high: Tensor, dtype: torch.dtype) 
     clipping the large ones costs a model more than their squares say.
     """
     exact, signs = [divided(torch.maximum(high, -low), code) for code in _LOWEST_CODES], torch.where(high > -low, -1, 1)
-    least, most = (
-        _rounded_up(torch.maximum(exact[-1], torch.minimum(high, -low) / 8), dtype),
-        torch.finfo(dtype).max / 8,
-    )
+    least = _rounded_up(torch.maximum(exact[-1], torch.minimum(high, -low) / 8), dtype)
+    most = torch.finfo(dtype).max / 8
     candidates = [each.to(dtype).maximum(least).clamp(max=most).float() * signs for each in exact]
     magnitudes = (groups / candidates[0]).abs_()
 

@@ -62,7 +62,6 @@ def weight_to_8bit(
     n, k = weight.shape
     if n * k and not weight.is_meta and 0 < float(largest_of(weight)) < SMALLEST_MAGNITUDE:
         raise ValueError(f"the weight underflows {scheme}: all of it is under 2^-100; rescale it")
-    values, scales = by_chunks(
-        partial(to_8bit, block=(block or 1, block or max(1, k)), dtype=dtype, least=least), weight
-    )
+    rounded = partial(to_8bit, block=(block or 1, block or max(1, k)), dtype=dtype, least=least)
+    values, scales = by_chunks(rounded, weight)
     return values, scales if block else scales[:, 0] if k else scales.new_ones(n)

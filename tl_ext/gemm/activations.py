@@ -55,9 +55,8 @@ class Relu(Activation):
 class Gelu(Activation):
     def function(self, x: Expr) -> Expr:
         t = held("t", reciprocal(1 + _ERFC_SCALE / sqrt(2) * T.abs(x)))
-        tail = held(
-            "tail", reduce(lambda total, term: (total + term / 2) * t, _ERFC_TERMS, 0.0) * exp2(-_LOG2_E / 2 * x * x)
-        )
+        series = reduce(lambda total, term: (total + term / 2) * t, _ERFC_TERMS, 0.0)
+        tail = held("tail", series * exp2(-_LOG2_E / 2 * x * x))
         return x * T.Select(x < 0, tail, 1 - tail)
 
     def reference(self, x: Tensor) -> Tensor:

@@ -103,9 +103,8 @@ class RowScales:
     def __init__(self, emitter: Emitter, scales: Buffer | None, start: Expr, gated: int) -> None:
         self.partition, self.held = emitter.partition, None
         if scales is not None:
-            self.held = named(
-                "row_scales", T.alloc_local(self.partition.unit_shape[1:], "float32")
-            )  # nvcc drops the unused.
+            width = self.partition.unit_shape[1]  # nvcc drops those that the thread does not hold.
+            self.held = named("row_scales", T.alloc_local((width,), "float32"))
             # Through a shuffle, or the lane's part would keep a register from one tile to the next.
             thread = held("thread", T.shfl_xor(T.get_thread_binding(), 0))
             n, left = scales.shape[0], start + self.partition.element(thread, 0)[1]

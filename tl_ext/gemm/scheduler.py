@@ -175,10 +175,8 @@ class TileScheduler:
         elif operand.name == "A":
             unit = 1
         else:  # B's rows are the output's columns, which go in vectors. Scales go with runs of them.
-            format, scaled = self.kernel.desc.format, self.kernel.scale_tiles.get("B", ((), 1))[1]
-            unit = gcd(
-                operand.extent, max(CORE_ROWS * format.halves, operand.order.rows if operand.order else 1, scaled)
-            )
+            scaled, block = self.kernel.scale_tiles.get("B", ((), 1))[1], operand.order.rows if operand.order else 1
+            unit = gcd(operand.extent, max(CORE_ROWS * self.kernel.desc.format.halves, block, scaled))
         size, end = operand.extent // unit, ceil_div(self.shape[operand.axis], unit)
         return held("start", T.max(0, T.min(number * size, end - size))) * unit
 

@@ -33,11 +33,8 @@ class PrologueKernel(Kernel):
     @property
     def name(self) -> str:
         unit = f"groups_of_{self.group}" if self.group else "rows"
-        return (
-            "gather"
-            if self.operand is self.dtype
-            else f"quantize_{self.operand.spelling}_{unit}" + "_static" * self.static
-        )
+        quantising = f"quantize_{self.operand.spelling}_{unit}" + "_static" * self.static
+        return "gather" if self.operand is self.dtype else quantising
 
     @property
     def signature(self) -> dict[str, str]:

@@ -266,9 +266,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x_gradient = bias_gradient = None
     with emulation(ctx.emulated) if ctx.emulated else nullcontext():
         if x is not None:
-            gradient = _before_epilogue(
-                gradient, _sums_of(x, weight, ctx.header, bias, x_scale), ctx.activation, ctx.header
-            )
+            sums = _sums_of(x, weight, ctx.header, bias, x_scale)
+            gradient = _before_epilogue(gradient, sums, ctx.activation, ctx.header)
         if ctx.needs_input_grad[0]:
             x_gradient = _times_weight(gradient, weight, ctx.header, ctx.x_dtype).to(ctx.x_dtype)
     if bias is not None and ctx.needs_input_grad[3]:

@@ -118,13 +118,9 @@ def _buildable(
 ) -> list[GemmConfig]:
     """Each with as many stages as fit."""
     rest = {name: value for name in ("panel", "blocks", "fast_accum") if (value := getattr(given, name))}
-    found, kind = [], kernel_type(desc, schedule)
+    found, kind, pair = [], kernel_type(desc, schedule), 2 * desc.format.gated or 1
     for tile, warps, most in dict.fromkeys(
-        (
-            given.tile or (m, n + -n % (2 * desc.format.gated or 1), size // desc.dtype.itemsize),
-            given.warps or warps,
-            given.stages or stages,
-        )
+        (given.tile or (m, n + -n % pair, size // desc.dtype.itemsize), given.warps or warps, given.stages or stages)
         for (m, n, size), warps, stages in options
     ):
         try:

@@ -225,9 +225,8 @@ class GemmKernel(Kernel, Generic[E]):
             return buffer_at(at, extents[not is_batched :], (batch * vector, row * vector, 1)[not is_batched :])
 
         a = matrices(args.A, vector, a_shape, args.a_row, args.a_batches, args.a_batch)
-        c = matrices(
-            args.C, c_vector, (args.m, args.outputs if gated else args.n), args.c_row, args.batches, args.c_row * args.m
-        )
+        c_shape = args.m, args.outputs if gated else args.n
+        c = matrices(args.C, c_vector, c_shape, args.c_row, args.batches, args.c_row * args.m)
         if desc.b_preshuffle:
             b = buffer_at(args.B, b_shape)
         else:

@@ -84,9 +84,8 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
         room = warps // self.config.stages, target.shared_bytes // self.shared_bytes
         blocks = max(1, min(*room, round(_WARPS_PER_SM / self.config.stages)))
         is_small = m * n <= _FEW_SUMS and b.bytes <= _FEW_BYTES and not self.emitter.promotes
-        return (
-            blocks + blocks // 2 if is_small and self.evicts_weight else blocks
-        )  # Only then are its registers bounded.
+        is_bounded = self.evicts_weight  # In its registers.
+        return blocks + blocks // 2 if is_small and is_bounded else blocks
 
 
 class _KOrder:

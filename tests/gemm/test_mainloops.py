@@ -72,7 +72,7 @@ QUANTISED = [
     ("gfx1100", "int4 zeros 32", decode(32, 64, 2)),
     ("gfx1201", "int4", GemmConfig("tiled", (32, 64, 64), (2, 2), 2)),
     ("sm_90a", "nvfp4", GemmConfig("persistent", (32, 256, 128), (1, 8), 3, 2)),
-    ("sm_90a", "w8 block", GemmConfig("persistent", (32, 192, 192), (1, 12), 2)),
+    ("sm_90a", "w8 block", GemmConfig("persistent", (32, 192, 64), (1, 12), 2)),
     ("sm_80", "mxfp4 fp16", GemmConfig("tiled", (64, 64, 64), (2, 2), 3, 5)),
     ("gfx942", "nvfp4 fp16", decode(32, 256, 2, 5)),
     ("gfx1100", "w8 block", GemmConfig("tiled", (32, 96, 64), (2, 2), 2, 5)),

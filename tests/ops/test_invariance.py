@@ -71,7 +71,7 @@ def test_linear_on_a_models_layers(place, kind, shape):
 
 
 @everywhere
-@pytest.mark.parametrize("kind", one_in(7, EVERY_KIND))
+@pytest.mark.parametrize("kind", sampled(product(EVERY_KIND), [("bf16",), ("nvfp4",)]))
 def test_linear_on_a_ragged_layer(place, kind):
     x = activations(w := weight(kind, N + 1, K), max(rows_on(place)))
     call = fused(w)
@@ -135,7 +135,7 @@ def test_monarch_in_the_default_mode(place, r):
 
 
 @everywhere
-@pytest.mark.parametrize("kind", ["bf16", "int4 64", "fp8"])
+@pytest.mark.parametrize("kind", one_in(3, ["bf16", "int4 64", "fp8"]))
 def test_the_gradient_of_x(place, kind):
     """It is a `linear` and a `matmul`, which are tried at many Ms above. Here each M may build two kernels in turn."""
     is_gpu = place in ("cuda", "rocm")

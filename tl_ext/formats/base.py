@@ -13,7 +13,8 @@ from ..intrinsics.isa import TARGETS, Target, Unit, find_mma, mmas_on, require_n
 from ..intrinsics.isa.dtypes import BF16, FP8, FP16, FP32, INT8, DType, as_dtype
 from ..intrinsics.layout import Preshuffle
 from .header import Header
-from .preshuffle import every_other, interleaved, shuffled, unshuffled
+from .interleave import every_other, interleaved
+from .preshuffle import shuffled, unshuffled
 
 GroupSize = int | Literal["auto"] | None
 """As users give it. "auto" is the first of a format's `groups`."""
@@ -118,6 +119,12 @@ class WeightFormat:
     @property
     def halves(self) -> int:
         return 2 if self.gated else 1
+
+    @property
+    def scale_sections(self) -> dict[str, str]:
+        """Each of a kernel's arguments that points at its scales, with the section that holds those."""
+        found = {"BScales" if self.group else "RowScales": "scales"} if self.scheme else {}
+        return found | ({"RowScales": "row_scales"} if self.has_row_scales else {})
 
     @property
     def has_fp32_scales(self) -> bool:

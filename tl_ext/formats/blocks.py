@@ -9,6 +9,7 @@ from ..intrinsics.emit import Expr
 from ..intrinsics.layout import ceil_div
 from .base import Parts, ScaleTile, Tile, WeightFormat
 from .header import Header
+from .interleave import half_of
 
 BLOCK = 128
 
@@ -49,4 +50,4 @@ class BlockScales(WeightFormat):
     def scale_index(self, start: Expr, row: Expr, group: int) -> tuple[Expr, ...]:
         """In the scales of a tile that begins at the weight's row `start`, for one of the tile's rows."""
         block = (start % self.height + row) // self.height
-        return (block, group, row // self.gated % 2) if self.gated else (block, group)
+        return (block, group, half_of(row, self.gated)) if self.gated else (block, group)

@@ -12,6 +12,7 @@ from ..intrinsics.emit import Buffer, Expr, PingPong, View, load_vector, named
 from ..intrinsics.isa import DType, Target
 from .base import MainloopStep, ScaleTile, Tile
 from .blocks import BLOCK, BlockScales
+from .interleave import half_of
 from .w8a8 import Fp8
 
 
@@ -73,7 +74,7 @@ class _BlockStep(MainloopStep):
     def _place(self, group: Expr, col: Expr) -> Expr:
         """Of the scale for one of the unit's columns."""
         place, gated = group * self.runs + col // self.run, self.format.gated
-        return place * 2 + col // gated % 2 if gated else place
+        return place * 2 + half_of(col, gated) if gated else place
 
     def _scale(self, register: Expr, k: Expr) -> Expr:
         (row, col), group = self.partition.element(0, register), k // BLOCK

@@ -10,7 +10,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def shuffled(weight: torch.Tensor, order: Preshuffle) -> torch.Tensor:
     """Of an [N, K] one."""
-    (n, k), bits = weight.shape, _as_integers(weight)
+    (n, k), bits = weight.shape, as_integers(weight)
     padded = torch.nn.functional.pad(bits, (0, -k % order.cols, 0, -n % order.rows))
     blocks = bits.new_empty(order.shape(n, k))
     grid, places = _blocks(blocks, order)
@@ -19,24 +19,12 @@ def shuffled(weight: torch.Tensor, order: Preshuffle) -> torch.Tensor:
 
 
 def unshuffled(blocks: torch.Tensor, n: int, k: int, order: Preshuffle) -> torch.Tensor:
-    grid, places = _blocks(_as_integers(blocks), order)
+    grid, places = _blocks(as_integers(blocks), order)
     padded = grid[places].transpose(1, 2).reshape(grid.shape[0] * order.rows, grid.shape[1] * order.cols)
     return padded.view(blocks.dtype)[:n, :k]
 
 
-def interleaved(first: torch.Tensor, second: torch.Tensor, run: int) -> torch.Tensor:
-    """Two matrices' rows, in turns of `run`. Zeros fill the last turn of each."""
-    (n, k), runs = first.shape, -(-len(first) // run)
-    padded = (torch.nn.functional.pad(_as_integers(x), (0, 0, 0, -n % run)) for x in (first, second))
-    return torch.stack([x.reshape(runs, run, k) for x in padded], 1).flatten(0, 2).view(first.dtype)
-
-
-def every_other(rows: torch.Tensor, run: int, which: int) -> torch.Tensor:
-    """One of those two, with its zeros."""
-    return rows.reshape(len(rows) // (2 * run), 2, run, rows.shape[1])[:, which].flatten(0, 1)
-
-
-def _as_integers(x: torch.Tensor) -> torch.Tensor:
+def as_integers(x: torch.Tensor) -> torch.Tensor:
     return x.detach().resolve_neg().view(_INTEGERS[x.itemsize])
 
 

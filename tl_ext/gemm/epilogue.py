@@ -7,6 +7,7 @@ from functools import partial
 
 import tilelang.language as T
 
+from ..formats.interleave import half_of, row_in_half
 from ..intrinsics.emit import Buffer, Emitter, Expr, Position, branches, held, import_header, macro_method, named
 from ..intrinsics.isa import Target
 from ..runtime._tilelang.tracing import buffer_at
@@ -111,7 +112,7 @@ class RowScales:
             for col in sorted({self.partition.element(0, r)[1] for r in range(self.partition.registers)}):
                 row = left + col
                 if gated:
-                    row = row // (2 * gated) * gated + row % gated + col // gated % 2 * (n >> 1)
+                    row = row_in_half(row, gated) + half_of(col, gated) * (n >> 1)
                 T.buffer_store(self.held, scales[T.min(row, n - 1)], [col])
 
     @macro_method

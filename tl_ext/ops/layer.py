@@ -49,8 +49,7 @@ class Layer:
     def launch(self, config: GemmConfig, m: int, row: int, w: Header, activation: int = 0) -> GemmLaunch:
         """For an x whose rows are this far apart, once padded."""
         shape, vectors = Shape(m, self.n, self.k), ceil_div(row * self.desc.dtype.itemsize, VECTOR_BYTES)
-        scales = {"BScales" if w.format.group else "RowScales": w.sections.scales} if w.format.scheme else {}
-        scales |= {"RowScales": w.sections.row_scales} if w.format.has_row_scales else {}
+        scales = {argument: getattr(w.sections, name) for argument, name in w.format.scale_sections.items()}
         fixed = {"a_row": vectors, "outputs": w.outputs, "activation": activation}
         return GemmLaunch(self.context, self.desc, config, shape, scales, **fixed)
 

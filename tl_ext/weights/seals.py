@@ -15,6 +15,8 @@ from .encoding import examined, require_intact
 from .header import NEWEST_VERSION, SEALED_VERSION, fields_of, parse
 
 Tensor = torch.Tensor
+_LATER_VERSIONS = range(SEALED_VERSION + 1, NEWEST_VERSION + 1)
+"""A weight in memory has these too, but no seal."""
 
 
 def checksum_of(*things: Any) -> str:
@@ -34,7 +36,7 @@ def opened(data: Tensor, text: str, digest: str | None = None) -> tuple[Tensor, 
     """The weight in memory, from one of any version."""
     fields, checksum, is_ordinary = fields_of(text), None, False
     is_older = fields["version"] == SEALED_VERSION
-    if is_sealed := is_older or (fields["version"] == NEWEST_VERSION and "ordinary" in fields):
+    if is_sealed := is_older or (fields["version"] in _LATER_VERSIONS and "ordinary" in fields):
         checksum = fields.pop("checksum", None)
         rest = fields | ({"version": 2 if "scheme" in fields else 1} if is_older else {})
         is_ordinary, text = bool(rest.pop("ordinary", 0)), json.dumps(rest)

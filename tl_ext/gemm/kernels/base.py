@@ -251,9 +251,9 @@ class GemmKernel(Kernel, Generic[E]):
         if format.quantizes_x:
             groups = ceil_div(args.k, format.group) if format.group else 1
             found["A"] = buffer_at(args.AScales, (args.m, groups), (args.a_scales_row, args.a_scales_group))
-        if format.group:
+        if "BScales" in format.scale_sections:
             found["B"] = buffer_at(args.BScales, format.scales_shape(args.n, args.k))
-        if format.has_row_scales or (format.scheme and not format.group):
+        if "RowScales" in format.scale_sections:
             found["rows"] = buffer_at(args.RowScales, (self._true_n(args),))
         return found
 

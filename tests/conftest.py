@@ -9,6 +9,9 @@ from hypothesis import settings
 
 import tl_ext
 from tl_ext.cli import main
+from tl_ext.gemm import Shape
+from tl_ext.ops.layer import Layer
+from tl_ext.ops.linear import forget_choices
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
@@ -65,6 +68,25 @@ def place(request):
     is_gpu = request.param in ("cuda", "rocm")
     with torch.device("cuda") if is_gpu else tl_ext.emulation(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """For what needs no kernel. New tensors default to it."""
+    with torch.device(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Makes `linear` take one configuration at every shape."""
+
+    def use(config):
+        forget_choices()
+        monkeypatch.setattr(Layer, "choose", lambda layer, m: config.fitted(Shape(m, layer.n, layer.k)))
+
+    yield use
+    forget_choices()
 
 
 @pytest.fixture

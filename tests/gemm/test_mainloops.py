@@ -18,8 +18,7 @@ from tl_ext.gemm.heuristics.choose import MOST_KERNELS
 from tl_ext.gemm.kernels import built, gemm_kernel
 from tl_ext.intrinsics.device import EMULATED
 from tl_ext.intrinsics.isa.targets import TARGETS
-from tl_ext.ops.layer import Layer, layer_of
-from tl_ext.ops.linear import forget_choices
+from tl_ext.ops.layer import layer_of
 from tl_ext.ops.prologue import prologue_kernel
 from tl_ext.ops.tensors import output_dtype, padded
 from tl_ext.runtime.build import Build
@@ -115,18 +114,13 @@ def test_on_a_gpu(target, dtype, config):
 
 
 @pytest.fixture
-def assert_right_quantised(monkeypatch):
+def assert_right_quantised(force):
     def check(kind, config):
-        def choose(layer, m):
-            return config.fitted(Shape(m, layer.n, layer.k))
-
-        monkeypatch.setattr(Layer, "choose", choose)
+        force(config)
         for m, n, k in SHAPES:
             checked(quantised(kind, n, k), m, "relu")
 
-    forget_choices()
-    yield check
-    forget_choices()
+    return check
 
 
 @pytest.mark.parametrize(("target", "kind", "config"), sampled(QUANTISED, QUANTISED[1:2]), ids=str)

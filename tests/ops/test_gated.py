@@ -9,10 +9,8 @@ from cases import gpu_mark, sampled, skip_unless_runs
 from schemes import KINDS, PLAIN, activations, assert_linear, weight
 
 import tl_ext
-from tl_ext.gemm import ACTIVATIONS, GemmConfig, Shape
+from tl_ext.gemm import ACTIVATIONS, GemmConfig
 from tl_ext.intrinsics.isa import TARGETS
-from tl_ext.ops.layer import Layer
-from tl_ext.ops.linear import forget_choices
 
 EVERY_KIND = [*PLAIN, *KINDS]
 
@@ -64,15 +62,13 @@ SCHEDULES = [
 
 
 @pytest.fixture
-def assert_right(monkeypatch):
+def assert_right(force):
     def check(kind, config):
-        monkeypatch.setattr(Layer, "choose", lambda layer, m: config.fitted(Shape(m, layer.n, layer.k)))
+        force(config)
         for (m, n), dtype in zip([(1, 8), (37, 200), (150, 392), (9, 43)], [BF16] * 3 + [torch.float32], strict=True):
             checked(weight(kind, 2 * n, 648, gated=True), m, "gelu_tanh", dtype)
 
-    forget_choices()
-    yield check
-    forget_choices()
+    return check
 
 
 @pytest.mark.parametrize(("target", "kind", "config"), sampled(SCHEDULES, SCHEDULES[-2:-1]), ids=str)

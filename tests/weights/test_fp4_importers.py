@@ -1,25 +1,17 @@
 """from_mxfp4 and from_nvfp4: against the layers that other packages wrote and read, and on bad input."""
 
-from pathlib import Path
-
 import pytest
 import torch
-from safetensors.torch import load_file
+from importing import SPOILED, written
 
 from tl_ext.weights.importers import from_mxfp4, from_nvfp4
 
-FILES = Path(__file__).parents[1] / "checkpoints"
 FP32, E4M3, E8M0 = torch.float32, torch.float8_e4m3fn, torch.float8_e8m0fnu
 MX, NV, EXPERTS = NAMES = "mxfp4-compressed", "nvfp4-modelopt", "mxfp4-experts"
 
 pytestmark = pytest.mark.filterwarnings("error")
 every_file = pytest.mark.parametrize("name", NAMES)
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-
-
-def written(name, device="cpu"):
-    tensors = load_file(FILES / f"{name}.safetensors", device=device)
-    return tensors, tensors.pop("expected").float()
 
 
 def imported(tensors, **changes):
@@ -30,12 +22,12 @@ def imported(tensors, **changes):
 def assert_reads(weight, expected):
     """ModelOpt rounds the product of its two scales to fp32, and then the product with the code."""
     rtol = 3 * 2**-24 * (weight.scheme == "w4a16_nvfp4")
-    torch.testing.assert_close(weight.unpack(FP32), expected, rtol=rtol, atol=0)
+    torch.testing.assert_close(weight.unpack(FP32), expected.float(), rtol=rtol, atol=0)
 
 
 @every_file
-@every_device
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@every_device
 def test_as_their_makers_read_them(name, device, target):
     tensors, expected = written(name, device)
     weight = imported(tensors, target=target)
@@ -65,7 +57,7 @@ def test_a_tensor_scale_for_all_experts_or_for_each(device):
     assert_reads(imported(tensors, tensor_scale=torch.nn.Parameter(whole[None])), expected)
     tensors |= {name: tensors[name].expand(3, -1, -1) for name in ("codes", "scales")}
     assert_reads(imported(tensors), expected.expand(3, -1, -1))
-    assert_reads(imported(tensors, tensor_scale=whole * factors), expected * factors[:, None, None])
+    assert_reads(imported(tensors, tensor_scale=whole * factors), expected.float() * factors[:, None, None])
     with pytest.raises(ValueError, match=r"^tensor_scale is \[2\], but should be \[3\]"):
         imported(tensors, tensor_scale=factors[:2])
 
@@ -79,17 +71,7 @@ def test_gate_and_up(name):
 
 
 @every_file
-@pytest.mark.parametrize(
-    ("error", "spoil"),
-    [
-        (TypeError, lambda x: x.double()),
-        (TypeError, lambda x: "a name"),
-        (TypeError, lambda x: torch.eye(2).to_sparse()),
-        (ValueError, lambda x: x.to("meta")),
-        (ValueError, lambda x: x.view(-1)[:0]),
-    ],
-    ids=["dtype", "string", "sparse", "meta", "empty"],
-)
+@pytest.mark.parametrize(("error", "spoil"), SPOILED)
 def test_each_bad_tensor_is_named(name, error, spoil):
     tensors, _ = written(name)
     for key, tensor in tensors.items():
@@ -122,8 +104,8 @@ def test_the_other_formats_scales():
             imported(tensors, scales=tensors["scales"].view(dtype))
 
 
-@every_device
 @pytest.mark.parametrize(("name", "byte"), [(MX, 255), (EXPERTS, 255), (NV, 0x7F), (NV, 0xFF)])
+@every_device
 def test_a_scale_that_is_nan(name, byte, device):
     tensors, _ = written(name, device)
     tensors["scales"].view(torch.uint8)[..., -1, 1] = byte

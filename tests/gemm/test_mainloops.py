@@ -140,7 +140,7 @@ def test_quantised_on_a_gpu(target, kind, config, assert_right_quantised):
 
 @pytest.mark.parametrize(
     ("target", "kind", "m"),
-    sampled(product(TARGETS, (*ONE_OF_EACH, *DECODED, "w8 block"), (1, 4096)), [("gfx942", "int4", 1)]),
+    sampled(product(TARGETS, (*ONE_OF_EACH, *DECODED, "w8 block"), (1, 4096)), [("gfx1100", "nvfp4", 1)]),
 )
 def test_quantised_defaults_build_without_spills(target, kind, m):
     with tl_ext.emulation(target):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
+from math import inf
 from typing import NamedTuple
 
 from ...intrinsics.isa import FP8, INT32
@@ -81,6 +82,8 @@ _DECODE_CODES = {
     4: [*product((16, 8), [(16, 256, 16), (16, 256, 8), (16, 512, 8), (32, 256, 8)])],
     8: [*product((16, 8), [(16, 128, 16), (32, 128, 8)]), (8, (16, 128, 8))],
 }
+_RDNA_CODES = 32 * 256
+"""Of int4 in a tile. RDNA's 32 lanes hold all of A's tile too, and spill if there is more to decode."""
 _ANY = Config()
 
 
@@ -98,11 +101,9 @@ def candidates(desc: GemmDesc, given: Config = _ANY) -> list[GemmConfig]:
 
 def _with_decode_and_splits(desc: GemmDesc, configs: list[GemmConfig]) -> list[GemmConfig]:
     """K is split by clusters, or else with a second kernel, whose workspace needs a shape at run time."""
-    usual = _DECODE_FP8 if desc.dtype in FP8 else _DECODE
-    sizes = _DECODE_CODES[desc.format.bits] if desc.format.decodes else usual
     decoding = [
         GemmConfig("decode", (m, n, k * 2 // desc.dtype.itemsize), (1, 1), warps)
-        for m, (n, k, warps) in (sizes if desc.b_preshuffle and not desc.shape else [])
+        for m, (n, k, warps) in (_decode(desc) if desc.b_preshuffle and not desc.shape else [])
     ]
     by_clusters = [config for config in configs if kernel_type(desc, config.schedule).has_clusters]
     splittable = by_clusters if by_clusters or desc.shape else [*configs, *decoding]
@@ -143,6 +144,14 @@ def _schedules(desc: GemmDesc, given: Config) -> list[Schedule]:
     if given.schedule or needs_persistent:
         return [given.schedule or "persistent"]
     return ["tiled"] if obstacle(desc) else ["persistent", "tiled"]
+
+
+def _decode(desc: GemmDesc) -> list[tuple[int, tuple[int, int, int]]]:
+    if not desc.format.decodes:
+        return _DECODE_FP8 if desc.dtype in FP8 else _DECODE
+    is_rdna = desc.target.is_amd and desc.target.warp_size == 32
+    most = _RDNA_CODES / desc.format.decoding_cost if is_rdna else inf
+    return [(m, (n, k, warps)) for m, (n, k, warps) in _DECODE_CODES[desc.format.bits] if n * k <= most]
 
 
 def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:

@@ -36,10 +36,10 @@ class Loader(ABC):
     def refill(self, k: Expr, step: int, is_whole: bool = False) -> None:  # noqa: B027
         """Says that a step's registers are free for tile `k`, and whether all of that lies within K."""
 
-    def fill(self, k: Expr) -> None:
+    def fill(self, k: Expr, is_whole: bool = False) -> None:
         """Says so of every step."""
         for step in range(self.emitter.k_steps):
-            self.refill(k, step)
+            self.refill(k, step, is_whole)
 
     @abstractmethod
     def _allocate(self) -> None: ...

@@ -116,9 +116,8 @@ class _KOrder:
 @T.macro
 def _multiply(tile: WorkTile, a: Loader, b: Loader, step: MainloopStep, k: Expr, acc: Buffer, is_whole: bool) -> None:
     """Asks for all of a tile before it waits for any."""
-    for i in list(range(a.emitter.k_steps)):
-        b.refill(k, i, is_whole)
-        a.refill(k, i, is_whole)
+    a.fill(k, is_whole)  # It may synchronise the warp, which costs fp4 6% among the weight's loads.
+    b.fill(k, is_whole)
     step.load_scales(tile.scales(k, is_whole))
     a.complete(k)
     for i in list(range(a.emitter.k_steps)):

@@ -78,7 +78,7 @@ def device(request):
 
 
 @pytest.fixture
-def force(monkeypatch):
+def force_linear(monkeypatch):
     """Makes `linear` take one configuration at every shape."""
 
     def use(config):

@@ -38,10 +38,11 @@ def unswapped(m, n, k, stages, **launch):
 
 
 def both_places(cases, always):
-    """Each runs on a GPU. Only the first few are emulated without --all."""
+    """Without --all, the first few are emulated, and two in three run on a GPU."""
     marks = [[pytest.mark.exhaustive] * (i >= always) for i in range(len(cases))]
     emulated = [pytest.param(TARGET, *case, marks=each) for case, each in zip(cases, marks, strict=True)]
-    return emulated + [pytest.param("cuda", *case, marks=pytest.mark.cuda) for case in cases]
+    marks = [[pytest.mark.cuda, *[pytest.mark.exhaustive] * (i % 3 == 2)] for i in range(len(cases))]
+    return emulated + [pytest.param("cuda", *case, marks=each) for case, each in zip(cases, marks, strict=True)]
 
 
 def name(value):

@@ -114,9 +114,9 @@ def test_on_a_gpu(target, dtype, config):
 
 
 @pytest.fixture
-def assert_right_quantised(force):
+def assert_right_quantised(force_linear):
     def check(kind, config):
-        force(config)
+        force_linear(config)
         for m, n, k in SHAPES:
             checked(quantised(kind, n, k), m, "relu")
 

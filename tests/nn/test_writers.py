@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import sampled
+from cases import one_in, sampled
 from models import assert_as_close, assert_same_state, write
 from safetensors.torch import load_file
 
@@ -75,7 +75,7 @@ def test_the_writers_own_logits(name, target):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", [name for name in SCHEMES if name not in ONLY_16_BITS])
+@pytest.mark.parametrize("name", one_in(2, [name for name in SCHEMES if name not in ONLY_16_BITS]))
 def test_the_writers_own_logits_on_a_gpu(name):
     assert_their_logits(name)
 

@@ -62,9 +62,9 @@ SCHEDULES = [
 
 
 @pytest.fixture
-def assert_right(force):
+def assert_right(force_linear):
     def check(kind, config):
-        force(config)
+        force_linear(config)
         for (m, n), dtype in zip([(1, 8), (37, 200), (150, 392), (9, 43)], [BF16] * 3 + [torch.float32], strict=True):
             checked(weight(kind, 2 * n, 648, gated=True), m, "gelu_tanh", dtype)
 

@@ -61,7 +61,9 @@ LAYERS = (1024, 8192), (6144, 4096)
 
 @on_gpus
 @pytest.mark.parametrize(
-    ("kind", "shape"), sampled(product(EVERY_KIND, LAYERS), list(product(["bf16", "int4", "block"], LAYERS))), ids=str
+    ("kind", "shape"),
+    sampled(product(EVERY_KIND, LAYERS), [("bf16", LAYERS[0]), ("int4", LAYERS[1]), ("block", LAYERS[0])]),
+    ids=str,
 )
 def test_linear_on_a_models_layers(place, kind, shape):
     x = activations(w := weight(kind, *shape), max(MANY_ROWS))
@@ -113,7 +115,7 @@ def test_only_this_mode_is_invariant(place):
 
 
 @everywhere
-@pytest.mark.parametrize("dtype", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("dtype", one_in(2, ["fp8", "bfloat16"]))
 def test_matmul(place, dtype):
     rows, (n, k) = rows_on(place), (1024, 4096) if place in ("cuda", "rocm") else (48, 528)
     a, b = random(max(rows), k, dtype=native(dtype)), random(k, n, dtype=native(dtype))

@@ -19,38 +19,21 @@ def imported(form, tensors, **options):
     return IMPORTERS[form](**tensors, **{"target": HOPPER} | options)
 
 
-@every_target
-@pytest.mark.parametrize(
-    ("name", "form"),
-    [
-        ("gptq-1-autogptq", "gptq-1"),
-        ("gptq-1-wrapped", "gptq-1"),
-        ("gptq-2", "gptq-2"),
-        ("awq", "awq"),
-        *((f"compressed-{kind}", "compressed") for kind in ("symmetric", "asymmetric", "channel", "act-order")),
-    ],
-)
-def test_int4_as_its_makers_read_it(name, form, target, device):
-    tensors, expected = written(name, device)
-    weight = imported(form, tensors, target=target)
-    assert weight.scheme == "w4a16"
-    assert_same(weight.unpack(), expected)
+def files_of(scheme, suffix):
+    """Each with its importer and its scheme. AWQ has only 4 bits, and is not among them."""
+    gptq = [(f"gptq{suffix}-{kind}", f"gptq-{kind[0]}") for kind in ("1-autogptq", "1-wrapped", "2")]
+    kinds = "symmetric", "asymmetric", "channel", "act-order"
+    return [(*each, scheme) for each in [*gptq, *((f"compressed{suffix}-{kind}", "compressed") for kind in kinds)]]
 
 
 @every_target
 @pytest.mark.parametrize(
-    ("name", "form"),
-    [
-        ("gptq8-1-autogptq", "gptq-1"),
-        ("gptq8-1-wrapped", "gptq-1"),
-        ("gptq8-2", "gptq-2"),
-        *((f"compressed8-{kind}", "compressed") for kind in ("symmetric", "asymmetric", "channel", "act-order")),
-    ],
+    ("name", "form", "scheme"), [*files_of("w4a16", ""), ("awq", "awq", "w4a16"), *files_of("w8a16_int8", "8")]
 )
-def test_int8_as_its_makers_read_it(name, form, target, device):
+def test_as_their_makers_read_them(name, form, scheme, target, device):
     tensors, expected = written(name, device)
     weight = imported(form, tensors, target=target)
-    assert weight.scheme == "w8a16_int8"
+    assert weight.scheme == scheme
     assert_same(weight.unpack(), expected)
 
 

@@ -6,11 +6,13 @@ from .diagnostics.fragments import decode_fragment
 from .diagnostics.probe import probe
 from .gemm import Config
 from .gemm.factory import tl_matmul
-from .ops.layer import warmup
+from .ops.grouped import grouped_linear
 from .ops.linear import linear
 from .ops.matmul import matmul
 from .ops.mode import set_batch_invariant
+from .ops.moe import moe
 from .ops.monarch import monarch
+from .ops.warmup import warmup
 from .runtime import emulation
 from .runtime.compile import compile
 from .weights.importers import (
@@ -44,10 +46,12 @@ __all__ = [
     "from_gptq",
     "from_mxfp4",
     "from_nvfp4",
+    "grouped_linear",
     "intrinsics",
     "linear",
     "load",
     "matmul",
+    "moe",
     "monarch",
     "nn",
     "pack",

@@ -121,6 +121,11 @@ def itemsize(buffer: Buffer) -> int:
     return int(tvm.DataType(buffer.dtype).bits) // 8
 
 
+def as_vectors(buffer: Buffer, width: int) -> Buffer:
+    """The same global memory, as rows of this width."""
+    return _tir.decl_buffer((T.int64(2**32), width), buffer.dtype, buffer.name, data=buffer.data, scope="global")
+
+
 def _word_at(registers: Buffer, at: Expr) -> Expr:
     count = 4 // itemsize(registers)
     return _tir.Ramp(at, 1, count) if count > 1 else at

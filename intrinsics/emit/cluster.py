@@ -7,6 +7,7 @@ import tilelang.language as T
 
 from ..isa.targets import MAX_CLUSTER
 from ..layout import VECTOR_BYTES, ceil_div
+from ..layout.partition import Partition
 from ._tilelang import (
     Buffer,
     Expr,
@@ -21,13 +22,13 @@ from ._tilelang import (
     in_a_loop,
     is_at_most,
     is_buffer,
+    is_multiple,
     itemsize,
     least,
     macro_method,
     named,
     quotient,
 )
-from .epilogue import require_whole_groups
 from .instruction import import_header
 from .warpgroup import WarpgroupEmitter
 
@@ -111,7 +112,7 @@ class ClusterReduction:
         """
         self.emitter._check_acc(acc)
         height = self.emitter.tile[0]
-        rows = height if rows is None else least(require_whole_groups(rows, self.emitter.partition), height)
+        rows = height if rows is None else least(_require_whole_groups(rows, self.emitter.partition), height)
         if not is_buffer(scratch) or not scratch.scope().startswith("shared"):
             raise TypeError(f"scratch must be a whole shared buffer, not {scratch!r}")
         if self._is_spent or (self._is_checked and in_a_loop()):
@@ -202,3 +203,11 @@ class ClusterReduction:
         thread = T.get_thread_binding() % self._holders
         vector = (group * self.emitter.partition.repeats[1] + repeat) * self._holders + thread
         return T.handle_add_byte_offset(T.access_ptr(scratch, "rw"), vector * VECTOR_BYTES)
+
+
+def _require_whole_groups(rows: Expr, partition: Partition) -> Expr:
+    """Gives them back."""
+    if not is_multiple(rows, group := partition.row_group):
+        example = f"T.ceildiv(rows, {group}) * {group}"
+        raise ValueError(f"rows must be seen to be a multiple of {group}, as {example} is, and not be {rows}")
+    return rows

@@ -11,7 +11,7 @@ from ..isa.rows import MatrixCopy
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import ceil_div
 from ..layout.moves import Moves
-from ._tilelang import Buffer, Expr, call, macro_method, set_word, unravel, word
+from ._tilelang import Buffer, Expr, as_vectors, call, macro_method, named, set_word, unravel, word
 from .view import View
 
 Locate = Callable[[Expr, Expr], Sequence[Expr]]
@@ -98,6 +98,8 @@ class TileCopy:
     source: View
     target: View
     threads: int
+    offsets: Buffer | None = None
+    """The `gathered_offsets` of a copy of the same rows, so that it need not look them up again."""
 
     @cached_property
     def width(self) -> int:
@@ -107,25 +109,42 @@ class TileCopy:
     def turns(self) -> int:
         return int(ceil_div(prod(self.source.shape), self.width * self.threads))
 
+    def gathered_offsets(self) -> Buffer | None:
+        """If the source has a `gather`: for each of a thread's turns, the vectors before its row, in 32 bits."""
+        if self.source.gather is None or self.turns > MOST_UNROLLED:
+            return None
+        offsets, stride = named("offsets", T.alloc_local((self.turns,), "uint32")), self.source.strides[0] // self.width
+
+        def hold(turn: Expr, at: Sequence[Expr]) -> None:
+            T.buffer_store(offsets, T.cast(self.source.index(at)[0], "uint32") * T.cast(stride, "uint32"), [turn])
+
+        self._each_vector(hold)
+        return offsets
+
     def run(self, *, unrolled: bool = True) -> None:
         self._each_vector(self._copy_vector, unrolled)
 
     def start(self, *, unrolled: bool = True) -> None:
         """By cp.async, which the caller must commit and wait for."""
-
-        def start_vector(turn: Expr, at: Sequence[Expr]) -> Expr:
-            pointers = self.target.pointer(at, "w", self.width), self.source.pointer(at, "r", self.width)
-            return T.ptx_cp_async(*pointers, self.width, self.source.contains(at))
-
-        self._each_vector(start_vector, unrolled)
+        self._each_vector(self._start_vector, unrolled)
 
     def load(self, registers: Buffer) -> None:
         """The first half of a copy through `turns * width` registers of each thread, into a shared tile."""
-        self._each_vector(lambda turn, at: load_vector(registers, turn * self.width, self.source, at, self.width))
+        width = self.width
+        self._each_vector(lambda turn, at: load_vector(registers, turn * width, *self._source(turn, at), width))
 
     def store(self, registers: Buffer) -> None:
         """The second half."""
         self._each_vector(partial(self._store_held_vector, registers))
+
+    def _source(self, turn: Expr, at: Sequence[Expr]) -> tuple[View, Sequence[Expr]]:
+        """A view and a place to read. An offset takes its column in 32 bits too, or nvcc would hold it in 64."""
+        if self.offsets is None:
+            return self.source, at
+        source, col = self.source, self.source.origin[1] + at[1]
+        vector = T.cast(self.offsets[turn] + T.cast(col * source.strides[1] // self.width, "uint32"), "int64")
+        vectors, rows = as_vectors(source.buffer, self.width), T.Select(source.contains(at), 1, 0)
+        return View(vectors, (0, 0), (1, self.width), rows=rows, gather=lambda _: vector), (0, 0)
 
     @macro_method
     def _each_vector(self, move: Callable[[Expr, Sequence[Expr]], object], unrolled: bool = True) -> None:
@@ -136,10 +155,17 @@ class TileCopy:
                 move(turn, unravel(first, self.source.shape))
 
     @macro_method
+    def _start_vector(self, turn: Expr, at: Sequence[Expr]) -> None:
+        if self.target.contains(at):
+            source, place = self._source(turn, at)
+            pointers = self.target.pointer(at, "w", self.width), source.pointer(place, "r", self.width)
+            T.ptx_cp_async(*pointers, self.width, self.source.contains(at))
+
+    @macro_method
     def _copy_vector(self, turn: Expr, at: Sequence[Expr]) -> None:
         if self.target.contains(at):
             values = T.alloc_local((self.width,), self.source.dtype)
-            load_vector(values, 0, self.source, at, self.width)
+            load_vector(values, 0, *self._source(turn, at), self.width)
             store_vector(values, 0, self.target, at, self.width)
 
     @macro_method

@@ -42,14 +42,6 @@ def working_dtype(out: View) -> str:
     return "float32" if "float" in out.dtype and out.itemsize < 4 else out.dtype
 
 
-def require_whole_groups(rows: Expr, partition: Partition) -> Expr:
-    """Gives them back."""
-    if not is_multiple(rows, group := partition.row_group):
-        example = f"T.ceildiv(rows, {group}) * {group}"
-        raise ValueError(f"rows must be seen to be a multiple of {group}, as {example} is, and not be {rows}")
-    return rows
-
-
 class Epilogue:
     """Each warp stores its part of the accumulator by itself, or each warpgroup does, if its warps lie side by side.
 
@@ -111,12 +103,13 @@ class Epilogue:
 
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
         """
-        send, apply = self._path_to(out, rows), _with_position(transform)
+        out = _with_rows(out, rows)
+        send, apply = self._path_to(out), _with_position(transform)
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count // self._halves,), out.dtype) if narrows else values
         for piece in T.unroll(self.pieces):
-            if True if rows is None else self._first_row(piece * count) < rows:
+            if True if out.rows is None else self._first_row(piece * count) < out.rows:
                 if fetch is not None:
                     fetch(acc, partition.warp_origin(thread, piece * count))
                 for r in T.unroll(count):
@@ -138,32 +131,28 @@ class Epilogue:
         if self._stores_pending:
             T.evaluate(T.tma_store_wait(0))
 
-    def _path_to(self, out: View, rows: Expr | None) -> _Send:
+    def _path_to(self, out: View) -> _Send:
         if out.itemsize != self.itemsize:
             raise ValueError(f"this epilogue is for elements of {self.itemsize} bytes, not for {out.dtype}")
-        if rows is not None:
-            if out.is_shared:
-                raise ValueError("rows needs a global tile")
-            require_whole_groups(rows, self.partition)
         if out.is_shared or self.target.is_amd:
             moves = self._moves(out.vector)
             return lambda values, piece, at: _put(values, out, at, moves)
         moves, shape = self._moves(VECTOR_BYTES // self.itemsize), self.staging_shape
         if self._has_tma and tma.addressable(out):
             self._stores_pending, (height, width) = True, self.slot_shape
-            box = tma.Box(out, (height if rows is None else self.partition.row_group, width), width * self.itemsize)
+            height = height if out.rows is None else self.partition.row_group
+            box = tma.Box(out, (height, width), width * self.itemsize)
             staging = self._staging(hardware_swizzle(shape, self.itemsize), out.dtype)
-            return partial(self._by_tma, box, staging, moves, rows)
+            return partial(self._by_tma, box, staging, moves)
         reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)
         swizzle = solve(shape, self.itemsize, self.target.banks, (moves.access(self.itemsize, writes=True), reader))
-        return partial(self._by_vectors, out, self._staging(swizzle, out.dtype), moves, rows)
+        return partial(self._by_vectors, out, self._staging(swizzle, out.dtype), moves)
 
     @macro_method
-    def _by_tma(
-        self, box: tma.Box, staging: Buffer, moves: _Moves, rows: Expr | None, values: Buffer, piece: Expr, at: Corner
-    ) -> None:
-        """If the slot holds several boxes, the warps share them."""
+    def _by_tma(self, box: tma.Box, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:
+        """If the slot holds several boxes, the warps share them. One in which the `rows` end goes by vectors."""
         slot, (height, width), lanes = self._slot(staging, piece), box.shape, self.partition.lanes
+        rows = box.tensor.rows
         T.tma_store_wait(self.slots - 1)
         self._meet()
         _put(values, slot, (0, self._inset), moves)
@@ -172,19 +161,21 @@ class Epilogue:
         if T.shuffle_elect(lanes):
             for turn in T.unroll(ceil_div(slot.shape[0] // height, self.threads // lanes)):
                 top = (turn * self.threads + T.get_thread_binding() % self.threads) // lanes * height
-                if top < slot.shape[0] and (True if rows is None else at[0] + top < rows):
+                if top < slot.shape[0] and (True if rows is None else at[0] + top + height <= rows):
                     box.store((at[0] + top, at[1] - self._inset), slot.pointer((top, 0), "r", height * width))
+        if rows is not None and not is_multiple(rows, height):
+            last = rows // height * height
+            if last < rows and last < at[0] + slot.shape[0]:
+                rest = box.tensor.part((last, at[1] - self._inset), box.shape)
+                TileCopy(slot.part((last - at[0], 0), box.shape), rest, self.threads).run()
 
     @macro_method
-    def _by_vectors(
-        self, out: View, staging: Buffer, moves: _Moves, rows: Expr | None, values: Buffer, piece: Expr, at: Corner
-    ) -> None:
+    def _by_vectors(self, out: View, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:
         slot = self._slot(staging, piece)
         self._meet()
         _put(values, slot, (0, self._inset), moves)
         self._meet()
-        part = out.part((at[0], at[1] - self._inset), slot.shape)
-        TileCopy(slot, part if rows is None else replace(part, rows=rows - at[0]), self.threads).run()
+        TileCopy(slot, out.part((at[0], at[1] - self._inset), slot.shape), self.threads).run()
 
     def _first_row(self, register: Expr) -> Expr:
         """The warp's, which is `uniform`. In a variable, TileLang would take it to be the same for the whole block."""
@@ -221,6 +212,13 @@ class Epilogue:
 
     def _moves(self, vector: int) -> _Moves:
         return plan(self._stored, self.itemsize, vector, matrix_copies(self.target, stores=True))
+
+
+def _with_rows(out: View, rows: Expr | None) -> View:
+    """Those that it has already come first."""
+    if rows is not None and out.is_shared:
+        raise ValueError("rows needs a global tile")
+    return replace(out, rows=rows) if out.rows is None else out
 
 
 def _without_ups(piece: BitLayout, run: int) -> tuple[BitLayout, BitLayout]:

@@ -1,6 +1,6 @@
 """A tile of a buffer, however the caller wrote it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import prod
@@ -34,10 +34,12 @@ class View:
     shape: tuple[int, ...]
     is_read_once: bool = False
     """Then NVIDIA's loads ask L2 to drop it first."""
-    is_whole: bool = False
-    """Says that only its rows can pass an edge. Those then repeat the last one, so that no load needs a condition."""
+    clamped: int = 0
+    """If not 0, only so many of its first axes can pass an edge. They repeat their last index, and need no mask."""
     rows: Expr | None = None
-    """If given, a global tile ends after so many, as it would at an edge."""
+    """If given, the tile ends after so many, as it would at an edge."""
+    gather: Callable[[Expr], Expr] | None = None
+    """In a matrix: from the row that its origin counts to the one that is read, which must exist."""
 
     @classmethod
     def of(cls, source: object, shape: Sequence[int], what: str) -> "View":
@@ -94,22 +96,32 @@ class View:
 
     def index(self, at: Sequence[Expr], step: Expr = 0) -> tuple[Expr, ...]:
         """The buffer's indices of the tile's element `at`, or of one `step` further along its row."""
-        offsets = [0] * (len(self.origin) - len(at)) + list(at)
-        *outer, inner = (start + offset for start, offset in zip(self.origin, offsets, strict=True))
-        if self.is_whole:
-            outer[0] = T.min(outer[0], self.buffer.shape[0] - 1)
-        return *outer, inner + step
+        indices, ends, first = self._place(at), list(self.buffer.shape), len(self.origin) - len(self.shape)
+        if self.rows is not None:
+            ends[first] = self.origin[first] + self.rows
+        for axis in range(first, first + self.clamped):
+            indices[axis] = T.min(indices[axis], ends[axis] - 1)
+        if self.gather is not None:
+            indices[first] = self.gather(indices[first])
+        return *indices[:-1], indices[-1] + step
 
     def part(self, at: Sequence[Expr], shape: Sequence[int]) -> "View":
         """The tile that starts at this one's element `at`."""
-        return View(self.buffer, self.index(at), tuple(shape))
+        rows = None if self.rows is None else self.rows - at[0]
+        return View(self.buffer, tuple(self._place(at)), tuple(shape), rows=rows, gather=self.gather)
 
     def pointer(self, at: Sequence[Expr], mode: str, count: int) -> Expr:
         return T.access_ptr(self.buffer[self.index(at)], mode, extent=count)
 
     def contains(self, at: Sequence[Expr]) -> Expr:
-        """Whether the buffer reaches as far as the tile's element `at`. A shared one always does."""
-        if self.is_shared or self.is_whole:
+        """Whether the tile reaches as far as its element `at`. A shared buffer has no edges."""
+        if self.clamped:
             return True
-        inside = [index < size for index, size in zip(self.index(at), self.buffer.shape, strict=True)]
-        return reduce(T.And, inside if self.rows is None else [*inside, at[0] < self.rows])
+        edges = [] if self.is_shared else list(zip(self._place(at), self.buffer.shape, strict=True))
+        inside = [index < size for index, size in edges[self.gather is not None :]]
+        inside += [] if self.rows is None else [at[0] < self.rows]
+        return reduce(T.And, inside) if inside else True
+
+    def _place(self, at: Sequence[Expr]) -> list[Expr]:
+        offsets = [0] * (len(self.origin) - len(at)) + list(at)
+        return [start + offset for start, offset in zip(self.origin, offsets, strict=True)]

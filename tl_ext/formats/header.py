@@ -119,6 +119,11 @@ class Header:
         end: int = self.sections[-1].stop
         return end + -end % (_EXPERT_ALIGNMENT if self.experts else VECTOR_BYTES)
 
+    def reach(self, section: str) -> slice:
+        """From its start in the first expert to its end in the last."""
+        first: slice = getattr(self.sections, section)
+        return slice(first.start, first.stop + self.nbytes - self.stride)
+
     @property
     def nbytes(self) -> int:
         return self.stride * (self.experts or 1)

@@ -17,14 +17,21 @@ from .epilogue import EpilogueOp
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 _TANH_SLOPE, _TANH_CUBE = 2 * sqrt(2 / pi), 0.044715
+_OAI_SLOPE, _OAI_LIMIT = 1.702, 7.0
 _LOG2_E = log2(e)
 
 
 class Activation(EpilogueOp):
     """An op that `linear` takes by name. Most give just a `function` of each value."""
 
+    needs_gate = False
+
     def function(self, x: Expr) -> Expr:
         raise NotImplementedError
+
+    def reference_factor(self, up: Tensor) -> tuple[Tensor, Tensor | int]:
+        """Its `factor` in torch, and the derivative of that."""
+        return up, 1
 
     @abstractmethod
     def reference(self, x: Tensor) -> Tensor:
@@ -97,8 +104,31 @@ class GeluTanh(Activation):
         return (y := inner * (1 + square)).sigmoid() * (1 + inner * (1 + 3 * square) * (-y).sigmoid())
 
 
+class SwigluOai(Activation):
+    """gpt-oss's. Its clamps keep a NaN, as min and max would not."""
+
+    needs_gate = True
+
+    def function(self, x: Expr) -> Expr:
+        gate = held("gate", T.Select(x > _OAI_LIMIT, _OAI_LIMIT, x))
+        return gate * reciprocal(1 + exp2(-_LOG2_E * _OAI_SLOPE * gate))
+
+    def factor(self, up: Expr) -> Expr:
+        return T.Select(up > _OAI_LIMIT, _OAI_LIMIT, T.Select(up < -_OAI_LIMIT, -_OAI_LIMIT, up)) + 1
+
+    def reference(self, x: Tensor) -> Tensor:
+        return functional.silu(_OAI_SLOPE * x.clamp(max=_OAI_LIMIT)) / _OAI_SLOPE
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return Silu().derivative(_OAI_SLOPE * x.clamp(max=_OAI_LIMIT)) * (x <= _OAI_LIMIT)
+
+    def reference_factor(self, up: Tensor) -> tuple[Tensor, Tensor | int]:
+        return up.clamp(-_OAI_LIMIT, _OAI_LIMIT) + 1, up.abs() <= _OAI_LIMIT
+
+
 ACTIVATIONS: dict[str, Activation] = {"relu": Relu(), "gelu": Gelu(), "silu": Silu(), "gelu_tanh": GeluTanh()}
 _IN_EVERY_KERNEL = tuple(ACTIVATIONS.values())
+ACTIVATIONS["swiglu_oai"] = SwigluOai()
 
 
 def activation_named(name: object) -> Activation | None:
@@ -108,5 +138,5 @@ def activation_named(name: object) -> Activation | None:
 
 
 def compiled_with(activation: Activation | None) -> tuple[Activation, ...]:
-    """Those of the kernel that applies it. One that is registered later gets kernels of its own."""
+    """Those of the kernel that applies it. Any other gets kernels of its own."""
     return _IN_EVERY_KERNEL if activation is None or activation in _IN_EVERY_KERNEL else (activation,)

@@ -31,7 +31,7 @@ class GemmArgs(NamedTuple):
     a_batches: Int32 = 1
     """1 if one A serves every batch."""
     a_batch: Int64 = 1
-    """A's and B's strides count 16-byte vectors. A preshuffled B has none, and no batches."""
+    """A's and B's strides count 16-byte vectors. A preshuffled B has no rows, and its batches are experts."""
     a_row: Int64 = 1
     b_batches: Int32 = 1
     b_batch: Int64 = 1
@@ -50,10 +50,23 @@ class GemmArgs(NamedTuple):
     """Which of those two there is, or 0."""
     activation: Int32 = 0
     """Which of the GEMM's `activations` to apply, from 1, or 0."""
+    Tiles: Annotated[Any, "*int32"] = None
+    """From here on, they are a grouped kernel's. This is the table that `gemm.grouping` describes."""
+    Tokens: Annotated[Any, "*int32"] = None
+    """The row of A for each of C's, if gathered."""
+    Ids: Annotated[Any, "*int32"] = None
+    id_words: Int32 = 1
+    top_k: Int32 = 1
+    """If unsorted: each row's expert, in one word or two, and the rows that share one of A."""
+    waits: Int32 = 1
+    """0 if the kernel before it has let it start only once those are written."""
+    expert: Int32 = 0
+    """No argument: an epilogue finds its work tile's here."""
 
 
-def signature(**dtypes: DType) -> dict[str, str]:
+def signature(is_grouped: bool, **dtypes: DType) -> dict[str, str]:
     """Each argument's type, given the dtypes that the pointers name."""
     names = {name: dtype.storage for name, dtype in dtypes.items()}
     hints = get_type_hints(GemmArgs, include_extras=True)
-    return {name: hint.__metadata__[0].format(**names) for name, hint in hints.items()}
+    fields = GemmArgs._fields[: GemmArgs._fields.index("expert" if is_grouped else "Tiles")]
+    return {name: hints[name].__metadata__[0].format(**names) for name in fields}

@@ -16,10 +16,16 @@ MAX_ELEMENTS = 2**40
 
 CopyPath = Literal["streamed", "resident", "direct"]
 """How an operand reaches the tensor cores."""
+Grouping = Literal["contiguous", "gathered", "unsorted"]
+"""How C's rows are shared among experts, each with a B of its own.
+
+In the first two an expert's rows lie together, and A has the same rows, or those that a list names.
+In the last each row has an expert's id, and a row of A serves several.
+"""
 
 
 class Shape(NamedTuple):
-    """Ints or, inside a kernel that serves every shape, run-time values."""
+    """Ints or, inside a kernel that serves every shape, run-time values. Grouped, `batches` counts experts, who share M."""
 
     m: Expr
     n: Expr
@@ -56,6 +62,8 @@ class GemmDesc:
     """Without one, the kernel takes `GemmArgs`, and its operands' rows must be whole vectors, padded with zeros."""
     c_is_aligned: bool = True
     """Whether C's rows are whole vectors, for such a kernel."""
+    grouping: Grouping | None = None
+    """For such a kernel, with a preshuffled B."""
 
     def __post_init__(self) -> None:
         if self.k_pack not in (1, 2):

@@ -1,7 +1,7 @@
 """What happens to an accumulator before its store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -25,6 +25,10 @@ class EpilogueOp(ABC):
     @abstractmethod
     def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
         """Changes a thread's fp32 or int32 values. `position(i)` is one's row and column, which may pass C's."""
+
+    def factor(self, up: Expr) -> Expr:
+        """What a gate is multiplied by, once this has been applied to it."""
+        return up
 
 
 Ops = tuple[EpilogueOp, ...]
@@ -53,6 +57,9 @@ class FusedOps:
             if self.args.activation == number if op.takes_integers or "float" in str(values.dtype) else False:
                 op.apply(values, position, self.args)
 
+    def of(self, expert: Expr) -> "FusedOps":
+        return replace(self, args=self.args._replace(expert=expert))
+
     def branches(self) -> Iterator["FusedOps"]:
         """One with no choices and one with them. Jumping over their code for each piece would wait for its fetch."""
         for count in branches(self.args.activation, sorted({0, len(self.choices)})):
@@ -78,7 +85,11 @@ class GatedOps(FusedOps):
         if self.activation is not None:
             self.activation.apply(gates, position, self.args)
         for i in T.unroll(count):
-            values[i] = gates[i] * values[count + i]
+            values[i] = gates[i] * self._factor(values[count + i])
+
+    def _factor(self, up: Expr) -> Expr:
+        """An activation that changes up has kernels of its own."""
+        return self.choices[0].factor(up) if len(self.choices) == 1 else up
 
     def branches(self) -> Iterator[FusedOps]:
         """One for each choice that models gate with, which needs no bias, and one for all else."""
@@ -101,19 +112,19 @@ class GatedOps(FusedOps):
 class RowScales:
     """The weight's, if any, for a thread's accumulators. They arrive during the mainloop, so nothing waits for them."""
 
-    def __init__(self, emitter: Emitter, scales: Buffer | None, start: Expr, gated: int) -> None:
+    def __init__(self, emitter: Emitter, scales: Buffer | None, expert: Expr, start: Expr, gated: int) -> None:
         self.partition, self.held = emitter.partition, None
         if scales is not None:
             width = self.partition.unit_shape[1]  # nvcc drops those that the thread does not hold.
             self.held = named("row_scales", T.alloc_local((width,), "float32"))
             # Through a shuffle, or the lane's part would keep a register from one tile to the next.
             thread = held("thread", T.shfl_xor(T.get_thread_binding(), 0))
-            n, left = scales.shape[0], start + self.partition.element(thread, 0)[1]
+            n, left = scales.shape[1], start + self.partition.element(thread, 0)[1]
             for col in sorted({self.partition.element(0, r)[1] for r in range(self.partition.registers)}):
                 row = left + col
                 if gated:
                     row = row_in_half(row, gated) + half_of(col, gated) * (n >> 1)
-                T.buffer_store(self.held, scales[T.min(row, n - 1)], [col])
+                T.buffer_store(self.held, scales[expert, T.min(row, n - 1)], [col])
 
     @macro_method
     def apply(self, acc: Buffer) -> None:
@@ -125,9 +136,9 @@ class RowScales:
 
 @dataclass(frozen=True, eq=False)
 class Scale(EpilogueOp):
-    """By the format's scales that hold for all of K, [M, 1] of A and [N] of B, and by its mainloop's gain."""
+    """By the format's scales that hold for all of K, a row's of A and [experts, N] of B, and by its mainloop's gain."""
 
-    of_a: Buffer | None
+    of_a: Callable[[Expr], Expr] | None
     of_b: Buffer | None
     gain: int
 
@@ -137,9 +148,9 @@ class Scale(EpilogueOp):
         # Always true. Without a branch, compilers load the scales of every piece at once, and spill.
         if args.activation >= 0 if self.of_b is not None else False:
             for i in T.unroll(values.shape[0]):
-                values[i] *= of_b[T.min(position(i)[1], args.n - 1)]
+                values[i] *= of_b[args.expert, T.min(position(i)[1], args.n - 1)]
                 if self.of_a is not None:
-                    values[i] *= self.of_a[T.min(position(i)[0], args.m - 1), 0]
+                    values[i] *= self.of_a(position(i)[0])
         if self.gain != 1:
             for i in T.unroll(values.shape[0]):
                 values[i] *= self.gain
@@ -147,11 +158,12 @@ class Scale(EpilogueOp):
 
 @dataclass(frozen=True)
 class Bias(EpilogueOp):
-    """Of the output's dtype, or of 32 bits."""
+    """Of the output's dtype, or of 32 bits. Each expert has its own."""
 
     @macro_method
     def apply(self, values: Buffer, position: Position, args: GemmArgs) -> None:
-        for number, bias in [(1, buffer_at(args.Bias, [args.n])), (2, buffer_at(args.WideBias, [args.n]))]:
+        shape = args.b_batches, args.n
+        for number, bias in [(1, buffer_at(args.Bias, shape)), (2, buffer_at(args.WideBias, shape))]:
             if args.bias == number:
                 for i in T.unroll(values.shape[0]):
-                    values[i] += T.cast(bias[T.min(position(i)[1], args.n - 1)], values.dtype)
+                    values[i] += T.cast(bias[args.expert, T.min(position(i)[1], args.n - 1)], values.dtype)

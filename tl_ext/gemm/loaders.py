@@ -33,13 +33,13 @@ class Loader(ABC):
     def load(self, k: Expr, step: int) -> Buffer:
         """The registers of a step."""
 
-    def refill(self, k: Expr, step: int, is_whole: bool = False) -> None:  # noqa: B027
-        """Says that a step's registers are free for tile `k`, and whether all of that lies within K."""
+    def refill(self, k: Expr, step: int, clamped: int = 0) -> None:  # noqa: B027
+        """Says that a step's registers are free for tile `k`, of which so many axes may be `clamped`."""
 
-    def fill(self, k: Expr, is_whole: bool = False) -> None:
+    def fill(self, k: Expr, clamped: int = 0) -> None:
         """Says so of every step."""
         for step in range(self.emitter.k_steps):
-            self.refill(k, step, is_whole)
+            self.refill(k, step, clamped)
 
     @abstractmethod
     def _allocate(self) -> None: ...
@@ -57,6 +57,7 @@ class _SharedLoader(Loader):
 
     def _allocate(self) -> None:
         self.ring, self.registers = Ring.of(self.emitter, self.operand, self.stages), self._alloc_step()
+        self.offsets = TileCopy(self.tiles[0], self.ring[0], self.emitter.threads).gathered_offsets()
         self.in_words = self._copy(0, 0).width * self.operand.dtype.itemsize >= _WORD
         self.is_asynchronous = self.in_words and "cp_async" in self.emitter.target.features
 
@@ -64,7 +65,7 @@ class _SharedLoader(Loader):
         return self._load_step(self.registers, self.ring[k % self.stages], step)
 
     def _copy(self, tile: Expr, k: Expr) -> TileCopy:
-        return TileCopy(self.tiles[tile], self.ring[k % self.stages], self.emitter.threads)
+        return TileCopy(self.tiles[tile], self.ring[k % self.stages], self.emitter.threads, self.offsets)
 
     def _send(self, k: Expr) -> None:
         copy = self._copy(k, k)
@@ -116,8 +117,8 @@ class DirectLoader(Loader):
     def load(self, k: Expr, step: int) -> Buffer:
         return self.registers[step]
 
-    def refill(self, k: Expr, step: int, is_whole: bool = False) -> None:
-        self._load_step(self.registers[step], replace(self.tiles[k], is_whole=is_whole), step)
+    def refill(self, k: Expr, step: int, clamped: int = 0) -> None:
+        self._load_step(self.registers[step], replace(self.tiles[k], clamped=clamped), step)
 
 
 class PerWarpLoader(Loader):
@@ -126,15 +127,18 @@ class PerWarpLoader(Loader):
     def _allocate(self) -> None:
         self.lanes = self.emitter.target.warp_size
         self.stage = Ring.of(self.emitter, self.operand, self.stages)[T.get_thread_binding() // self.lanes]
-        self.registers = self._alloc_step()
+        self.registers, self.offsets = self._alloc_step(), self._copy(0, 0, None).gathered_offsets()
 
-    def refill(self, k: Expr, step: int, is_whole: bool = False) -> None:
-        """A step at a time, so that a lane keeps to a few rows, and needs few addresses."""
+    def refill(self, k: Expr, step: int, clamped: int = 0) -> None:
         if step == 0:
             T.evaluate(T.sync_warp())
+        self._copy(k, step, self.offsets).start()
+
+    def _copy(self, k: Expr, step: int, offsets: Buffer | None) -> TileCopy:
+        """A step at a time, so that a lane keeps to a few rows, and needs few addresses."""
         operand, depth = self.operand, self.emitter.step_depth
         at, shape = operand.index(0, step * depth), operand.index(operand.extent, depth)
-        TileCopy(self.tiles[k].part(at, shape), self.stage.part(at, shape), self.lanes).start()
+        return TileCopy(self.tiles[k].part(at, shape), self.stage.part(at, shape), self.lanes, offsets)
 
     def complete(self, k: Expr) -> None:
         T.evaluate(T.sync_warp())  # Or ptxas may put the other operand's loads after the wait.

@@ -11,11 +11,14 @@ class Pipeline:
     """A `full` and an `empty` barrier for each stage, which count these many arrivals.
 
     Every thread counts its own way around the ring. With several `peers`, a cluster's blocks fill each other's
-    stages, so a stage is empty only once the consumers of all have left it.
+    stages, so a stage is empty only once the consumers of all have left it. If cp.async fills them for the tensor
+    cores, the consumers must `fence`.
     """
 
-    def __init__(self, name: str, stages: int, *, producers: int, consumers: int, peers: Expr = 1) -> None:
-        self.stages, self.peers = stages, peers
+    def __init__(
+        self, name: str, stages: int, *, producers: int, consumers: int, peers: Expr = 1, fence: bool = False
+    ) -> None:
+        self.stages, self.peers, self._fences = stages, peers, fence
         self._full = named(f"{name}_full", T.alloc_barrier([producers] * stages))
         self._empty = named(f"{name}_empty", alloc_barriers([consumers * peers] * stages))
         self._stage = named(f"{name}_stage", T.alloc_var("int32", init=0))
@@ -44,6 +47,8 @@ class Pipeline:
     def wait(self) -> None:
         """For a consumer: waits until the stage is full."""
         T.evaluate(T.mbarrier_wait_parity(self.full, self._phase[0]))
+        if self._fences:
+            T.evaluate(T.fence_proxy_async())
 
     @macro_method
     def release(self, back: int = 0) -> None:

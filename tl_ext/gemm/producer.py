@@ -1,4 +1,4 @@
-"""The warpgroup that fills a persistent kernel's rings: by TMA, or else with all its threads."""
+"""The warpgroup that fills a persistent kernel's rings: by TMA, or else with all its threads, as it gathers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,11 +6,11 @@ from math import prod
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Expr, Operand, TileCopy, View, branches, macro_method, named, tma
+from ..intrinsics.emit import Buffer, Expr, Operand, TileCopy, View, branches, macro_method, named, tma, uniform
 from ..intrinsics.layout import CORE_ROWS
 from .desc import CopyPath
 from .pipeline import WARP, WARPGROUP, Pipeline
-from .scheduler import TileScheduler, WorkTile
+from .scheduler import Heights, TileScheduler, WorkTile
 from .tiles import OperandTiles, Ring
 
 BESIDE_BARRIERS = 512
@@ -28,8 +28,9 @@ class Producer:
         self.rings = {each: Ring.of(kernel.emitter, each, kernel.stages_of(each)) for each in kernel.operands}
         self.scale_rings = list(map(self._alloc_scale_ring, kernel.scale_tiles))
         producers = (len(self.rings) if self.has_tma else WARPGROUP) + WARP * bool(self.scale_rings)
-        stages, peers = kernel.config.stages, scheduler.peers
-        self.pipeline = Pipeline("tiles", stages, producers=producers, consumers=consumers, peers=peers)
+        self.gathers = scheduler.gather is not None
+        counts = {"producers": 1 + WARPGROUP if self.gathers else producers, "consumers": consumers}
+        self.pipeline = Pipeline("tiles", kernel.config.stages, peers=scheduler.peers, fence=self.gathers, **counts)
         if resident := kernel.operands_on("resident"):
             self.resident_full = named("resident_full", T.alloc_barrier([producers * kernel.stages_of(resident[0])]))
 
@@ -52,7 +53,9 @@ class Producer:
     def run(self) -> None:
         """A thread issues an instruction only every few clocks, so each operand has its own, with a bare loop."""
         warp = T.get_thread_binding() % WARPGROUP // WARP
-        if not self.has_tma:
+        if self.gathers:
+            self._gather()
+        elif not self.has_tma:
             self._load(self.kernel.operands)
         else:
             for operand in self.kernel.operands:
@@ -76,8 +79,46 @@ class Producer:
                     self.pipeline.acquire()
                     self._fill("streamed", sources, k)
                     self.pipeline.advance()
+        self._finish()
+
+    @macro_method
+    def _finish(self) -> None:
+        if self.kernel.desc.grouping is not None:  # There may have been no tile.
+            T.pdl_sync()
         T.pdl_trigger()  # So late that the next kernel's prefetch fills the gap between the two.
         self.pipeline.drain()
+
+    @macro_method
+    def _gather(self) -> None:
+        """All threads fetch A's rows and the scales by cp.async, and one of them B by TMA."""
+        warp = uniform("warp", T.get_thread_binding() % WARPGROUP // WARP)
+        for tile in self.scheduler.warps_tiles():
+            T.pdl_sync()
+            for heights in self.scheduler.box_rows(tile):
+                offsets = [copy.gathered_offsets() for copy in self._copies(tile, 0, heights)]
+                for k in T.unroll(tile.k_tiles, unroll_factor=1):
+                    self.pipeline.acquire()
+                    if warp == 0:
+                        if T.shuffle_elect(WARP):
+                            self._fill("streamed", [replace(tile.b, is_read_once=True)], k)
+                    self._start_copies(self._copies(tile, k, heights), offsets)
+                    T.cp_async_barrier_noinc(self.pipeline.full)
+                    self.pipeline.advance()
+        self._finish()
+        T.ptx_commit_group()
+        T.ptx_wait_group(0)
+
+    def _copies(self, tile: WorkTile, k: Expr, heights: Heights) -> list[TileCopy]:
+        """Of A, a panel at a time, so that a thread keeps to one column and a few rows; and of the scales."""
+        (least, height), (a, _), source = heights, self.kernel.operands, replace(tile.a[k], rows=None)
+        target, shape = replace(self.tiles(k)[0], rows=T.max(tile.a.rows, least)), (height, self._panel(a))
+        parts = [(source.part((0, col), shape), target.part((0, col), shape)) for col in range(0, a.depth, shape[1])]
+        parts += zip(self._scales_of(tile, k), self.scales, strict=True)
+        return [TileCopy(source, target, WARPGROUP) for source, target in parts]
+
+    def _start_copies(self, copies: Sequence[TileCopy], offsets: Sequence[Buffer | None]) -> None:
+        for copy, own in zip(copies, offsets, strict=True):
+            replace(copy, offsets=own).start()
 
     def _variants(self, tile: WorkTile, operands: Sequence[Operand]) -> Iterator[list[OperandTiles]]:
         """A branch for each form that TMA's instruction may take."""
@@ -87,17 +128,20 @@ class Producer:
         (operand,), scheduler = operands, self.scheduler
         for ranks in branches(scheduler.peers if operand.name == "B" else 1, (1, 2)):
             for is_reused in branches(scheduler.passes(operand), (1, 2)):
-                yield [replace(tile.of(operand), ranks=ranks, is_read_once=is_reused == 1)]
+                for _, rows in scheduler.box_rows(tile) if self._is_cut(operand) else [(0, None)]:
+                    yield [replace(tile.of(operand), ranks=ranks, is_read_once=is_reused == 1, box_rows=rows)]
+
+    def _scales_of(self, tile: WorkTile, k: Expr) -> list[View]:
+        return tile.scales(k, int(all(shape[1] == 1 for shape, _ in self.kernel.scale_tiles.values())))
 
     @macro_method
     def _load_scales(self) -> None:
         """By cp.async, which takes any strides. One warp does it, since a second only delays the consumers."""
-        is_whole = all(shape[1] == 1 for shape, _ in self.kernel.scale_tiles.values())
         for tile in self.scheduler.tiles():
             T.pdl_sync()
             for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.
                 self.pipeline.acquire()
-                for source, target in zip(tile.scales(k, is_whole), self.scales, strict=True):
+                for source, target in zip(self._scales_of(tile, k), self.scales, strict=True):
                     copy = TileCopy(source, target, WARP)
                     copy.start(unrolled=copy.turns <= _UNROLLED_TURNS)
                 T.cp_async_barrier_noinc(self.pipeline.full)
@@ -110,7 +154,7 @@ class Producer:
         """Loads tile `k` of those that are on this path, and arrives at the barrier."""
         sources = [tiles for tiles in sources if self.kernel.path(tiles.operand) == path]
         if self.has_tma:
-            T.mbarrier_arrive_expect_tx(self._full(path), sum(self._bytes(tiles.operand) for tiles in sources))
+            T.mbarrier_arrive_expect_tx(self._full(path), sum(map(_bytes, sources)))
             for tiles in sources:  # Blocks that multicast take turns to load for all.
                 if True if tiles.ranks == 1 else (k + T.get_block_binding()) & (tiles.ranks - 1) == 0:
                     self._start_tma(tiles, k, self._full(path))
@@ -123,23 +167,23 @@ class Producer:
     def _full(self, path: CopyPath) -> Expr:
         return self.resident_full[0] if path == "resident" else self.pipeline.full
 
-    def _rows(self, operand: Operand) -> Expr | None:
-        """Those that TMA loads, if not all."""
-        is_cut = operand.name == "A" and operand.k_major and operand.extent <= tma.MAX_BOX
-        return self.scheduler.tokens if is_cut else None
+    def _is_cut(self, operand: Operand) -> bool:
+        """Whether TMA may load only some of its rows."""
+        return operand.name == "A" and operand.k_major and operand.extent <= tma.MAX_BOX
 
-    def _bytes(self, operand: Operand) -> Expr:
-        return operand.bytes if (rows := self._rows(operand)) is None else operand.bytes // operand.extent * rows
+    def _panel(self, operand: Operand) -> int:
+        """The columns that lie together in its ring."""
+        return self.kernel.emitter.swizzle_pattern(operand, (operand.shape[0], operand.shape[1])).panel
 
     def _start_tma(self, tiles: OperandTiles, k: Expr, full: Expr) -> None:
         """Starts loading tile `k`, in as few boxes as TMA allows."""
         operand, source, stage = tiles.operand, tiles[k], self._stage(tiles.operand, k)
-        (rows, *rest), multiple, only = operand.shape, 1 if operand.order else CORE_ROWS, self._rows(operand)
+        (rows, *rest), multiple, only = operand.shape, 1 if operand.order else CORE_ROWS, tiles.box_rows
         height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
         if operand.order:
             panel, box = prod(rest), tma.Box(source, (height, *rest), None)
         else:
-            panel = self.kernel.emitter.swizzle_pattern(operand, (rows, rest[0])).panel
+            panel = self._panel(operand)
             box = tma.Box(source, (height if only is None else only, panel), panel * source.itemsize)
         for col in range(0, prod(rest), panel):
             for row in range(0, rows, height):
@@ -155,3 +199,8 @@ class Producer:
         shape, dtype = (self.kernel.config.stages, *self.kernel.scale_tiles[operand][0]), self.kernel.desc.format.scale
         scope = "shared" if prod(shape) * dtype.itemsize <= BESIDE_BARRIERS else "shared.dyn"
         return Ring(named(f"{operand.lower()}_scale_tiles", T.alloc_shared(shape, dtype.storage, scope)))
+
+
+def _bytes(tiles: OperandTiles) -> Expr:
+    operand, rows = tiles.operand, tiles.box_rows
+    return operand.bytes if rows is None else operand.bytes // operand.extent * rows

@@ -1,6 +1,6 @@
 """Which tile a block takes next, and where that lies in the tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _FEW_TOKENS = 640
 """Up to this M, all the blocks that need a tile of B ask for it at about the same time."""
+Heights = tuple[int, Expr]
+"""The rows that a work tile is known to have, and those that are loaded for it."""
 
 
 class Place(NamedTuple):
@@ -29,6 +31,8 @@ class Place(NamedTuple):
     col: Expr
     first_k_tile: Expr
     k_tiles: Expr
+    rows: Expr | None = None
+    """If it has so many of an expert's. Then `part` is the expert, and `row` counts single rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +49,13 @@ class WorkTile:
     k_tiles: Expr
     scale_tiles: Sequence[ScaleTiles]
     wave: Expr
+    expert: Expr = 0
 
     def of(self, operand: Operand) -> OperandTiles:
         return (self.a, self.b)[operand.axis]
 
-    def scales(self, k: Expr, is_whole: bool = False) -> list[View]:
-        return [replace(tiles[k], is_whole=is_whole) for tiles in self.scale_tiles]
+    def scales(self, k: Expr, clamped: int = 0) -> list[View]:
+        return [replace(tiles[k], clamped=clamped) for tiles in self.scale_tiles]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +85,17 @@ class TileScheduler:
         return self.kernel.grid(self.shape, self.count)
 
     @property
-    def tokens(self) -> Expr:
-        """The rows of A that a tile must load. Others give sums that are never stored."""
-        return (
-            least(self.kernel.config.tile[0], self.shape.m) if self.kernel.avoids_edges else self.kernel.config.tile[0]
-        )
+    def gather(self) -> Callable[[Expr], Expr] | None:
+        """From a row of C to A's, if they differ."""
+        return None
+
+    def box_rows(self, tile: WorkTile) -> Iterator[Heights]:
+        """A branch for each count of A's rows that a tile may load. Others give sums that are never stored."""
+        yield 0, least(self._widest, self.shape.m) if self.kernel.avoids_edges else self._widest
+
+    @property
+    def _widest(self) -> Expr:
+        return self.kernel.config.tile[0]
 
     @property
     def peers(self) -> Expr:
@@ -112,11 +123,16 @@ class TileScheduler:
         for turn in each(T.serial(ceil_div(waves, WARP))):
             own = self.locate(self._number(T.min(turn * WARP + lane, waves - 1)))
             for i in each(T.serial(T.min(WARP, waves - turn * WARP))):
-                part, row, col = (None if x is None else held("place", T.shfl_sync(x, i)) for x in own[:3])
-                yield self._tile_at(first._replace(part=part, row=row, col=col), turn * WARP + i)
+                fields = {name: x for name in ("part", "row", "col", "rows") if (x := getattr(own, name)) is not None}
+                place = first._replace(**{name: held("place", T.shfl_sync(x, i)) for name, x in fields.items()})
+                yield self._tile_at(place, turn * WARP + i)
 
     def tile(self, wave: Expr = 0) -> WorkTile:
         return self._tile_at(self.locate(self._number(wave)), wave)
+
+    def only_tile(self) -> WorkTile:
+        """Where each has a block of its own. A block that is left over ends here."""
+        return self.tile()
 
     @property
     def _waves(self) -> Expr:
@@ -126,19 +142,22 @@ class TileScheduler:
         return wave * self.grid + T.get_block_binding()
 
     def _tile_at(self, place: Place, wave: Expr) -> WorkTile:
-        kernel, (a, b), (part, row, col, first, count) = self.kernel, self.kernel.operands, place
-        (top, width), left = self.rows(row), self._start(b, col)
-        of = {
-            "A": OperandTiles(a, self.a, self._batch(self.a, part), top, first),
-            "B": OperandTiles(b, self.b, self._batch(self.b, part), left, first, kernel.evicts_weight),
-        }
-        scales = [
-            ScaleTiles(of[name], self.scales[name], of[name].start // rows, shape, kernel.desc.format.group)
-            for name, (shape, rows) in kernel.scale_tiles.items()
+        kernel, (part, row, col, first, count, _) = self.kernel, place
+        (top, width), left = self.rows(row), self._start(kernel.operands[1], col)
+        a = OperandTiles(kernel.operands[0], self.a, self._batch(self.a, part), top, first)
+        b = OperandTiles(kernel.operands[1], self.b, self._batch(self.b, part), left, first, kernel.evicts_weight)
+        return WorkTile(a, b, self._output(part, top, left), row, width, count, self._scale_tiles(a, b), wave)
+
+    def _output(self, part: Expr | None, top: Expr, left: Expr) -> View:
+        (m, n, _), halves = self.kernel.config.tile, 2 if self.kernel.gated else 1
+        return View(self.c, (part, top, left // halves)[part is None :], (m, n // halves))
+
+    def _scale_tiles(self, a: OperandTiles, b: OperandTiles) -> list[ScaleTiles]:
+        of, group = {"A": a, "B": b}, self.kernel.desc.format.group
+        return [
+            ScaleTiles(of[name], self.scales[name], of[name].start // rows, shape, group)
+            for name, (shape, rows) in self.kernel.scale_tiles.items()
         ]
-        (m, n, _), halves = kernel.config.tile, 2 if kernel.gated else 1
-        c = View(self.c, (part, top, left // halves)[part is None :], (m, n // halves))
-        return WorkTile(of["A"], of["B"], c, row, width, count, scales, wave)
 
     def locate(self, number: Expr) -> Place:
         part, number = divide(number, prod(self.tile_counts)) if len(self.c.shape) > 2 else (None, number)
@@ -186,7 +205,7 @@ class SplitKScheduler(TileScheduler):
 
     def locate(self, number: Expr) -> Place:
         place = super().locate(number)
-        return Place(*place[:3], *_share(place.k_tiles, self.args.splits, place.part))
+        return Place(*place[:3], *share(place.k_tiles, self.args.splits, place.part))
 
 
 class ClusterScheduler(TileScheduler):
@@ -213,8 +232,8 @@ class ClusterScheduler(TileScheduler):
         return select(self.splits > 1, self.count, super().grid)
 
     @property
-    def tokens(self) -> Expr:
-        return least(self.args.width, self.shape.m) if self.kernel.avoids_edges else self.args.width
+    def _widest(self) -> Expr:
+        return self.args.width
 
     @property
     def peers(self) -> Expr:
@@ -228,17 +247,17 @@ class ClusterScheduler(TileScheduler):
     def locate(self, number: Expr) -> Place:
         number, rank = divide(number, self.splits)
         place = super().locate(number)
-        return Place(*place[:3], *_share(place.k_tiles, self.splits, rank))
+        return Place(*place[:3], *share(place.k_tiles, self.splits, rank))
 
     def rows(self, row: Expr) -> tuple[Expr, Expr | None]:
         if not self.kernel.cuts_rows:
             return super().rows(row)
-        first, count = _share(ceil_div(self.shape.m, CORE_ROWS), self.args.row_tiles, row)
+        first, count = share(ceil_div(self.shape.m, CORE_ROWS), self.args.row_tiles, row)
         top, width = first * CORE_ROWS, count * CORE_ROWS
         return held("top", T.max(0, T.min(top, self.shape.m - width))) if self.kernel.avoids_edges else top, width
 
 
-def _share(total: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:
+def share(total: Expr, parts: Expr, part: Expr) -> tuple[Expr, Expr]:
     """A part's first item and its count, of as equal runs as can be. The longer ones come last."""
     if isinstance(parts, int) and parts == 1:
         return 0, total

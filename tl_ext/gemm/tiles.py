@@ -1,5 +1,6 @@
 """Sequences of tiles: along K in a global tensor, and around a ring in shared memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -19,10 +20,19 @@ class OperandTiles:
     is_read_once: bool = False
     ranks: int = 1
     """The blocks that each is multicast to."""
+    rows: Expr | None = None
+    gather: Callable[[Expr], Expr] | None = None
+    """As a `View`'s."""
+    box_rows: Expr | None = None
+    """Those that a producer loads of each, if not all."""
 
     def __getitem__(self, k: Expr) -> View:
         down, across, *inside = self.operand.index(self.start, (self.first + k) * self.operand.depth)
-        return View(self.tensor, (*self.batch, down, across, *[0] * len(inside)), self.operand.shape, self.is_read_once)
+        return self.view(self.tensor, (down, across, *[0] * len(inside)), self.operand.shape, self.is_read_once)
+
+    def view(self, tensor: Buffer, origin: tuple[Expr, ...], shape: tuple[int, ...], once: bool = False) -> View:
+        """In the operand's tensor, or in that of its scales."""
+        return View(tensor, (*self.batch, *origin), shape, once, rows=self.rows, gather=self.gather)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +48,7 @@ class ScaleTiles:
     def __getitem__(self, k: Expr) -> View:
         tile, depth = self.tiles.first + k, self.tiles.operand.depth
         across = tile * self.shape[1] if depth >= self.group else tile // (self.group // depth)
-        return View(self.tensor, (self.top, across, *[0] * (len(self.shape) - 2)), self.shape)
+        return self.tiles.view(self.tensor, (self.top, across, *[0] * (len(self.shape) - 2)), self.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """The kernels that prepare an activation for a quantised weight: they quantise it, or put its columns in order."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
@@ -14,7 +15,11 @@ from ..runtime._tilelang.tracing import buffer_at
 
 _THREADS, _VECTOR = 256, 8
 """A thread takes a vector of the 16-bit activation at a time."""
+_RUN = 32
+"""The threads that keep to one row, where it is quantised in groups."""
 _INFINITY = 0x7F800000
+Given = Callable[[Expr, Expr], Expr]
+"""What the weight holds for a row and a column of A."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class PrologueKernel(Kernel):
     group: int = 0
     static: bool = False
     """Whether it quantises by the scale that it is given."""
+    by_expert: bool = False
+    """Whether each row of A has an expert, whose own columns or scale it takes."""
 
     outputs = "A", "Scales"
 
@@ -34,22 +41,38 @@ class PrologueKernel(Kernel):
     def name(self) -> str:
         unit = f"groups_of_{self.group}" if self.group else "rows"
         quantising = f"quantize_{self.operand.spelling}_{unit}" + "_static" * self.static
-        return "gather" if self.operand is self.dtype else quantising
+        return ("gather" if self.operand is self.dtype else quantising) + "_by_expert" * self.by_expert
 
     @property
     def signature(self) -> dict[str, str]:
-        """X's rows are `x_row` vectors apart, and A's hold `vectors`. The weight gives the columns or the scale."""
+        """X's rows are `x_row` vectors apart, and A's hold `vectors`. The weight gives the columns or the scale.
+
+        By expert, those are `stride` vectors apart, and a row is made of X's row in `Tokens`, if it `gathers`.
+        """
+        experts = {"Owners": "*int32", "stride": "int64", "Tokens": "*int32", "gathers": "int32"}
         side = {"Given": "*int32" if self.operand is self.dtype else "*float32", "Scales": "*float32"}
         sizes = {"m": "int32", "k": "int32", "vectors": "int32", "x_row": "int64"}
-        return {"X": f"*{self.dtype.storage}", "A": f"*{self.operand.storage}"} | side | sizes
+        return (
+            {"X": f"*{self.dtype.storage}", "A": f"*{self.operand.storage}"}
+            | side
+            | sizes
+            | (experts if self.by_expert else {})
+        )
 
     def body(self, **args: Expr) -> None:
         m, k, vectors = args["m"], args["k"], args["vectors"]
-        x = buffer_at(args["X"], (m, ceil_div(k, _VECTOR) * _VECTOR), (args["x_row"] * _VECTOR, 1))
+        x = _whole(buffer_at(args["X"], (m, ceil_div(k, _VECTOR) * _VECTOR), (args["x_row"] * _VECTOR, 1)))
         a = buffer_at(args["A"], (m, vectors * _VECTOR), (T.cast(vectors, "int64") * _VECTOR, 1))
-        given = buffer_at(args["Given"], (1,)) if self.static else None
+        if self.by_expert:
+            tokens, owners = (buffer_at(args[name], (m,)) for name in ("Tokens", "Owners"))
+            x = replace(x, gather=lambda row: T.if_then_else(args["gathers"] != 0, tokens[row], row))
+        of_weight = buffer_at(args["Given"], (m, vectors * _VECTOR), (args.get("stride", 0) * 4, 1))
+
+        def given(row: Expr, col: Expr) -> Expr:
+            return of_weight[owners[row] if self.by_expert else 0, col]
+
         if self.operand is self.dtype:
-            _gather(self.target, x, a, buffer_at(args["Given"], (vectors * _VECTOR,)))
+            _gather(self.target, x, a, given)
         elif self.group:
             scales = buffer_at(args["Scales"], (ceil_div(k, self.group), m), (T.cast(m, "int64"), 1))
             _quantise_groups(self, x, a, scales, given)
@@ -72,7 +95,7 @@ def _vector_in(number: Expr) -> Expr:
 
 
 @T.macro
-def _gather(target: Target, x: Buffer, a: Buffer, columns: Buffer) -> None:
+def _gather(target: Target, x: View, a: Buffer, columns: Given) -> None:
     """A column that x lacks gives zeros."""
     across = _passes(a)
     with T.Kernel(a.shape[0] * across, threads=_THREADS) as block:
@@ -83,16 +106,16 @@ def _gather(target: Target, x: Buffer, a: Buffer, columns: Buffer) -> None:
             sources, values = T.alloc_local((_VECTOR,), "int32"), T.alloc_local((_VECTOR,), x.dtype)
             for i in T.unroll(2):
                 for v in T.vectorized(4):
-                    sources[i * 4 + v] = columns[col + i * 4 + v]
+                    sources[i * 4 + v] = columns(row, col + i * 4 + v)
             for v in T.unroll(_VECTOR):
-                load_vector(values, v, _whole(x), (row, T.Select(sources[v] < 0, x.shape[1], sources[v])), 1)
+                load_vector(values, v, x, (row, T.Select(sources[v] < 0, x.buffer.shape[1], sources[v])), 1)
             store_vector(values, 0, _whole(a), (row, col), _VECTOR)
 
 
 @T.macro
-def _load(values: Buffer, largest: Buffer, x: Buffer, at: tuple[Expr, Expr]) -> None:
+def _load(values: Buffer, largest: Buffer, x: View, at: tuple[Expr, Expr]) -> None:
     """Magnitudes are compared by their bits, so that a NaN wins and reaches the scale."""
-    load_vector(values, 0, _whole(x), at, _VECTOR)
+    load_vector(values, 0, x, at, _VECTOR)
     for v in T.unroll(_VECTOR):
         largest[0] = T.max(largest[0], T.reinterpret(T.cast(values[v], "float32"), "int32") & 0x7FFFFFFF)
 
@@ -108,11 +131,11 @@ def _share(largest: Buffer, lanes: int) -> None:
         T.buffer_store(largest, T.max(largest[0], held("other", T.shfl_xor(largest[0], bit, lanes))), [0])
 
 
-def _scale(how: PrologueKernel, largest: Buffer, given: Buffer | None) -> Expr:
+def _scale(how: PrologueKernel, largest: Buffer, given: Given, row: Expr) -> Expr:
     """A given one is e4m3fn's, and becomes a NaN beside an x that is not finite."""
-    if given is None:
+    if not how.static:
         return held("scale", T.reinterpret(largest[0], "float32") / LARGEST[how.operand])
-    scale = given[0] * (2 if how.operand is E4M3FNUZ else 1)
+    scale = given(row, 0) * (2 if how.operand is E4M3FNUZ else 1)
     return held("scale", T.Select(largest[0] < _INFINITY, scale, T.reinterpret(largest[0] | 1 << 22, "float32")))
 
 
@@ -132,24 +155,28 @@ def _store(how: PrologueKernel, values: Buffer, scale: Expr, a: Buffer, at: tupl
 
 
 @T.macro
-def _quantise_groups(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer, given: Buffer | None) -> None:
-    """Neighbouring lanes take a group. The scales are [groups, M], in which order a tile's lie together."""
-    lanes, across = how.group // _VECTOR, _passes(a)
-    with T.Kernel(a.shape[0] * across, threads=_THREADS) as block:
-        row, part = divide(block, across)
-        vector = _vector_in(part)
+def _quantise_groups(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, given: Given) -> None:
+    """Neighbouring lanes take a group. The scales are [groups, M], in which order a tile's lie together.
+
+    A block takes a few groups of a few rows, so that narrow rows leave few of its threads idle.
+    """
+    lanes, across, height = how.group // _VECTOR, ceil_div(a.shape[1], _RUN * _VECTOR), _THREADS // _RUN
+    with T.Kernel(ceil_div(a.shape[0], height) * across, threads=_THREADS) as block:
+        (down, part), thread = divide(block, across), T.get_thread_binding()
+        row, vector = down * height + thread // _RUN, part * _RUN + thread % _RUN
         values, largest = T.alloc_local((_VECTOR,), x.dtype), _alloc_largest()
         follow_predecessor(how.target)
         _load(values, largest, x, (row, vector * _VECTOR))
         _share(largest, lanes)
-        scale = _scale(how, largest, given)
-        if vector % lanes == 0 and vector // lanes < scales.shape[0]:
-            scales[vector // lanes, row] = scale
-        _store(how, values, scale, a, (row, vector * _VECTOR))
+        if row < a.shape[0]:
+            scale = _scale(how, largest, given, row)
+            if vector % lanes == 0 and vector // lanes < scales.shape[0]:
+                scales[vector // lanes, row] = scale
+            _store(how, values, scale, a, (row, vector * _VECTOR))
 
 
 @T.macro
-def _quantise_rows(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer, given: Buffer | None) -> None:
+def _quantise_rows(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, given: Given) -> None:
     """A block takes a row. Unless its scale is given, it reads it twice."""
     lanes, turns = how.target.warp_size, _passes(a)
     with T.Kernel(a.shape[0], threads=_THREADS) as row:
@@ -159,19 +186,19 @@ def _quantise_rows(how: PrologueKernel, x: Buffer, a: Buffer, scales: Buffer, gi
         for turn in T.serial(turns):
             at = row, _vector_in(turn) * _VECTOR
             _load(values, largest, x, at)
-            if given is not None:
-                _store(how, values, _scale(how, largest, given), a, at)
+            if how.static:
+                _store(how, values, _scale(how, largest, given, row), a, at)
         _share(largest, lanes)
         if thread % lanes == 0:
             of_warps[thread // lanes] = largest[0]
         T.sync_threads()
         for warp in T.unroll(_THREADS // lanes):
             largest[0] = T.max(largest[0], of_warps[warp])
-        scale = _scale(how, largest, given)
+        scale = _scale(how, largest, given, row)
         if thread == 0:
             scales[row] = scale
-        if given is None:
+        if not how.static:
             for turn in T.serial(turns):
                 at = row, _vector_in(turn) * _VECTOR
-                load_vector(values, 0, _whole(x), at, _VECTOR)
+                load_vector(values, 0, x, at, _VECTOR)
                 _store(how, values, scale, a, at)

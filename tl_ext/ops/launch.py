@@ -33,7 +33,8 @@ class GemmLaunch:
     ) -> None:
         kernel = gemm_kernel(desc, config)
         self._context, self._run = context, launcher(kernel, context)
-        self._args = [each or 0 for each in GemmArgs(**shape._asdict(), **config.arguments(shape), **fixed)]
+        args = GemmArgs(**shape._asdict() | config.arguments(shape) | fixed)
+        self._args = [each or 0 for each in args[: len(kernel.signature)]]
         self._in_b, self._out = [(_place(name), part) for name, part in in_b.items()], getattr(torch, desc.out.storage)
         size, dtype = config.splits * shape.m * (shape.n + -shape.n % WIDTH), getattr(torch, desc.accum.storage)
         self._partials = ((size,), (1,), dtype) if kernel.has_partials else None
@@ -41,8 +42,16 @@ class GemmLaunch:
         """C's address and its rows' stride are multiples of this many elements."""
 
     def __call__(
-        self, a: Tensor, b: Tensor, c: Tensor, c_row: int, bias: Tensor | None = None, a_scales: Tensor | None = None
+        self,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        c_row: int,
+        bias: Tensor | None = None,
+        a_scales: Tensor | None = None,
+        routing: Mapping[str, Tensor] | None = None,
     ) -> None:
+        """`routing` names a grouped kernel's further tensors."""
         address, args = self._context.address, self._args.copy()
         args[_A], args[_B], args[_C], args[_C_ROW] = address(a), address(b), address(c), c_row // self.c_unit
         if self._partials:  # torch's allocator keeps each stream's memory, and each graph's, apart.
@@ -55,4 +64,6 @@ class GemmLaunch:
         if bias is not None:
             args[_WHICH_BIAS], place = (1, _BIAS) if bias.dtype is self._out else (2, _WIDE_BIAS)
             args[place] = address(bias)
+        for name, tensor in routing.items() if routing else ():
+            args[_place(name)] = address(tensor)
         self._run(*args)

@@ -1,29 +1,26 @@
 """`linear`, and its operator."""
 
-import warnings
 from functools import lru_cache, partial
 from math import prod
 
 import torch
 
 from ..formats import Header
-from ..gemm import Activation, Shape, activation_named
+from ..gemm import Shape, activation_named
 from ..intrinsics.device import EMULATED
 from ..intrinsics.layout import VECTOR_BYTES
 from ..runtime import context_of
 from ..runtime.arguments import refuse_overlap
-from ..weights.encoding import repacked
 from ..weights.header import parse
 from ..weights.packed import PackedWeight
-from . import mode, tensors
-from .gradient import backward, remember
+from . import mode, operands, tensors
+from .gradient import activated, backward, remember
 from .layer import desc_of, layer_for
 from .prologue import Prologue, check_scale, require_dtypes, require_fit
 from .tensors import is_eager, is_plain, starts_well
 
 Tensor = torch.Tensor
 _LARGEST_SCALE = torch.finfo(torch.float32).max
-_BIASES = [torch.float16, torch.bfloat16, torch.float32, torch.int32]
 
 
 def linear(
@@ -42,7 +39,7 @@ def linear(
     For a w8a8 weight, a 16-bit x is quantised first, and one that already is comes with its `x_scale`.
     """
     if not isinstance(w, PackedWeight):
-        raise TypeError(f"w must come from tl_ext.pack or quantize, not be a {type(w).__name__}; see tl_ext.matmul")
+        operands.require_packed(w, "w")
     if activation is not None:
         activation_named(activation)
     if x_scale is not None and isinstance(x_scale, int | float):
@@ -73,12 +70,11 @@ def linear(
 
 def _check(header: Header, shape: torch.Size, dtype: torch.dtype, activation: str | None, out: torch.dtype) -> None:
     if header.experts:
-        raise ValueError(f"linear takes a weight of [N, K], not {list(header.shape)}; w[e] is one expert")
+        raise ValueError(f"linear takes a weight of [N, K], not {list(header.shape)}; see tl_ext.grouped_linear")
     require_dtypes(header, dtype, out)
     if not shape or shape[-1] != header.k:
         raise ValueError(f"x must be [..., {header.k}] for a weight of [{header.n}, {header.k}], not {list(shape)}")
-    if (op := activation_named(activation)) and not op.takes_integers and not out.is_floating_point:
-        raise ValueError(f"{activation} gives floats, and the output is {out}; pass a floating out_dtype")
+    operands.require_activation(header, activation, out)
 
 
 class _Call:
@@ -149,28 +145,19 @@ class _Call:
         launch(x, weight, result, self.shape[-1], bias, scale)
         return result if out is None else out.copy_(result)
 
-    def _readable(self, bias: Tensor) -> Tensor:
-        """Contiguous, and of the output's dtype or else float32."""
+    def _readable(self, bias: Tensor) -> Tensor | None:
         if bias.shape != self.bias_shape or bias.device != self.context.device:
             wanted = f"[{self.header.n}] on {self.context.device}"
             raise ValueError(f"the bias must be {wanted}, not {list(bias.shape)} on {bias.device}")
         if bias.dtype is not self.dtype:
-            if bias.dtype not in (allowed := _BIASES if self.dtype.is_floating_point else [self.dtype]):
-                raise TypeError(f"the bias must be {' or '.join(map(str, allowed))}, not {bias.dtype}")
-            bias = bias.float()
-        return bias if bias.is_contiguous() and not bias.is_neg() else bias.resolve_neg().contiguous()
+            operands.require_bias(bias, self.header, self.dtype)
+        return operands.bias_for(bias, self.dtype)
 
     def _without_product(self, bias: Tensor | None) -> Tensor:
         """Where M, N or K is 0."""
         dtype = torch.float32 if self.dtype.is_floating_point else self.dtype
         sums = torch.zeros(*self.shape[:-1], self.header.n, dtype=dtype, device=self.context.device)
-        return _activated(sums if bias is None else sums + bias, self.activation, self.header).to(self.dtype)
-
-
-def _activated(sums: Tensor, activation: Activation | None, w: Header) -> Tensor:
-    """What the epilogue makes of a weight's sums, in torch."""
-    gate, *up = sums.tensor_split(w.format.halves, -1)
-    return prod(up, start=activation.reference(gate) if activation else gate)
+        return activated(sums if bias is None else sums + bias, self.activation, self.header).to(self.dtype)
 
 
 _prepare = lru_cache(maxsize=2**14)(_Call)
@@ -195,15 +182,7 @@ def _operator(
     call = _prepare(
         header, x.shape, x.stride(), x.dtype, x.device, activation, out_dtype, EMULATED.get(), mode.is_invariant
     )
-    old = parse(header)
-    if weight.shape != (old.nbytes,) or weight.dtype != torch.uint8 or not weight.is_contiguous():
-        raise ValueError(f"the weight is not the {old.nbytes} bytes that its header describes")
-    if call.repacks:
-        warnings.warn(
-            "compiled code repacks a weight from another target in every call; tl_ext.warmup does it once", stacklevel=1
-        )
-        weight = repacked(weight, old, call.header)
-    return call.run(x, weight if starts_well(weight) else weight.clone(), bias, x_scale, None)
+    return call.run(x, operands.weight_for(weight, parse(header), call.header), bias, x_scale, None)
 
 
 @_operator.register_fake

@@ -11,14 +11,14 @@ from ..intrinsics.layout import VECTOR_BYTES, ceil_div
 from ..kernels.activations import PrologueKernel
 from ..runtime import DeviceContext, launcher
 
-_HALVES = torch.float16, torch.bfloat16
+HALVES = torch.float16, torch.bfloat16
 
 
 def require_dtypes(header: Header, x: torch.dtype, out: torch.dtype) -> None:
     format = header.format
     if not format.converts and x != getattr(torch, header.dtype):
         raise TypeError(f"x must have the weight's dtype, {header.dtype}, not {x}")
-    if x not in (allowed := dict.fromkeys((*_HALVES, *(getattr(torch, dtype.storage) for dtype in format.dtypes)))):
+    if x not in (allowed := dict.fromkeys((*HALVES, *(getattr(torch, dtype.storage) for dtype in format.dtypes)))):
         raise TypeError(f"a {format.scheme} weight takes an x of {' or '.join(map(str, allowed))}, not {x}")
     if (format.scheme or format.gated) and not out.is_floating_point:
         raise ValueError(f"a {format.scheme or 'gated'} weight gives floats, so out_dtype cannot be {out}")
@@ -55,11 +55,16 @@ def check_scale(header: Header, x: Tensor, scale: Tensor | None) -> None:
         raise ValueError(f"x_scale must be {wanted} for {header.format.scheme}, not {list(scale.shape)}")
 
 
+def is_by_expert(header: Header) -> bool:
+    """Whether each expert wants x in a form of its own."""
+    return bool(header.experts and (header.columns or header.static))
+
+
 def prologue_kernel(header: Header, context: DeviceContext, x: torch.dtype) -> PrologueKernel | None:
     """The one that x must pass first, to be quantised or to have its columns gathered."""
     dtype, operand = as_dtype(x), header.format.operand_on(context.target, as_dtype(x))
     group = header.format.group * header.format.quantizes_x
-    kernel = PrologueKernel(context.target, dtype, operand, group, header.static)
+    kernel = PrologueKernel(context.target, dtype, operand, group, header.static, is_by_expert(header))
     return kernel if header.columns or operand is not dtype else None
 
 
@@ -69,21 +74,33 @@ class Prologue:
     def __init__(self, header: Header, context: DeviceContext, m: int, x: torch.dtype) -> None:
         self._context, self._m, kernel = context, m, prologue_kernel(header, context, x)
         self._groups = ceil_div(header.k, header.format.group or header.k)
-        self._gathers, sections = bool(header.columns), header.sections
-        self._in_weight = sections.columns if header.columns else sections.input_scale if header.static else None
+        self._gathers, section = bool(header.columns), "columns" if header.columns else "input_scale"
+        self._in_weight = header.reach(section) if header.columns or header.static else None
         operand = getattr(torch, kernel.operand.storage) if kernel else x
         length = header.depth + -header.depth % (VECTOR_BYTES // operand.itemsize)
         self._a, self._scales = ((m, length), (length, 1), operand), ((m, self._groups), (1, m), torch.float32)
-        self._k, self._vectors = header.k, length // 8
+        self._k, self._vectors, self._stride = header.k, length // 8, header.stride // VECTOR_BYTES
         self.run = launcher(kernel, context) if kernel else None
 
-    def __call__(self, x: Tensor, row: int, weight: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The GEMM's A, and its scales as [M, groups]. x's rows are `row` elements apart."""
+    def __call__(
+        self,
+        x: Tensor,
+        row: int,
+        weight: Tensor,
+        scale: Tensor | None = None,
+        owners: Tensor | None = None,
+        tokens: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The GEMM's A, and its scales as [M, groups]. x's rows are `row` elements apart.
+
+        By expert, each of A's rows has one of the `owners`, and may come from one of the `tokens`.
+        """
         if self.run is None:
             return x, None if scale is None else scale.resolve_neg().reshape(-1, self._groups).expand(self._m, -1)
         empty, address = self._context.empty, self._context.address
         a = empty(*self._a)
         given = self._context.address_in(weight, self._in_weight) if self._in_weight else 0
         scales = 0 if self._gathers else address(scale := empty(*self._scales))
-        self.run(address(x), address(a), given, scales, self._m, self._k, self._vectors, (row + 7) // 8)
+        more = () if owners is None else (address(owners), self._stride, *self._context.optional(tokens))
+        self.run(address(x), address(a), given, scales, self._m, self._k, self._vectors, (row + 7) // 8, *more)
         return a, scale

@@ -86,6 +86,10 @@ def starts_well(x: Tensor) -> bool:
     return not (x.data_ptr() % VECTOR_BYTES or x.is_neg())
 
 
+def contiguous(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() and not x.is_neg() else x.resolve_neg().contiguous()
+
+
 def padded(x: Tensor) -> Tensor:
     """A contiguous copy whose rows are whole vectors, ending in zeros."""
     length = x.shape[-1]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
@@ -46,6 +46,9 @@ class DeviceContext:
         """If not, `torch.cuda.device(device)` makes it so."""
         return True
 
+    def made_current(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.is_current() else torch.cuda.device(self.device)
+
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Poisoned, so that what an emulated kernel leaves unwritten shows."""
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
@@ -59,6 +62,10 @@ class DeviceContext:
     def address_in(self, data: torch.Tensor, part: slice) -> object:
         """Likewise, for a part of a tensor of bytes."""
         return data[part]
+
+    def optional(self, tensor: torch.Tensor | None) -> tuple[object, int]:
+        """Likewise, and then whether there is one."""
+        return (0, 0) if tensor is None else (self.address(tensor), 1)
 
 
 class _GpuContext(DeviceContext):

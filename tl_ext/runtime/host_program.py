@@ -29,7 +29,8 @@ class HostProgram:
         self._lowered, self._values, self._warp_size = lowered, dict(values), warp_size
         self.launches: list[Launch] = []
         self.workspaces: dict[str, tuple[int, torch.dtype]] = {}
-        self._maps: dict[str, TensorMap] = {}
+        self._maps: dict[Any, TensorMap] = {}
+        """By their variables, since those of one tensor have one name."""
         self._run(lowered.host.body)
 
     def _run(self, statement: Any) -> None:
@@ -40,7 +41,7 @@ class HostProgram:
             self.workspaces[buffer.data.name] = prod(map(self._value, buffer.shape)), torch_dtype(buffer.dtype)
         elif _called(statement) == "__tvm_tensormap_create_tiled":
             _, name, *arguments = statement.value.args
-            self._maps[name.name] = self._tensor_map(*arguments)
+            self._maps[name] = self._tensor_map(*arguments)
         elif _called(statement) in self._lowered.kernels:
             self.launches.append(self._launch(*statement.value.args))
         elif isinstance(statement, tir.For | tir.While | tir.IfThenElse):
@@ -64,7 +65,7 @@ class HostProgram:
 
     def _argument(self, expression: Any) -> Argument:
         if expression.dtype == "handle":
-            return self._maps.get(expression.name, str(expression.name))
+            return self._maps.get(expression, str(expression.name))
         scalar = torch.tensor([self._value(expression)], dtype=torch_dtype(expression.dtype))
         return bytes(scalar.view(torch.uint8).tolist())
 

@@ -1,6 +1,6 @@
 """The configurations that could serve a GEMM."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -105,13 +105,18 @@ def _with_decode_and_splits(desc: GemmDesc, configs: list[GemmConfig]) -> list[G
         GemmConfig("decode", (m, n, k * 2 // desc.dtype.itemsize), (1, 1), warps)
         for m, (n, k, warps) in (_decode(desc) if desc.b_preshuffle and not desc.shape else [])
     ]
+    if desc.grouping:  # Experts give the SMs enough tiles.
+        return [*_valid(desc, decoding), *configs * (desc.grouping != "unsorted")]
     by_clusters = [config for config in configs if kernel_type(desc, config.schedule).has_clusters]
     splittable = by_clusters if by_clusters or desc.shape else [*configs, *decoding]
-    for config in [*decoding, *(replace(each, splits=2) for each in splittable)]:
+    return [*configs, *_valid(desc, [*decoding, *(replace(each, splits=2) for each in splittable)])]
+
+
+def _valid(desc: GemmDesc, configs: list[GemmConfig]) -> Iterator[GemmConfig]:
+    for config in configs:
         with suppress(ValueError):
             gemm_kernel(desc, config)
-            configs.append(config)
-    return configs
+            yield config
 
 
 def _buildable(

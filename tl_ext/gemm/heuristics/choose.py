@@ -47,15 +47,16 @@ def _fastest(desc: GemmDesc, configs: tuple[GemmConfig, ...], shape: Shape) -> G
 
 
 def shortlist(
-    desc: GemmDesc, configs: list[GemmConfig], n: int, k: int, winners: Iterable[GemmConfig]
+    desc: GemmDesc, configs: list[GemmConfig], n: int, k: int, winners: Iterable[GemmConfig], experts: int = 1
 ) -> list[GemmConfig]:
     """A few kernels that serve every M between them: the measured `winners`, and then whichever would gain most."""
     chosen = list(dict.fromkeys(built(desc, winner) for winner in winners))[:MOST_WINNERS]
     kernels: dict[GemmConfig, list[GemmConfig]] = {config: [] for config in chosen}
     for config in configs:
         kernels.setdefault(built(desc, config), []).append(config)
+    shapes = [Shape(m, n, k, experts) for m in _usual_rows(desc, experts)]
     table = {
-        kernel: [log(next((time for time, _ in _timed(desc, own, Shape(m, n, k))), 1e300)) for m in _USUAL_ROWS]
+        kernel: [log(next((time for time, _ in _timed(desc, own, shape)), 1e300)) for shape in shapes]
         for kernel, own in kernels.items()
     }
 
@@ -69,6 +70,18 @@ def shortlist(
         if loss(others := chosen[:place] + chosen[place + 1 :]) < loss(chosen) + _WORTH_A_KERNEL:
             chosen = others
     return chosen
+
+
+def _usual_rows(desc: GemmDesc, experts: int) -> Sequence[int]:
+    if not desc.grouping:
+        return _USUAL_ROWS
+    most = experts if desc.grouping == "unsorted" else 2048 * experts
+    return [round(2 ** (step / 2)) for step in range(2, 2 * most.bit_length() + 1)]
+
+
+def time_of(desc: GemmDesc, config: GemmConfig, shape: Shape) -> float:
+    """In nanoseconds, by the model."""
+    return float(nanoseconds(demand_of(gemm_kernel(desc, config), config, shape)))
 
 
 def exists(desc: GemmDesc, config: GemmConfig, shape: Shape) -> bool:

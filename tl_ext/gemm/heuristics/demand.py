@@ -1,5 +1,6 @@
 """Counts what a launch asks of each part of the machine. Clocks are at the part's peak rate."""
 
+from dataclasses import replace
 from functools import lru_cache
 from math import gcd
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from ..config import GemmConfig
 from ..desc import Shape
 from ..kernels.base import GemmKernel
 from ..kernels.hopper import HopperKernel
+from .experts import expected_tiles
 from .registers import is_gathered, spills
 
 _TENSOR_CORES = 4
@@ -62,9 +64,13 @@ class Demand(NamedTuple):
 
 def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Demand:
     """`config` is one of the kernel's launches."""
-    desc, target, (rows, cols, k_tiles), (_, n, k) = kernel.desc, kernel.target, config.tile_counts(shape), config.tile
-    moved = shape.batches * shape.n * (shape.k * kernel.operands[1].bytes / (n * k) + shape.m * desc.out.itemsize)
-    memory = moved / (target.bandwidth * target.processors)
+    desc, target, (_, n, k) = kernel.desc, kernel.target, config.tile
+    weights, outputs = shape.batches, shape.batches * shape.m
+    if desc.grouping:  # As batches, with one tile along M each.
+        outputs, (weights, batches, m) = shape.m, expected_tiles(desc.grouping, shape.m, shape.batches, config.tile[0])
+        config, shape = replace(config, width=m * kernel.cuts_rows), shape._replace(m=m, batches=batches)
+    moved = shape.n * (weights * shape.k * kernel.operands[1].bytes / (n * k) + outputs * desc.out.itemsize)
+    memory, (rows, cols, k_tiles) = moved / (target.bandwidth * target.processors), config.tile_counts(shape)
     tiles, steps = rows * cols * shape.batches * config.splits, ceil_div(k_tiles, config.splits)
     demand = (_decode if config.schedule == "decode" else _staged)(kernel, config, shape, tiles, steps, memory)
     if kernel.has_partials:  # Another kernel reads them.

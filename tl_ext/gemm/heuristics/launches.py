@@ -8,6 +8,7 @@ from ...intrinsics.isa.targets import MAX_CLUSTER
 from ...intrinsics.layout import ceil_div
 from ..config import GemmConfig
 from ..desc import Shape
+from ..grouping import row_tiles
 from ..kernels.base import GemmKernel
 from ..kernels.hopper import HopperKernel
 
@@ -19,7 +20,10 @@ _LEAST_CUT = 32
 def launches(kernel: GemmKernel[Any], candidate: GemmConfig, shape: Shape) -> Iterator[GemmConfig]:
     """A candidate with `splits` gives those that split K, which is only where the tiles would leave SMs idle."""
     rows, cols, k_tiles = candidate.tile_counts(shape)
-    if isinstance(kernel, HopperKernel):
+    if kernel.desc.grouping:
+        if row_tiles(kernel.desc, candidate, shape) * cols <= kernel.target.max_blocks:
+            yield candidate
+    elif isinstance(kernel, HopperKernel):
         yield from (_split_by_clusters if candidate.splits > 1 else _whole)(kernel, candidate, shape)
     elif candidate.splits == 1:
         if rows * cols * shape.batches <= kernel.target.max_blocks:

@@ -1,6 +1,7 @@
 """What every GEMM kernel has: an emitter, a budget of shared memory, and a way from its arguments to its mainloop."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
@@ -13,11 +14,12 @@ from ...intrinsics.emit import Buffer, Emitter, Epilogue, Expr, Operand
 from ...intrinsics.isa import FP32, DType, Target
 from ...intrinsics.layout import VECTOR_BYTES, ceil_div
 from ...runtime import Kernel
-from ...runtime._tilelang.tracing import buffer_at
+from ...runtime._tilelang.tracing import add_no_proxy_fences, buffer_at, itemsize_at
 from ..args import GemmArgs, signature
 from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape
 from ..epilogue import FusedOps, GatedOps, RowScales, Scale
+from ..grouping import GroupedScheduler, UnsortedScheduler
 from ..reduce import WIDTH, reduce_splits
 from ..scheduler import SplitKScheduler, TileScheduler, WorkTile
 
@@ -47,6 +49,8 @@ class GemmKernel(Kernel, Generic[E]):
     has_clusters: ClassVar[bool] = False
     avoids_edges = False
     """Whether the last tile along M or N overlaps its neighbour, rather than pass the tensor's edge."""
+    starts_early: ClassVar[bool] = True
+    """Whether it waits for the kernel before it by itself, on a target that can."""
     has_spare_registers: ClassVar[bool] = False
     """For a decoded weight's `RowScales`, of which a thread then has few."""
 
@@ -74,6 +78,7 @@ class GemmKernel(Kernel, Generic[E]):
     def name(self) -> str:
         config, format = self.config, f"{self.desc.format.scheme}_{self.desc.dtype.spelling}".lstrip("_")
         kinds = "_gated" * bool(self.desc.format.gated) + "_split" * self.has_partials
+        kinds += f"_{self.desc.grouping}" * bool(self.desc.grouping)
         return f"{config.schedule}_{format}_{'x'.join(map(str, config.tile))}{kinds}"
 
     @property
@@ -125,7 +130,7 @@ class GemmKernel(Kernel, Generic[E]):
 
     def row_scales(self, scheduler: TileScheduler, tile: WorkTile) -> RowScales:
         scales = scheduler.scales.get("rows") if self.holds_row_scales else None
-        return RowScales(self.emitter, scales, tile.b.start, self.desc.format.gated)
+        return RowScales(self.emitter, scales, tile.expert, tile.b.start, self.desc.format.gated)
 
     @property
     def has_partials(self) -> bool:
@@ -206,10 +211,13 @@ class GemmKernel(Kernel, Generic[E]):
             (a, b), dtype = desc.operand_shapes(desc.shape), desc.dtype.storage
             return {"A": T.Tensor(a, dtype), "B": T.Tensor(b, dtype), "C": T.Tensor(desc.shape[:2], desc.out.storage)}
         wide, stored = desc.out if desc.out.itemsize == 4 else FP32, self.operands[1].dtype
-        return signature(a=desc.dtype, b=stored, out=desc.out, accum=desc.accum, scale=desc.format.scale, wide=wide)
+        dtypes = {"a": desc.dtype, "b": stored, "out": desc.out, "accum": desc.accum, "scale": desc.format.scale}
+        return signature(bool(desc.grouping), wide=wide, **dtypes)
 
     def body(self, **arguments: Expr) -> None:
         desc, args = self.desc, GemmArgs(**arguments)
+        if desc.grouping == "gathered":
+            add_no_proxy_fences()
         nothing = FusedOps((), (), args, self.target)
         if desc.shape:
             args = args._replace(**self.config.arguments(desc.shape))
@@ -228,18 +236,33 @@ class GemmKernel(Kernel, Generic[E]):
         c_shape = args.m, args.outputs if gated else args.n
         c = matrices(args.C, c_vector, c_shape, args.c_row, args.batches, args.c_row * args.m)
         if desc.b_preshuffle:
-            b = buffer_at(args.B, b_shape)
+            b = self._in_weight(args, args.B, b_shape, bool(desc.grouping))
         else:
             b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
-        late = {} if self.holds_row_scales or "rows" not in scales else scales
-        ops = Scale(late.get("A"), late.get("rows"), self.step_type.gain), *desc.epilogue
-        op = (GatedOps if gated else FusedOps)(ops, desc.activations, args._replace(n=self._true_n(args)), self.target)
         if self.has_partials:
             partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
-            self.mainloop(SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
-            reduce_splits(partials, c, op, self.target, gated)
+            self.mainloop(scheduler := SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
+            reduce_splits(partials, c, self._ops(scheduler), self.target, gated)
         else:
-            self.mainloop(self.scheduler_type(self, shape, a, b, c, scales, args), op)
+            kind = UnsortedScheduler if desc.grouping == "unsorted" else GroupedScheduler
+            kind, args = (kind, args._replace(cluster=1)) if desc.grouping else (self.scheduler_type, args)
+            self.mainloop(scheduler := kind(self, shape, a, b, c, scales, args), self._ops(scheduler))
+
+    def _ops(self, scheduler: TileScheduler) -> FusedOps:
+        desc, args, gather = self.desc, scheduler.args, scheduler.gather or (lambda row: T.min(row, args.m - 1))
+        late = {} if self.holds_row_scales or "rows" not in scheduler.scales else scheduler.scales
+        of_a: Callable[[Expr], Expr] | None = (lambda row: late["A"][gather(row), 0]) if "A" in late else None
+        ops = Scale(of_a, late.get("rows"), self.step_type.gain), *desc.epilogue
+        kind = GatedOps if desc.format.gated else FusedOps
+        return kind(ops, desc.activations, args._replace(n=self._true_n(args)), self.target)
+
+    def _in_weight(self, args: GemmArgs, at: Expr, shape: tuple[Expr, ...], by_expert: bool) -> Buffer:
+        """A section of a packed weight, or of each of its experts."""
+        if not by_expert:
+            return buffer_at(at, shape)
+        wide = [size if isinstance(size, int) else T.cast(size, "int64") for size in shape]
+        strides, itemsize = (prod(wide[axis + 1 :]) for axis in range(len(shape))), itemsize_at(at)
+        return buffer_at(at, (args.b_batches, *shape), (args.b_batch * (VECTOR_BYTES // itemsize), *strides))
 
     def _true_n(self, args: GemmArgs) -> Expr:
         """Without a gated weight's padding."""
@@ -247,14 +270,14 @@ class GemmKernel(Kernel, Generic[E]):
 
     def _scales(self, args: GemmArgs) -> dict[str, Buffer]:
         """Those of "A", those of "B" that change along K, and those of its whole "rows"."""
-        format, found = self.desc.format, {}
+        format, is_grouped, found = self.desc.format, bool(self.desc.grouping), {}
         if format.quantizes_x:
             groups = ceil_div(args.k, format.group) if format.group else 1
             found["A"] = buffer_at(args.AScales, (args.m, groups), (args.a_scales_row, args.a_scales_group))
         if "BScales" in format.scale_sections:
-            found["B"] = buffer_at(args.BScales, format.scales_shape(args.n, args.k))
+            found["B"] = self._in_weight(args, args.BScales, format.scales_shape(args.n, args.k), is_grouped)
         if "RowScales" in format.scale_sections:
-            found["rows"] = buffer_at(args.RowScales, (self._true_n(args),))
+            found["rows"] = self._in_weight(args, args.RowScales, (self._true_n(args),), True)
         return found
 
 

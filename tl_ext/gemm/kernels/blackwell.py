@@ -3,7 +3,8 @@
 import tilelang.language as T
 
 from ...intrinsics import TmemEmitter
-from ...intrinsics.emit import COLUMNS, Op, macro_method, named
+from ...intrinsics.emit import COLUMNS, macro_method, named
+from ..epilogue import FusedOps
 from ..pipeline import WARP, WARPGROUP, Pipeline
 from ..producer import Producer
 from ..scheduler import TileScheduler
@@ -18,7 +19,7 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
     emitter_type = TmemEmitter
 
     @macro_method
-    def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
+    def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         emitter = self.emitter
         with T.Kernel(scheduler.grid, threads=emitter.threads + WARPGROUP + WARP):
             producer = Producer(scheduler, consumers=1)
@@ -45,7 +46,8 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
                 for wave in scheduler.waves():
                     accs.wait()
                     T.tcgen05_after_thread_sync()
-                    emitter.store(epilogue, acc, scheduler.tile(wave).c, op=op, stage=accs.stage)
+                    tile = scheduler.tile(wave)
+                    emitter.store(epilogue, acc, tile.c, op=op.of(tile.expert), stage=accs.stage)
                     T.tcgen05_before_thread_sync()
                     accs.release()
                     accs.advance()

@@ -8,8 +8,9 @@ from typing import Any
 import tilelang.language as T
 
 from ...formats import MainloopStep
-from ...intrinsics.emit import LOAD_ONCE, Buffer, Expr, Op, WarpEmitter, held, import_source, macro_method
+from ...intrinsics.emit import LOAD_ONCE, Buffer, Expr, WarpEmitter, held, import_source, macro_method
 from ...intrinsics.layout import ceil_div
+from ..epilogue import FusedOps
 from ..loaders import DirectLoader, Loader, PerWarpLoader
 from ..pdl import follow_predecessor, prefetch
 from ..reduce import reduce_warps
@@ -31,13 +32,13 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
     emitter_type, has_spare_registers = WarpEmitter, True
 
     @macro_method
-    def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
+    def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         warps, lanes = self.config.stages, self.target.warp_size
         with T.Kernel(scheduler.grid, threads=warps * lanes):
             if self.evicts_weight:
                 T.annotate_min_blocks_per_sm(self.occupancy)
                 import_source(LOAD_ONCE)
-            tile, warp = scheduler.tile(), T.get_thread_binding() // lanes
+            tile, warp = scheduler.only_tile(), T.get_thread_binding() // lanes
             order = _KOrder(scheduler, tile)
             if self.evicts_weight:
                 order.prefetch_tile(warp)
@@ -52,7 +53,7 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
             if order.count < tile.k_tiles and warp == order.count % warps:
                 _multiply(tile, a, b, step, order.count, acc, is_whole=False)
             scales.apply(acc)
-            reduce_warps(self.emitter, warps, acc, tile.c, op, self.gated)
+            reduce_warps(self.emitter, warps, acc, tile.c, op.of(tile.expert), self.gated)
 
     def emitter_options(self) -> dict[str, Any]:
         """Up to 8 rows of A fill NVIDIA's second operand, and would leave half of its first empty."""
@@ -97,6 +98,7 @@ class _KOrder:
 
     def __init__(self, scheduler: TileScheduler, tile: WorkTile) -> None:
         (m, _, k, _), a, warps = scheduler.shape, tile.a.operand, scheduler.kernel.config.stages
+        m = m if tile.a.rows is None else tile.a.rows
         self.tile, self.count = tile, held("whole", T.min(tile.k_tiles, k // a.depth - tile.a.first))
         is_small, rounds = k <= T.truncdiv(_SMALL_A_BYTES // a.dtype.itemsize, m), T.max(1, ceil_div(self.count, warps))
         self.first = held("first", T.Select(is_small, T.truncmod(T.get_block_binding(), rounds) * warps, 0))
@@ -108,17 +110,21 @@ class _KOrder:
     def prefetch_tile(self, i: Expr) -> None:
         if i < self.count:
             k = self[i]
-            prefetch(replace(self.tile.b[k], is_whole=True))
+            prefetch(replace(self.tile.b[k], clamped=1))
             if len(self.tile.scale_tiles) == 1:
-                prefetch(self.tile.scales(k, is_whole=True)[0])
+                prefetch(self.tile.scales(k, clamped=1)[0])
 
 
 @T.macro
 def _multiply(tile: WorkTile, a: Loader, b: Loader, step: MainloopStep, k: Expr, acc: Buffer, is_whole: bool) -> None:
-    """Asks for all of a tile before it waits for any."""
-    a.fill(k, is_whole)  # It may synchronise the warp, which costs fp4 6% among the weight's loads.
-    b.fill(k, is_whole)
-    step.load_scales(tile.scales(k, is_whole))
+    """Asks for all of a tile before it waits for any.
+
+    Past K, A's zeros meet repeated codes, which are finite. Under masks, ptxas would load those one after the other.
+    """
+    clamped = 1 if is_whole else 2 * step.format.decodes
+    a.fill(k, int(is_whole))  # It may synchronise the warp, which costs fp4 6% among the weight's loads.
+    b.fill(k, clamped)
+    step.load_scales(tile.scales(k, clamped))
     a.complete(k)
     for i in list(range(a.emitter.k_steps)):
         step.mma(a.load(k, i), b.load(k, i), acc, i)

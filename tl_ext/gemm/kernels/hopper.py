@@ -21,12 +21,14 @@ from .base import ALIGNMENT
 from .persistent import PersistentKernel
 
 _MOST_CONSUMERS = 3
-_PRODUCER_REGISTERS, _FOR_SCALES = 40, 8
+_PRODUCER_REGISTERS, _FOR_SCALES, _FOR_GATHERING = 40, 8, 56
 """The producer leaves the rest of its share to the consumers."""
 _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
 _WIDTH_RANGE = 64
 """How much narrower than its tile a kernel goes. Each width has a loop of its own, which takes time to build."""
+_MOST_WIDTHS = 16
+"""Of a grouped kernel, which cannot know how few tokens an expert has."""
 _WIDEST_SPLIT = 160
 """The N of a tile whose first operand is the tokens. Wider ones have no registers to spare."""
 _PIECE_HEIGHTS = 64, 32, 16
@@ -89,7 +91,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
             first, rows = 0, tile.width
             if reduction is not None:
                 first, rows = reduction.reduce(acc, producer.rings[self._scratch].buffer, tile.width)
-            for ops in op.branches():
+            for ops in op.of(tile.expert).branches():
                 self.emitter.store(epilogue, acc, tile.c.part((first, 0), tile.c.shape), op=ops, rows=rows)
         epilogue.drain()
 
@@ -133,8 +135,10 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     @cached_property
     def widths(self) -> list[int]:
         """The counts of tokens that a work tile may have, in ascending order."""
-        most = self.config.tile[0]
-        return [width for width in self.emitter.widths if width > most - _WIDTH_RANGE] if self.cuts_rows else [most]
+        most, widths = self.config.tile[0], self.emitter.widths
+        if self.desc.grouping:
+            return sorted(widths[:: -ceil_div(len(widths), _MOST_WIDTHS)])
+        return [width for width in widths if width > most - _WIDTH_RANGE] if self.cuts_rows else [most]
 
     @cached_property
     def cuts_rows(self) -> bool:
@@ -162,8 +166,9 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         return self._epilogue(height)
 
     def _epilogue(self, height: int) -> Epilogue:
-        """A gated one's pieces are half as wide, and so twice as high."""
-        return self.emitter.epilogue(self.stored.itemsize, height * self.desc.format.halves, self.gated)
+        """A gated one's pieces are half as wide, and so twice as high. A grouped kernel lacks the registers."""
+        height = min(height * self.desc.format.halves, _PIECE_HEIGHTS[0] * (1 if self.desc.grouping else 2))
+        return self.emitter.epilogue(self.stored.itemsize, height, self.gated)
 
     def _fits(self, piece_height: int, blocks: int) -> bool:
         """The system takes some of an SM's shared memory for each block."""
@@ -177,7 +182,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     @property
     def can_multicast(self) -> bool:
         in_pairs = self.config.panel % 2 == self.blocks % 2 == 0
-        return self._streams_by_tma and not self.config.blocks and in_pairs and self.clusters_at_once(2) > 0
+        return self._can_cluster and in_pairs and self.clusters_at_once(2) > 0
 
     def clusters_at_once(self, size: int) -> int:
         return self.target.clusters[self.occupancy - 1][size - 1]
@@ -185,7 +190,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     @cached_property
     def can_split(self) -> bool:
         is_worth_it = self.config.swaps or self.config.tile[1] <= _WIDEST_SPLIT
-        return is_worth_it and self._streams_by_tma and not self.config.blocks and ClusterReduction.serves(self.emitter)
+        return is_worth_it and self._can_cluster and ClusterReduction.serves(self.emitter)
 
     def splits_fit(self, splits: int, width: int) -> bool:
         room = self.config.stages * self._scratch.bytes
@@ -211,6 +216,10 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         return "tma" in self.target.features and not self.desc.resident_k
 
     @property
+    def _can_cluster(self) -> bool:
+        return self._streams_by_tma and not self.config.blocks and not self.desc.grouping
+
+    @property
     def _scratch(self) -> Operand:
         """That whose stages hold the partials of split K."""
         return max(self.operands, key=lambda operand: operand.bytes)
@@ -230,4 +239,6 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         """Of a producer's thread and of a consumer's. A single consumer warpgroup needs none of the producer's."""
         consumers, each = self.emitter.threads // WARPGROUP, self._registers_at_launch
         kept = each if consumers == 1 else _PRODUCER_REGISTERS + _FOR_SCALES * len(self.scale_tiles)
+        if self.desc.grouping == "gathered" and self.occupancy == 1:
+            kept = max(kept, _FOR_GATHERING)
         return kept, each + (each - kept) // consumers // 8 * 8

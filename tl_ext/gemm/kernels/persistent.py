@@ -77,6 +77,6 @@ class PersistentKernel(GemmKernel[E]):
     def prefetch_weight(self, scheduler: TileScheduler) -> None:
         """Before the wait for the last kernel: B's first tiles, a warp each. The blocks that need them take turns."""
         tile, warp = scheduler.tile(), T.get_thread_binding() // WARP
-        k = warp * scheduler.tile_counts[0] + tile.row
+        k = warp * scheduler.tile_counts[0] + tile.row if tile.a.rows is None else warp
         if warp < ceil_div(_PREFETCHED_BYTES, self.operands[1].bytes) and k < tile.k_tiles:
             prefetch(tile.b[k])

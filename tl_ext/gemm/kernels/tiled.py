@@ -7,7 +7,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...intrinsics.emit import Expr, Op, WarpEmitter, keep_order, macro_method
+from ...intrinsics.emit import Expr, WarpEmitter, keep_order, macro_method
+from ..epilogue import FusedOps
 from ..loaders import LOADERS, Loader
 from ..scheduler import TileScheduler, WorkTile
 from ..tiles import OperandTiles
@@ -15,10 +16,10 @@ from .base import GemmKernel
 
 
 class TiledKernel(GemmKernel[WarpEmitter]):
-    emitter_type, evicts_weight = WarpEmitter, False
+    emitter_type, evicts_weight, starts_early = WarpEmitter, False, False
 
     @macro_method
-    def mainloop(self, scheduler: TileScheduler, op: Op | None) -> None:
+    def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         with T.Kernel(scheduler.grid, threads=self.emitter.threads):
             if self.target.is_amd:  # clang lets loads of restricted pointers pass `keep_order`.
                 T.annotate_restrict_buffers(scheduler.a, scheduler.b)
@@ -29,10 +30,10 @@ class TiledKernel(GemmKernel[WarpEmitter]):
                     self._multiply(scheduler, tile, op)
                     T.sync_threads()  # Every warp has left the rings.
             else:
-                self._multiply(scheduler, scheduler.tile(), op)
+                self._multiply(scheduler, scheduler.only_tile(), op)
 
     @macro_method
-    def _multiply(self, scheduler: TileScheduler, tile: WorkTile, op: Op | None) -> None:
+    def _multiply(self, scheduler: TileScheduler, tile: WorkTile, op: FusedOps) -> None:
         a, b, ahead = self._loader(tile, tile.a), self._loader(tile, tile.b), self.config.stages - 1
         a.begin(tile.wave)
         b.begin(tile.wave)
@@ -54,7 +55,7 @@ class TiledKernel(GemmKernel[WarpEmitter]):
                 a.refill(k + 1, i)
                 b.refill(k + 1, i)
             self._complete(a, b, k + ahead)
-        self.emitter.store(epilogue, acc, tile.c, op=op)
+        self.emitter.store(epilogue, acc, tile.c, op=op.of(tile.expert))
         epilogue.drain()
 
     def emitter_options(self) -> dict[str, Any]:

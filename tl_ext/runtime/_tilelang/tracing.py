@@ -9,10 +9,10 @@ from tilelang import tvm
 from tilelang.language.eager.builder import Builder, _patch_prim_func_attrs
 from tvm.script.ir_builder import IRBuilder
 
-from .ir import Node, PrimFunc, intrinsic, rewritten, tir
+from .ir import Node, PrimFunc, dtype_bytes, intrinsic, rewritten, tir
 
 _CLUSTER = "tl_ext.cluster"
-_OURS = "tl_ext.kernel"
+_OURS, _FENCED = "tl_ext.kernel", "tl_ext.fenced"
 
 
 def prim_func(name: str, signature: Mapping[str, Any], body: Callable[..., None], configs: dict[str, Any]) -> PrimFunc:
@@ -43,6 +43,10 @@ def buffer_at(address: Node, shape: Sequence[Node], strides: Sequence[Node] | No
     return tir.decl_buffer(tuple(shape), dtype, address.name, data=address, strides=strides, scope="global")
 
 
+def itemsize_at(address: Node) -> int:
+    return dtype_bytes(address.type_annotation.element_type.dtype)
+
+
 def cluster_of(blocks: Any) -> int:
     """The `cluster_dims` for so many blocks. They may be an argument that the kernel uses, unlike TileLang's."""
     if isinstance(blocks, int):
@@ -51,20 +55,28 @@ def cluster_of(blocks: Any) -> int:
     return 2
 
 
+def add_no_proxy_fences() -> None:
+    """TileLang would put one between cp.async and a TMA load, though they write different tiles."""
+    T.func_attr({_FENCED: True})
+
+
 def instruments_for(program: PrimFunc) -> Iterator[Any]:
     """Those that every lowering of it needs."""
     if is_ours(program):
-        yield _DeclarationsStay()
+        yield _Skip("tl.PlanAndUpdateBufferAllocationLocation")  # It takes up to a third of the time.
+    if _FENCED in program.attrs:
+        yield _Skip("tl.InjectFenceProxy")
     if _CLUSTER in program.attrs:
         yield _RunTimeCluster(str(program.attrs[_CLUSTER]))
 
 
 @tvm.instrument.pass_instrument
-class _DeclarationsStay:
-    """Skips the pass that moves each next to its uses. It takes up to a third of the time."""
+class _Skip:
+    def __init__(self, name: str) -> None:
+        self.skipped = name
 
     def should_run(self, module: Any, info: Any) -> bool:
-        return bool(info.name != "tl.PlanAndUpdateBufferAllocationLocation")
+        return bool(info.name != self.skipped)
 
 
 @tvm.instrument.pass_instrument

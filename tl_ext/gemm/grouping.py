@@ -1,0 +1,174 @@
+"""The tile schedulers of a grouped GEMM, whose experts' rows only the GPU has counted.
+
+An expert's rows are cut evenly, in groups of 8, into the fewest tiles that hold them. Those form panels of up to
+`PANEL` tiles, which are walked column by column, so that neighbouring blocks share a tile of the weight.
+
+The table has an entry of four ints for each tile along M: the expert, the panel's first row, its count of rows, and
+`PANEL` times its first entry plus its tiles less one. The widest tiles come first, and zeros follow the last.
+One more entry, at the start, begins with their count.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import tilelang.language as T
+
+from ..intrinsics.emit import (
+    Buffer,
+    Expr,
+    Operand,
+    View,
+    branches,
+    divide,
+    held,
+    load_vector,
+    macro_method,
+    named,
+    quotient,
+)
+from ..intrinsics.layout import CORE_ROWS, ceil_div
+from ..runtime._tilelang.tracing import buffer_at
+from .config import GemmConfig
+from .desc import GemmDesc, Shape
+from .scheduler import Heights, Place, TileScheduler, WorkTile, share
+from .tiles import OperandTiles
+
+PANEL, ENTRY = 8, 4
+_BOXES = 4
+"""The heights in which a producer loads A."""
+
+
+def row_tiles(desc: GemmDesc, config: GemmConfig, shape: Shape) -> int:
+    """The most that there can be along M, however the rows are shared."""
+    with_rows: int = shape.m if desc.grouping == "unsorted" else min(shape.m, shape.batches)
+    return with_rows + int(shape.m - with_rows) // config.tile[0]
+
+
+def expert_id(ids: Expr, words: Expr, at: Expr) -> Expr:
+    """From int32s, or from the two words of int64s. One that an int32 cannot hold becomes the least that it can."""
+    buffer = buffer_at(ids, ((at + 1) * words,))
+    low, high = held("id", buffer[at * words]), buffer[at * words + words - 1]
+    return held("expert", T.Select(T.Or(words == 1, high == low >> 31), low, T.min_value("int32")))
+
+
+def is_local(expert: Expr, experts: Expr) -> Expr:
+    return T.And(expert >= 0, expert < experts)
+
+
+class GroupedScheduler(TileScheduler):
+    @property
+    def count(self) -> Expr:
+        self._await_routing()
+        return self._table[0, 0] * self.tile_counts[1]
+
+    @property
+    def grid(self) -> Expr:
+        return self.kernel.grid(self.shape, self.args.row_tiles * self.tile_counts[1])
+
+    @property
+    def gather(self) -> Callable[[Expr], Expr] | None:
+        tokens, is_gathered = buffer_at(self.args.Tokens, (self.shape.m,)), self.kernel.desc.grouping == "gathered"
+        return (lambda row: tokens[T.min(row, self.shape.m - 1)]) if is_gathered else None
+
+    def box_rows(self, tile: WorkTile) -> Iterator[Heights]:
+        groups = self.kernel.config.tile[0] // CORE_ROWS
+        heights = sorted({ceil_div(groups * box, _BOXES) * CORE_ROWS for box in range(_BOXES + 1)})
+        return ((heights[heights.index(each) - 1], each) for each in branches(tile.a.rows, heights[1:]))
+
+    def passes(self, operand: Operand) -> Expr:
+        return 1 if operand.name == "B" else 2
+
+    def tiles(self) -> Iterator[WorkTile]:
+        """Each entry is asked for a tile ahead."""
+        entry = self._entry(self._number(0))
+        for wave in self.waves():
+            place = self._place(self._number(wave), entry)
+            self._entry(self._number(wave + 1), entry)
+            yield self._tile_at(place, wave)
+
+    def only_tile(self) -> WorkTile:
+        tile = self._tile_at(self.locate(T.get_block_binding()), 0)
+        self._leave_if(tile.a.rows <= 0)
+        return tile
+
+    def locate(self, number: Expr) -> Place:
+        return self._place(number, self._entry(number))
+
+    @property
+    def _waves(self) -> Expr:
+        whole, rest = divide(self.count, self.grid)
+        return whole + T.Select(self._rank(whole) < rest, 1, 0)
+
+    def _number(self, wave: Expr) -> Expr:
+        return wave * self.grid + self._rank(wave)
+
+    def _rank(self, wave: Expr) -> Expr:
+        """Every other wave runs backwards, so that no block always has the widest tile."""
+        block = T.get_block_binding()
+        return T.Select(wave % 2 == 0, block, self.grid - 1 - block)
+
+    @property
+    def _table(self) -> Buffer:
+        return buffer_at(self.args.Tiles, (1 + self.args.row_tiles, ENTRY))
+
+    def _entry(self, number: Expr, entry: Buffer | None = None) -> Buffer:
+        if entry is None:
+            self._await_routing()
+            entry = named("entry", T.alloc_local((ENTRY,), "int32"))
+        row = 1 + quotient(number, self.tile_counts[1])
+        load_vector(entry, 0, View(self._table, (row, 0), (1, ENTRY), clamped=1), (0, 0), ENTRY)
+        return entry
+
+    def _place(self, number: Expr, entry: Buffer) -> Place:
+        expert, top, rows, (first, tiles) = entry[0], entry[1], entry[2], divide(entry[3], PANEL)
+        col, row = divide(number - first * self.tile_counts[1], tiles + 1)
+        skipped, groups = (CORE_ROWS * each for each in share(ceil_div(rows, CORE_ROWS), tiles + 1, row))
+        expert, top, rows = (
+            held("expert", expert),
+            held("top", top + skipped),
+            held("rows", T.min(groups, rows - skipped)),
+        )
+        return Place(expert, top, col, 0, self.kernel.config.tile_counts(self.shape)[2], rows)
+
+    def _tile_at(self, place: Place, wave: Expr) -> WorkTile:
+        kernel, (expert, top, col, _, k_tiles, rows) = self.kernel, place
+        left, width = self._start(kernel.operands[1], col), ceil_div(rows, CORE_ROWS) * CORE_ROWS
+        a = OperandTiles(kernel.operands[0], self.a, (), top, rows=rows, gather=self.gather)
+        b = OperandTiles(kernel.operands[1], self.b, (expert,), left, is_read_once=kernel.evicts_weight)
+        c, scales = replace(self._output(None, top, left), rows=rows), self._scale_tiles(a, b)
+        return WorkTile(a, b, c, 0, width if kernel.cuts_rows else None, k_tiles, scales, wave, expert)
+
+    @property
+    def _starts_early(self) -> bool:
+        return self.kernel.starts_early and "pdl" in self.kernel.target.features
+
+    @macro_method
+    def _await_routing(self) -> None:
+        if self.args.waits != 0 if self._starts_early else False:
+            T.pdl_sync()
+
+    @macro_method
+    def _leave_if(self, condition: Expr) -> None:
+        """Even a grid with nothing to do must outlast the one before it."""
+        if condition:
+            if self._starts_early:
+                T.pdl_sync()
+            T.thread_return()
+
+
+class UnsortedScheduler(GroupedScheduler):
+    """For so few rows that they seldom share an expert. Each is a tile along M, and nothing has to sort them."""
+
+    @property
+    def gather(self) -> Callable[[Expr], Expr] | None:
+        return lambda row: quotient(T.min(row, self.shape.m - 1), self.args.top_k)
+
+    def locate(self, number: Expr) -> Place:
+        """Rows that do share one then ask for its tiles at about the same time."""
+        col, row = divide(number, self.shape.m)
+        self._await_routing()
+        expert, k_tiles = (
+            expert_id(self.args.Ids, self.args.id_words, row),
+            self.kernel.config.tile_counts(self.shape)[2],
+        )
+        return Place(expert, row, col, 0, k_tiles, T.Select(is_local(expert, self.args.b_batches), 1, 0))

@@ -1,0 +1,30 @@
+"""What a grouped GEMM's tiles will probably be. The host never sees the routing."""
+
+from functools import lru_cache
+from math import exp, log, sqrt
+from statistics import NormalDist, fmean
+
+from ...intrinsics.layout import CORE_ROWS, ceil_div
+from ..desc import Grouping
+
+_SKEW = 0.4
+"""The standard deviation of the logarithm of an expert's share."""
+_QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 24) for i in range(24)]
+
+
+@lru_cache(maxsize=2**14)
+def expected_tiles(grouping: Grouping, rows: int, experts: int, height: int) -> tuple[float, int, int]:
+    """The experts that have any rows, the tiles along M, and the mean of the rows that one multiplies."""
+    used = max(1, experts * (1 - fmean((1 - min(1, share / experts)) ** rows for share in _around(1, _SKEW**2))))
+    if grouping == "unsorted":
+        return used, rows, 1
+    chance = log(1 + used / rows * (1 - used / rows))
+    counts = [max(1, round(count)) for count in _around(rows / used, _SKEW**2 + chance)]
+    tiles = fmean(ceil_div(count, height) for count in counts)
+    width = fmean(count + (-count % CORE_ROWS if count > CORE_ROWS else 0) for count in counts) / tiles
+    return used, round(used * tiles), min(height, round(width))
+
+
+def _around(mean: float, variance: float) -> list[float]:
+    """A sample of a log-normal distribution, given the variance of its logarithm."""
+    return [mean * exp(sqrt(variance) * z - variance / 2) for z in _QUANTILES]

@@ -1,0 +1,223 @@
+"""The kernels that tell a grouped GEMM its tiles, from expert ids or from offsets."""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from ..gemm.grouping import ENTRY, PANEL, expert_id, is_local
+from ..gemm.pdl import follow_predecessor
+from ..gemm.scheduler import share
+from ..intrinsics.emit import MAX_BOX, Buffer, Expr, View, divide, held, named, quotient, store_vector
+from ..intrinsics.isa import Target
+from ..intrinsics.layout import CORE_ROWS, ceil_div, powers
+from ..runtime import Kernel
+from ..runtime._tilelang.tracing import buffer_at
+
+MOST_EXPERTS = _THREADS = 1024
+"""Each has a thread."""
+MOST_ROWS = 2**27
+_MOST_BLOCKS, _AT_ONCE = 32, 8
+_WIDTHS = MAX_BOX // CORE_ROWS
+"""That a tile may have."""
+_TABLE = {"Tiles": "*int32", "height": "int32", "entries": "int32"}
+_COMMON = _TABLE | {"Owners": "*int32", "wants_owners": "int32", "m": "int32", "experts": "int32"}
+"""`Owners` gets the expert of each of the `m` rows."""
+
+
+@dataclass(frozen=True)
+class SortKernel(Kernel):
+    """Sorts the `m` pairs of a token and an expert into slots, by expert, and writes the tables of two GEMMs.
+
+    Every block counts all the ids, and places its own share. No result depends on the order within an expert's slots.
+    """
+
+    target: Target
+
+    name, outputs = "sort_by_expert", ("Tiles", "DownTiles", "Owners", "Tokens", "Slots")
+
+    @property
+    def signature(self) -> dict[str, str]:
+        down = {"DownTiles": "*int32", "down_height": "int32", "down_entries": "int32"}
+        ids = {"Ids": "*int32", "id_words": "int32", "top_k": "int32"}
+        return _COMMON | down | ids | {"Tokens": "*int32", "Slots": "*int32"}
+
+    def body(self, **args: Expr) -> None:
+        _sort(self.target, args)
+
+
+@dataclass(frozen=True)
+class OffsetsKernel(Kernel):
+    """Writes the table for rows that end at `Offs`, and zeros in C's other rows, of so many 16-bit `words`.
+
+    If the offsets fall, or leave the rows, no expert has any, and C gets ones in all its bits: a NaN.
+    """
+
+    target: Target
+
+    name, outputs = "tiles_from_offsets", ("Tiles", "Owners", "C")
+
+    @property
+    def signature(self) -> dict[str, str]:
+        return _COMMON | {"Offs": "*int32", "C": "*int16", "words": "int64"}
+
+    def body(self, **args: Expr) -> None:
+        _from_offsets(self.target, args)
+
+
+@T.macro
+def _sort(target: Target, args: dict[str, Expr]) -> None:
+    m, experts = args["m"], args["experts"]
+    tokens, slots = buffer_at(args["Tokens"], (m,)), buffer_at(args["Slots"], (m,))
+    with T.Kernel(T.max(2, _blocks(m)), threads=_THREADS) as block:
+        thread, runs, (first, end) = T.get_thread_binding(), _Runs(target), _own_rows(m, T.max(2, _blocks(m)))
+        counts = T.alloc_shared((2, _THREADS), "int32")  # Before the block's share, and from it on.
+        counts[0, thread] = 0
+        counts[1, thread] = 0
+        T.sync_threads()
+        follow_predecessor(target)
+        for turn in T.serial(ceil_div(m, _AT_ONCE * _THREADS)):
+            found = T.alloc_local((_AT_ONCE,), "int32")
+            for i in T.unroll(_AT_ONCE):
+                at = (turn * _AT_ONCE + i) * _THREADS + thread
+                found[i] = expert_id(args["Ids"], args["id_words"], T.min(at, m - 1))
+            for i in T.unroll(_AT_ONCE):
+                at = (turn * _AT_ONCE + i) * _THREADS + thread
+                if at < m and is_local(found[i], experts):
+                    T.atomic_add(counts[T.Select(at < first, 0, 1), found[i]], 1)
+        T.sync_threads()
+        count = held("count", counts[0, thread] + counts[1, thread])
+        start = _lay_out(runs, count)
+        counts[0, thread] += start
+        T.sync_threads()
+        for at in T.serial(first + thread, end, _THREADS):
+            expert = expert_id(args["Ids"], args["id_words"], at)
+            if is_local(expert, experts):
+                slot = held("slot", T.atomic_add(counts[0, expert], 1, return_prev=True))
+                slots[at] = slot
+                tokens[slot] = quotient(at, args["top_k"])
+            if at >= runs.total:
+                tokens[at] = 0
+        _write_owners(runs, args, first, end)
+        if block == 0:
+            _write_table(runs, start, count, args["Tiles"], args["height"], args["entries"])
+        if block == 1:
+            _write_table(runs, start, count, args["DownTiles"], args["down_height"], args["down_entries"])
+
+
+@T.macro
+def _from_offsets(target: Target, args: dict[str, Expr]) -> None:
+    m, last, words = args["m"], args["experts"] - 1, args["words"]
+    offs, c = buffer_at(args["Offs"], (last + 1,)), buffer_at(args["C"], (m, words), (words, 1))
+    with T.Kernel(_blocks(m), threads=_THREADS) as block:
+        thread, runs, (first, end) = T.get_thread_binding(), _Runs(target), _own_rows(m, _blocks(m))
+        faults = T.alloc_shared((1,), "int32")
+        if thread == 0:
+            faults[0] = 0
+        T.sync_threads()
+        follow_predecessor(target)
+        top = held("top", T.Select(thread == 0, 0, offs[T.min(T.max(thread - 1, 0), last)]))
+        bottom = held("bottom", offs[T.min(thread, last)])
+        if bottom < top or bottom > m:
+            T.atomic_add(faults[0], 1)
+        T.sync_threads()
+        count = held("count", T.if_then_else(faults[0] > 0, 0, bottom - top))
+        start = _lay_out(runs, count)
+        T.sync_threads()
+        for row in T.serial(runs.total + block, m, _blocks(m)):
+            for col in T.serial(T.cast(thread, "int64"), words, _THREADS):
+                c[row, col] = T.cast(T.Select(faults[0] > 0, -1, 0), "int16")
+        _write_owners(runs, args, first, end)
+        if block == 0:
+            _write_table(runs, start, count, args["Tiles"], args["height"], args["entries"])
+
+
+def _blocks(m: Expr) -> Expr:
+    return T.min(ceil_div(m, _THREADS), _MOST_BLOCKS)
+
+
+def _own_rows(m: Expr, blocks: Expr) -> tuple[Expr, Expr]:
+    first, count = share(m, blocks, T.get_block_binding())
+    return first, first + count
+
+
+class _Runs:
+    """A block's shared memory for the experts' runs of rows."""
+
+    def __init__(self, target: Target) -> None:
+        self.lanes = target.warp_size
+        self.ends = named("ends", T.alloc_shared((_THREADS,), "int32"))
+        self.of_warps = named("of_warps", T.alloc_shared((_THREADS // self.lanes,), "int32"))
+        self.by_width = named("by_width", T.alloc_shared((self.lanes,), "int32"))
+
+    @property
+    def total(self) -> Expr:
+        return self.ends[_THREADS - 1]
+
+    def running_sum(self, value: Expr) -> Expr:
+        """Over a warp's lanes, up to and with this one."""
+        for by in powers(self.lanes):
+            below = held("below", T.shfl_up(value, by, self.lanes))
+            value = held("sum", value + T.Select(T.get_thread_binding() % self.lanes >= by, below, 0))
+        return value
+
+    def sum_before(self, values: Buffer, index: Expr) -> Expr:
+        """Of those in a shared array that has at most one for each lane."""
+        own = held("own", values[T.get_thread_binding() % values.shape[0]])
+        return held("before", T.shfl_sync(self.running_sum(own) - own, index, self.lanes))
+
+
+@T.macro
+def _lay_out(runs: _Runs, count: Expr) -> Expr:
+    """Gives the first row of the thread's expert. All the `ends` can be read after a barrier."""
+    thread, within = T.get_thread_binding(), runs.running_sum(count)
+    if thread % runs.lanes == runs.lanes - 1:
+        runs.of_warps[thread // runs.lanes] = within
+    if thread < runs.lanes:
+        runs.by_width[thread] = 0
+    T.sync_threads()
+    end = held("end", runs.sum_before(runs.of_warps, thread // runs.lanes) + within)
+    runs.ends[thread] = end
+    return end - count
+
+
+@T.macro
+def _write_owners(runs: _Runs, args: dict[str, Expr], first: Expr, end: Expr) -> None:
+    """By bisection. Rows of no expert get the last."""
+    owners = buffer_at(args["Owners"], (args["m"],))
+    if args["wants_owners"] != 0:
+        for row in T.serial(first + T.get_thread_binding(), end, _THREADS):
+            owner = T.alloc_var("int32", init=0)
+            for step in powers(_THREADS)[::-1]:
+                owner += T.Select(runs.ends[owner + step - 1] <= row, step, 0)
+            owners[row] = T.min(owner, args["experts"] - 1)
+
+
+@T.macro
+def _write_table(runs: _Runs, start: Expr, count: Expr, address: Expr, height: Expr, entries: Expr) -> None:
+    """Experts take their places by how wide their tiles are."""
+    thread, table = T.get_thread_binding(), View(buffer_at(address, (1 + entries, ENTRY)), (0, 0), (1, ENTRY))
+    groups, tiles = ceil_div(count, CORE_ROWS), held("tiles", quotient(count + height - 1, height))
+    (each, longer), place = divide(groups, T.max(tiles, 1)), T.alloc_var("int32", init=0)
+    rank = held("rank", _WIDTHS - T.max(1, each + T.min(longer, 1)))
+    if tiles > 0:
+        place = T.atomic_add(runs.by_width[rank], tiles, return_prev=True)
+    T.sync_threads()
+    place += runs.sum_before(runs.by_width, rank)
+    total = runs.sum_before(runs.by_width, _WIDTHS - 1) + runs.by_width[_WIDTHS - 1]
+    for tile in T.serial(tiles):
+        first, end = tile // PANEL * PANEL, T.min(tile // PANEL * PANEL + PANEL, tiles)
+        top, bottom = [CORE_ROWS * (x * each + T.min(x, longer)) for x in (first, end)]
+        fields = thread, start + top, T.min(bottom, count) - top, PANEL * (place + first) + end - first - 1
+        _write_entry(table, 1 + place + tile, fields)
+    for rest in T.serial(total + thread, entries, _THREADS):
+        _write_entry(table, 1 + rest, (0,) * ENTRY)
+    if thread == 0:
+        _write_entry(table, 0, (total,) * ENTRY)
+
+
+@T.macro
+def _write_entry(table: View, row: Expr, fields: tuple[Expr, ...]) -> None:
+    entry = T.alloc_local((ENTRY,), "int32")
+    for i in list(range(ENTRY)):
+        entry[i] = fields[i]
+    store_vector(entry, 0, table, (row, 0), ENTRY)

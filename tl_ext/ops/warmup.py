@@ -1,0 +1,88 @@
+"""Builds a weight's kernels ahead of its calls."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+
+from ..formats import Header
+from ..gemm import Grouping, activation_named, gemm_kernel
+from ..intrinsics.device import EMULATED, gpu_arch
+from ..intrinsics.isa import as_dtype
+from ..kernels.routing import OffsetsKernel, SortKernel
+from ..runtime import DeviceContext, Kernel, build_all, context_of
+from ..weights.header import parse
+from ..weights.packed import PackedWeight
+from . import mode
+from .experts import GroupedGemm, require_experts
+from .layer import Layer, layer_of
+from .moe import WEIGHT_DTYPES, combine_kernel, groupings
+from .prologue import prologue_kernel, require_dtypes, require_fit
+from .tensors import output_dtype
+
+
+def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None) -> None:
+    """Builds all that the calls can need for these weights, at any M in the current mode, and repacks foreign ones.
+
+    `weights` is a packed weight, a module that holds some, or a list or dict of those.
+    """
+    found = list(_packed_in(weights))
+    if not found and isinstance(weights, torch.nn.Module):
+        raise ValueError(f"this {type(weights).__name__} holds no packed weight")
+    slow: list[tuple[Kernel, DeviceContext]] = []
+    quick: list[tuple[Kernel, DeviceContext]] = []
+    for weight, module in found:
+        dtype = weight.dtype if weight.dtype != torch.float32 else torch.bfloat16
+        if x_dtype is not None:
+            dtype = getattr(torch, as_dtype(x_dtype).storage)
+        if not weight.scheme and dtype != weight.dtype:
+            raise TypeError(f"a {weight.dtype} weight takes x of that dtype, not {x_dtype}")
+        device, emulated = weight.device, EMULATED.get()
+        if device.type != "cuda" and emulated is None and gpu_arch():
+            device = torch.device("cuda", torch.cuda.current_device())
+        context, wanted = context_of(device, emulated), getattr(module, "_warm_out_dtype", None)
+        out = output_dtype(dtype, wanted or out_dtype, weight.dtype if weight.scheme else None)
+        weight._repack(context.target)
+        header = parse(weight._header)
+        require_dtypes(header, dtype, out)
+        require_fit(header, dtype)
+        if weight.shape.numel():
+            for layer in _layers(header, context, dtype, out, module):
+                for config in layer.configs:
+                    (slow if config.swaps else quick).append((gemm_kernel(layer.desc, config), context))
+            quick += [(kernel, context) for kernel in _other_kernels(header, context, dtype) if kernel]
+    build_all(slow + quick)  # A kernel with several widths takes twice as long, so none should start last.
+
+
+def _layers(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, module: object) -> Iterator[Layer]:
+    """Experts in a module with an `activation` serve `moe`. Others may serve `grouped_linear` too."""
+    if not w.experts:
+        yield layer_of(w, context, x, out)
+        return
+    require_experts(w, "a weight")
+    name = getattr(module, "activation", None)
+    op, of_moe = activation_named(name) if w.format.gated and isinstance(name, str) else None, x.itemsize == 2
+    kinds: list[tuple[Grouping, torch.dtype]] = [] if isinstance(name, str) else [("contiguous", out)]
+    kinds += [(both[not w.format.gated], x) for both in groupings(mode.is_invariant, w) if of_moe]
+    yield from (GroupedGemm(context, w, (x, dtype), op, kind, 1, mode.is_invariant).layer for kind, dtype in kinds)
+
+
+def _other_kernels(w: Header, context: DeviceContext, x: torch.dtype) -> Iterator[Kernel | None]:
+    yield prologue_kernel(w, context, x)
+    if w.experts:
+        yield from (OffsetsKernel(context.target), SortKernel(context.target))
+    if w.experts and not w.format.gated and x.itemsize == 2:
+        yield from (combine_kernel(context, x, weights, w.n) for weights in WEIGHT_DTYPES)
+
+
+def _packed_in(value: object) -> Iterable[tuple[PackedWeight, torch.nn.Module | None]]:
+    """Each with the module that holds it, if any."""
+    if isinstance(value, PackedWeight):
+        return [(value, None)]
+    if isinstance(value, torch.nn.Module):
+        held = ((child, module) for module in value.modules() for child in module.children())
+        return ((w, module) for w, module in held if isinstance(w, PackedWeight))
+    if isinstance(value, torch.Tensor | str) or not isinstance(value, Iterable):
+        raise TypeError(f"warmup takes packed weights, not a {type(value).__name__}; see tl_ext.pack")
+    if isinstance(value, Mapping):  # `load` gives biases beside the weights.
+        value = [each for each in value.values() if not isinstance(each, torch.Tensor)]
+    return (found for each in value for found in _packed_in(each))

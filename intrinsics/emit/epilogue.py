@@ -138,10 +138,11 @@ class Epilogue:
             moves = self._moves(out.vector)
             return lambda values, piece, at: _put(values, out, at, moves)
         moves, shape = self._moves(VECTOR_BYTES // self.itemsize), self.staging_shape
-        if self._has_tma and tma.addressable(out):
+        is_ragged = out.rows is not None and not is_multiple(out.rows, self.partition.row_group)
+        if self._has_tma and tma.addressable(out, is_ragged):
             self._stores_pending, (height, width) = True, self.slot_shape
             height = height if out.rows is None else self.partition.row_group
-            box = tma.Box(out, (height, width), width * self.itemsize)
+            box = tma.Box(out, (height, width), width * self.itemsize, is_ragged)
             staging = self._staging(hardware_swizzle(shape, self.itemsize), out.dtype)
             return partial(self._by_tma, box, staging, moves)
         reader = row_major_copy(self.slot_shape[1], self.itemsize, self.partition.lanes, writes=False)
@@ -150,7 +151,7 @@ class Epilogue:
 
     @macro_method
     def _by_tma(self, box: tma.Box, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:
-        """If the slot holds several boxes, the warps share them. One in which the `rows` end goes by vectors."""
+        """If the slot holds several boxes, the warps share them."""
         slot, (height, width), lanes = self._slot(staging, piece), box.shape, self.partition.lanes
         rows = box.tensor.rows
         T.tma_store_wait(self.slots - 1)
@@ -161,13 +162,8 @@ class Epilogue:
         if T.shuffle_elect(lanes):
             for turn in T.unroll(ceil_div(slot.shape[0] // height, self.threads // lanes)):
                 top = (turn * self.threads + T.get_thread_binding() % self.threads) // lanes * height
-                if top < slot.shape[0] and (True if rows is None else at[0] + top + height <= rows):
+                if top < slot.shape[0] and (True if rows is None else at[0] + top < rows):
                     box.store((at[0] + top, at[1] - self._inset), slot.pointer((top, 0), "r", height * width))
-        if rows is not None and not is_multiple(rows, height):
-            last = rows // height * height
-            if last < rows and last < at[0] + slot.shape[0]:
-                rest = box.tensor.part((last, at[1] - self._inset), box.shape)
-                TileCopy(slot.part((last - at[0], 0), box.shape), rest, self.threads).run()
 
     @macro_method
     def _by_vectors(self, out: View, staging: Buffer, moves: _Moves, values: Buffer, piece: Expr, at: Corner) -> None:

@@ -25,7 +25,7 @@ In the last each row has an expert's id, and a row of A serves several.
 
 
 class Shape(NamedTuple):
-    """Ints or, inside a kernel that serves every shape, run-time values. Grouped, `batches` counts experts, who share M."""
+    """Ints or, in a kernel that serves every shape, run-time values. Grouped, the batches are experts and share M."""
 
     m: Expr
     n: Expr

@@ -87,9 +87,9 @@ class GroupedScheduler(TileScheduler):
             yield self._tile_at(place, wave)
 
     def only_tile(self) -> WorkTile:
-        tile = self._tile_at(self.locate(T.get_block_binding()), 0)
-        self._leave_if(tile.a.rows <= 0)
-        return tile
+        place = self.locate(T.get_block_binding())
+        self._leave_if(place.rows == 0)
+        return self._tile_at(place, 0)
 
     def locate(self, number: Expr) -> Place:
         return self._place(number, self._entry(number))
@@ -115,7 +115,7 @@ class GroupedScheduler(TileScheduler):
         if entry is None:
             self._await_routing()
             entry = named("entry", T.alloc_local((ENTRY,), "int32"))
-        row = 1 + quotient(number, self.tile_counts[1])
+        row = held("at", T.min(1 + quotient(number, self.tile_counts[1]), self.args.row_tiles))
         load_vector(entry, 0, View(self._table, (row, 0), (1, ENTRY), clamped=1), (0, 0), ENTRY)
         return entry
 
@@ -172,3 +172,6 @@ class UnsortedScheduler(GroupedScheduler):
             self.kernel.config.tile_counts(self.shape)[2],
         )
         return Place(expert, row, col, 0, k_tiles, T.Select(is_local(expert, self.args.b_batches), 1, 0))
+
+
+SCHEDULERS = {"contiguous": GroupedScheduler, "gathered": GroupedScheduler, "unsorted": UnsortedScheduler}

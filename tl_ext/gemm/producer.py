@@ -173,7 +173,7 @@ class Producer:
 
     def _panel(self, operand: Operand) -> int:
         """The columns that lie together in its ring."""
-        return self.kernel.emitter.swizzle_pattern(operand, (operand.shape[0], operand.shape[1])).panel
+        return int(self.kernel.emitter.swizzle_pattern(operand, (operand.shape[0], operand.shape[1])).panel)
 
     def _start_tma(self, tiles: OperandTiles, k: Expr, full: Expr) -> None:
         """Starts loading tile `k`, in as few boxes as TMA allows."""

@@ -35,7 +35,7 @@ def grouped_linear(
     if activation is not None:
         activation_named(activation)
     dtype = tensors.output_dtype(x.dtype, out_dtype)
-    return (_run if is_eager else _operator)(x, w._data, w._header, offs, bias, activation, dtype)  # type: ignore[no-any-return]
+    return (_run if is_eager else _operator)(x, w._data, w._header, offs, bias, activation, dtype)
 
 
 def _check(x: Tensor, w: Header, offs: Tensor, bias: Tensor | None, activation: str | None, out: torch.dtype) -> None:

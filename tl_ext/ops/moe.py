@@ -51,7 +51,7 @@ def moe(
         raise ValueError("activation must name the model's own, such as 'silu', and not be None")
     weights = gate_up._data, gate_up._header, down._data, down._header
     run = _run if is_eager else _operator
-    return run(x, *weights, expert_ids, expert_weights, activation, gate_up_bias, down_bias)  # type: ignore[no-any-return]
+    return run(x, *weights, expert_ids, expert_weights, activation, gate_up_bias, down_bias)
 
 
 def _check(x: Tensor, up: Header, down: Header, ids: Tensor, weights: Tensor, *biases: Tensor | None) -> None:

@@ -38,12 +38,13 @@ uint checked_start(const TensorMap& map, Coordinates corner, const void* shared,
 template <class Visit> void each_element(const TensorMap& map, Coordinates corner, uint start, Visit visit) {
   const long size = map.strides[0];
   for (long number = 0, count = box_bytes(map) / size; number < count; ++number) {
-    long rest = number, offset = 0;
+    long rest = number;
+    uint64_t offset = 0;  // It wraps around, as an address does.
     bool inside = true;
     for (int axis = 0; axis < map.rank; rest /= map.box[axis++]) {
       const long index = corner.at[axis] + rest % map.box[axis];
       inside &= 0 <= index && index < map.extents[axis];
-      offset += index * map.strides[axis];
+      offset += uint64_t(index) * map.strides[axis];
     }
     if (inside) check(map.start + offset, size, "copies by TMA", Space::global);
     visit(shared_at(swizzled(start + number * size, map.span), size), inside ? map.start + offset : nullptr);

@@ -19,7 +19,7 @@ from ..args import GemmArgs, signature
 from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape
 from ..epilogue import FusedOps, GatedOps, RowScales, Scale
-from ..grouping import GroupedScheduler, UnsortedScheduler
+from ..grouping import SCHEDULERS
 from ..reduce import WIDTH, reduce_splits
 from ..scheduler import SplitKScheduler, TileScheduler, WorkTile
 
@@ -241,12 +241,12 @@ class GemmKernel(Kernel, Generic[E]):
             b = matrices(args.B, vector, b_shape, args.b_row, args.b_batches, args.b_batch)
         if self.has_partials:
             partials = buffer_at(args.Partials, (args.splits, args.m, ceil_div(args.n, WIDTH) * WIDTH))
-            self.mainloop(scheduler := SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
-            reduce_splits(partials, c, self._ops(scheduler), self.target, gated)
+            self.mainloop(split := SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
+            reduce_splits(partials, c, self._ops(split), self.target, gated)
         else:
-            kind = UnsortedScheduler if desc.grouping == "unsorted" else GroupedScheduler
-            kind, args = (kind, args._replace(cluster=1)) if desc.grouping else (self.scheduler_type, args)
-            self.mainloop(scheduler := kind(self, shape, a, b, c, scales, args), self._ops(scheduler))
+            kind = SCHEDULERS[desc.grouping] if desc.grouping else self.scheduler_type
+            scheduler = kind(self, shape, a, b, c, scales, args._replace(cluster=1) if desc.grouping else args)
+            self.mainloop(scheduler, self._ops(scheduler))
 
     def _ops(self, scheduler: TileScheduler) -> FusedOps:
         desc, args, gather = self.desc, scheduler.args, scheduler.gather or (lambda row: T.min(row, args.m - 1))

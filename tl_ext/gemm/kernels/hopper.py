@@ -166,8 +166,11 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         return self._epilogue(height)
 
     def _epilogue(self, height: int) -> Epilogue:
-        """A gated one's pieces are half as wide, and so twice as high. A grouped kernel lacks the registers."""
-        height = min(height * self.desc.format.halves, _PIECE_HEIGHTS[0] * (1 if self.desc.grouping else 2))
+        """A gated one's pieces are half as wide, and so twice as high."""
+        height *= self.desc.format.halves
+        if self.desc.grouping:  # Its tiles' places take the registers that tall pieces need.
+            is_tight = self.emitter.threads > 2 * WARPGROUP and self._sums > _PIECE_HEIGHTS[0]
+            height = min(height, _PIECE_HEIGHTS[is_tight])
         return self.emitter.epilogue(self.stored.itemsize, height, self.gated)
 
     def _fits(self, piece_height: int, blocks: int) -> bool:

@@ -45,9 +45,20 @@ def poisoned(*shape, dtype=BF16):
 
 
 def activated(sums, activation):
+    if activation == "swiglu_oai":
+        return sums.clamp(max=7) * (1.702 * sums.clamp(max=7)).sigmoid()
     if activation == "gelu_tanh":
         return functional.gelu(sums, approximate="tanh")
     return getattr(functional, activation)(sums) if activation else sums
+
+
+def factor(up, activation):
+    return up.clamp(-7, 7) + 1 if activation == "swiglu_oai" else up
+
+
+def gated_output(sums, activation):
+    gate, up = sums.tensor_split(2, -1)
+    return activated(gate, activation) * factor(up, activation)
 
 
 def assert_product(got, a, b, bias=None, activation=None, operand=None, gated=False):
@@ -65,6 +76,7 @@ def assert_product(got, a, b, bias=None, activation=None, operand=None, gated=Fa
     error = (share + SCALING_ERROR * (operand is not None)) * sizes
     if gated:
         (sums, up), (error, up_error) = sums.tensor_split(2, -1), error.tensor_split(2, -1)
+        up = factor(up, activation)
     expected = activated(sums, activation)
     if activation:
         error = 1.13 * error + 2**-20 * sums.abs()

@@ -1,5 +1,6 @@
 """The calls of tl_matmul that the tests build, run on a GPU, and emulate."""
 
+import re
 from dataclasses import replace
 from itertools import combinations, product
 
@@ -59,6 +60,12 @@ def label(case):
     ]
     types = ">".join(filter(None, [case.dtype, case.accum, case.out]))
     return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", types, *flags, *config])
+
+
+def slowdowns(build):
+    """What ptxas did that no result shows: it serialised wgmma, added a wait for it, or spilled."""
+    serialised = re.findall(r"C75\d\d.*(?:are serialized|warpgroup\.wait is injected).*", build.assembly.log)
+    return serialised + [f"spills {size} bytes" for size in [build.assembly.resources.spill_bytes] if size]
 
 
 def sampled(cases, always):

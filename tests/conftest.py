@@ -78,6 +78,14 @@ def device(request):
 
 
 @pytest.fixture
+def compiled(place):
+    """Inductor on a GPU. On the CPU it would only add a C++ build of its own."""
+    torch.compiler.reset()
+    backend = "inductor" if place in ("cuda", "rocm") else "aot_eager"
+    return lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+
+
+@pytest.fixture
 def force_linear(monkeypatch):
     """Makes `linear` take one configuration at every shape."""
 

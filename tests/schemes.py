@@ -56,8 +56,10 @@ def int4_parts(n, k, size, dtype=FP16):
     return codes, (torch.randn(n, groups) / 16).to(dtype), zeros
 
 
-def quantised(kind, n, k, gated=False):
+def quantised(kind, n, k, gated=False, input_gain=1):
     scheme, dtype, options = KINDS[kind]
+    if "input_scale" in (options or {}):
+        options = {"input_scale": input_gain * options["input_scale"]}
     if "a8_fp8" in scheme:
         native("fp8")
     if options is not None:
@@ -67,10 +69,10 @@ def quantised(kind, n, k, gated=False):
     return tl_ext.cat([IMPORTERS["gptq-2"](**each) for each in saved], gated=gated)
 
 
-def weight(kind, n, k, gated=False):
+def weight(kind, n, k, gated=False, input_gain=1):
     if kind in PLAIN:
         return tl_ext.pack(random(n, k, dtype=native(PLAIN[kind])), gated=gated)
-    return quantised(kind, n, k, gated)
+    return quantised(kind, n, k, gated, input_gain)
 
 
 def activations(w, m):

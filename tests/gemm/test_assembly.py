@@ -7,7 +7,7 @@ from importlib.metadata import files
 
 import pytest
 import tilelang.language as T
-from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, one_in, pairwise, params, persistent, sampled
+from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, one_in, pairwise, params, persistent, sampled, slowdowns
 from schemes import KINDS, PLAIN, weight
 
 import tl_ext
@@ -33,12 +33,6 @@ def large(target, dtype):
 SAMPLE = [large(*pair) for pair in zip(NVIDIA, ["bf16", "int8", "e4m3", "bf16", "bf16", "tf32"], strict=True)]
 SAMPLE += [large("sm_90a", "int8"), large("sm_90a", "e5m2"), large("sm_100a", "int8")]
 EVERY = [large(t, d) for t in NVIDIA for d in dtypes(t)]
-
-
-def slowdowns(build):
-    """What ptxas did that no result shows: it serialised wgmma, added a wait for it, or spilled."""
-    serialised = re.findall(r"C75\d\d.*(?:are serialized|warpgroup\.wait is injected).*", build.assembly.log)
-    return serialised + [f"spills {size} bytes" for size in [build.assembly.resources.spill_bytes] if size]
 
 
 def built(case):

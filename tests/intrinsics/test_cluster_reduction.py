@@ -140,18 +140,17 @@ def test_with_a_as_the_first_operand(device):
 )
 def test_any_emitter_stores_only_the_rows_asked_for(kind, target, options, dtype):
     emitter = kind(BF16, "float32", tile=(128, 64, 32), target=target, **options)
-    group = emitter.partition.row_group
 
     @T.prim_func
-    def main(Y: T.Tensor((128, 64), dtype), groups: T.int32):
+    def main(Y: T.Tensor((120, 64), dtype), rows: T.int32):
         with T.Kernel(1, threads=emitter.threads):
             acc = emitter.alloc_acc()
             T.clear(acc)
-            emitter.stmatrix(acc, Y, epilogue=lambda value, row, col: value + row - col, rows=groups * group)
+            emitter.stmatrix(acc, Y[0, 0], epilogue=lambda value, row, col: value + row - col, rows=rows)
 
-    kernel, expected = tl_ext.compile(main), torch.arange(128)[:, None] - torch.arange(64)
-    for rows in range(0, 129, group):
-        kernel.emulate(y := torch.full((128, 64), torch.nan, dtype=dtype), rows // group)
+    kernel, expected = tl_ext.compile(main), torch.arange(120)[:, None] - torch.arange(64)
+    for rows in 0, 1, 7, 8, 9, 16, 47, 64, 65, 119, 120, 125, 2**31 - 1:
+        kernel.emulate(y := torch.full((120, 64), torch.nan, dtype=dtype), rows)
         assert torch.equal(y[:rows], expected[:rows].to(dtype))
         assert y[rows:].isnan().all()
 
@@ -211,7 +210,6 @@ def reducing(scratch=None, rows=lambda m: None, ranks=lambda m: 2):
         (waited_for_outside, {"emitter": make("e4m3")}, "in each branch"),
         (lambda e, x, w, acc, Y, m: list(e.at_width(m, [12])), {}, r"widths \[8, 16, 24, 32\]"),
         (lambda e, x, w, acc, Y, m: list(e.at_width(m, [8, 16])), {}, "may pass 16"),
-        (lambda e, x, w, acc, Y, m: e.stmatrix(acc, Y, rows=m), {}, "multiple of 8"),
         (lambda e, x, w, acc, Y, m: e.stmatrix(acc, x[:, :64], rows=8), {}, "a global tile"),
         (lambda e, x, w, acc, Y, m: e.epilogue(2, 24), {}, "power of two"),
     ],

@@ -80,14 +80,6 @@ def test_opcheck(place):
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.fixture
-def compiled(place):
-    """Inductor on a GPU. On the CPU it would only add a C++ build of its own."""
-    torch.compiler.reset()
-    backend = "inductor" if place in ("cuda", "rocm") else "aot_eager"
-    return lambda function: torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
-
-
 def test_torch_compile_takes_every_m_in_one_graph(place, compiled):
     module, b = tl_ext.nn.Linear(K, N, activation="silu"), random(N, 80)
     _, foreign = layer()

@@ -53,6 +53,12 @@ def _check(x: Tensor, w: Header, offs: Tensor, bias: Tensor | None, activation: 
     operands.require_beside(x, {"offs": offs, "the bias": bias})
 
 
+def _refuse_disorder(offs: Tensor, m: int) -> None:
+    """Under emulation, where the host can see them without waiting."""
+    if offs.is_cpu and (ends := [0, *offs.tolist(), m]) != sorted(ends):
+        raise ValueError(f"offs must never fall, and must lie from 0 to M = {m}; it is {offs.tolist()}")
+
+
 gemm_for = lru_cache(maxsize=2**14)(GroupedGemm)
 
 
@@ -69,8 +75,7 @@ def _run(
     _check(x, given, offs, bias, activation, out_dtype)
     operands.require_beside(x, {"the weight": weight})
     require_rows(m, "M")
-    if x.is_cpu and not (offs.diff(prepend=offs.new_zeros(1)).min() >= 0 and offs[-1] <= m):
-        raise ValueError(f"offs must never fall, and must lie from 0 to M = {m}; it is {offs.tolist()}")
+    _refuse_disorder(offs, m)
     if not m:
         return x.new_empty((0, given.outputs), dtype=out_dtype)
     with context.made_current():

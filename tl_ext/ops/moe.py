@@ -79,6 +79,13 @@ def _check(x: Tensor, up: Header, down: Header, ids: Tensor, weights: Tensor, *b
     operands.require_beside(x, {"expert_ids": ids, "expert_weights": weights} | named)
 
 
+def _refuse_strays(ids: Tensor, experts: int) -> None:
+    """Under emulation, where the host can see them without waiting."""
+    if ids.is_cpu and len(strays := ids[(ids < -1) | (ids > experts)]):
+        known = f"from 0 to {experts - 1}, or -1 or {experts} for another rank's"
+        raise ValueError(f"an expert's id must be {known}, not {int(strays[0])}")
+
+
 def groupings(is_invariant: bool, *headers: Header) -> list[tuple[Grouping, Grouping]]:
     """Those of the two GEMMs that a call may take."""
     must_sort = is_invariant or any(map(is_by_expert, headers))
@@ -165,9 +172,7 @@ def _run(
     first, second, context = parse(gate_up_header), parse(down_header), context_of(x.device, EMULATED.get())
     _check(x, first, second, ids, weights, gate_up_bias, down_bias)
     operands.require_beside(x, {"gate_up": gate_up, "down": down})
-    if x.is_cpu and len(strays := ids[(ids < -1) | (ids > first.experts)]):
-        known = f"from 0 to {first.experts - 1}, or -1 or {first.experts} for another rank's"
-        raise ValueError(f"an expert's id must be {known}, not {int(strays[0])}")
+    _refuse_strays(ids, first.experts)
     if not ids.numel():
         return x.new_zeros(x.shape)
     with context.made_current():

@@ -165,6 +165,8 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
     general = _grid(_PERSISTENT_TILES, [(8, 1), (4, 1), (4, 2)], 12)
     if given.tile or given.warps or desc.resident_k or "tma" not in desc.target.features:
         return general
+    if desc.grouping:
+        return _grouped(desc)
     if desc.format.decodes:
         return _HOPPER_CODES[desc.format.bits]
     usual = _HOPPER + _HOPPER_WIDE
@@ -173,6 +175,14 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
     if desc.accum is INT32:  # With scales, it spills.
         usual = [option for option in usual if option.tile[:2] != (256, 112)]
     return usual + general if given.stages else usual  # Only the smallest tiles have room for many stages.
+
+
+def _grouped(desc: GemmDesc) -> list[_Option]:
+    if desc.format.decodes:
+        return _HOPPER_CODES[desc.format.bits] + _swapped((16, 128, 512, 2, 4), (16, 64, 512, 1, 6), (32, 192, 512, 3, 4), (16, 192, 512, 3, 5), (96, 192, 256, 3, 4), (64, 256, 256, 2, 5), (32, 256, 256, 2, 6), (64, 128, 256, 2, 4), (160, 192, 128, 3, 6))
+    if desc.dtype in FP8:
+        return _HOPPER_PROMOTED + _swapped((16, 128, 128, 2, 6), (32, 128, 128, 2, 5), (32, 128, 256, 2, 6), (64, 128, 128, 2, 4), (64, 128, 256, 2, 4), (16, 64, 256, 1, 5), (192, 128, 128, 2, 5), (96, 192, 128, 3, 6), (256, 128, 128, 2, 4), (96, 256, 128, 2, 4)) + _grid(product([128], (256, 192, 128), [128]), [(8, 1)], 10) + _grid([(64, 128, 256)], [(4, 1)], 10)
+    return _HOPPER + _swapped((16, 128, 128, 2, 6), (64, 128, 128, 2, 4), (32, 64, 256, 1, 4), (64, 256, 128, 2, 5)) + _grid([(128, 256, 128)], [(8, 1)], 10)
 
 
 def _tiled(desc: GemmDesc, given: Config) -> list[_Option]:

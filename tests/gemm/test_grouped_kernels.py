@@ -1,0 +1,101 @@
+"""What `check` and the compilers make of the kernels for experts."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import pytest
+import torch
+from calls import BF16, random
+from cases import sampled, slowdowns
+from experts import biases_for, experts, routing, stacked, tokens_for
+
+import tl_ext
+from tl_ext.diagnostics.check import Checker
+from tl_ext.diagnostics.wording import Wording
+from tl_ext.gemm import gemm_kernel
+from tl_ext.intrinsics.isa.targets import TARGETS
+from tl_ext.kernels.routing import OffsetsKernel, SortKernel
+from tl_ext.ops.experts import GroupedGemm
+from tl_ext.ops.moe import combine_kernel
+from tl_ext.ops.prologue import prologue_kernel
+from tl_ext.runtime import context, context_of
+from tl_ext.runtime.build import Build
+from tl_ext.runtime.emulated import Emulation
+from tl_ext.weights.header import parse
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """Every emulated launch goes through `check` first, which adds its name and its faults to this."""
+    found, run, kernels = [], Emulation.run, {}
+    checker = cache(lambda kernel: Checker(kernel.trace(), kernel.target.name))
+    emulate = context._emulate
+
+    def remember(kernel, build, *arguments):
+        kernels[build.emulation] = kernel
+        emulate(kernel, build, *arguments)
+
+    def check_and_run(emulation, tensors, values, least_work):
+        kernel = kernels[emulation]
+        trace = checker(kernel)._built().check(tensors, values, new=kernel.outputs)
+        findings = map(Wording(checker(kernel)._lines, tensors).event, trace.events)
+        found.append((kernel.name, [str(each) for each in findings if each.is_fault]))
+        return run(emulation, tensors, values, least_work)
+
+    monkeypatch.setattr(context, "_emulate", remember)
+    monkeypatch.setattr(Emulation, "run", check_and_run)
+    forget_launchers()
+    yield found
+    forget_launchers()
+
+
+def forget_launchers():
+    for each in context.launcher, tl_ext.ops.moe.plan_for, tl_ext.ops.grouped.gemm_for:
+        each.cache_clear()
+
+
+CHECKED = list(product(["sm_80", "sm_90a", "gfx942"], ["bf16", "mxfp4", "static int8", "int4 act-order"], [1, 12, 150]))
+CHECKED += [("sm_90a", "block", 12), ("sm_90a", "block", 150), ("gfx942", "block", 150), ("sm_100a", "bf16", 150)]
+
+
+@pytest.mark.parametrize(("target", "kind", "tokens"), sampled(CHECKED, [("sm_90a", "bf16", 150)]))
+def test_check_finds_no_fault_in_moe(target, kind, tokens, faults, monkeypatch):
+    """With other ranks' experts and a stray id. N is whole tiles, as Hopper's last would write some sums again."""
+    monkeypatch.setattr("tl_ext.ops.moe._refuse_strays", lambda ids, experts: None)
+    with tl_ext.emulation(target):
+        (gate_up, down), (ids, weights) = experts(kind, hidden=64, inner=32), routing(tokens, 3)
+        ids[::2, 0], ids[1::4, 1], ids[-1, 2] = -1, gate_up.shape[0], 2**40
+        tl_ext.moe(tokens_for(gate_up, tokens), gate_up, down, ids, weights, **biases_for(gate_up, down))
+    assert len(faults) >= 3 and not [each for each in faults if each[1]]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
+@pytest.mark.parametrize("kind", ["bf16", "static int8"])
+def test_check_finds_no_fault_in_grouped_linear(target, kind, faults):
+    with tl_ext.emulation(target):
+        offs = torch.tensor([3, 3, 150, 151], dtype=torch.int32)
+        tl_ext.grouped_linear(random(160, 200), stacked(kind, 4, 64, 200), offs)
+    assert len(faults) >= 2 and not [each for each in faults if each[1]]
+
+
+@pytest.mark.parametrize("target", sampled([(each,) for each in TARGETS], [("gfx1100",)]))
+def test_the_small_kernels_assemble(target):
+    with tl_ext.emulation(target):
+        place = context_of(torch.device("cpu"), target)
+        headers = [parse(stacked(kind, 2, 8, 256)._header) for kind in ("static int8", "int4 act-order")]
+    kernels = [SortKernel(place.target), OffsetsKernel(place.target), combine_kernel(place, BF16, torch.float32, 64)]
+    for kernel in kernels + [prologue_kernel(header, place, BF16) for header in headers]:
+        assert slowdowns(Build(kernel, place.target)) == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "gfx942", "gfx1201"])
+@pytest.mark.parametrize("kind", ["bf16", "int4", "mxfp4", "block"])
+@pytest.mark.parametrize("grouping", ["gathered", "contiguous", "unsorted"])
+def test_a_models_kernels_assemble_without_slowdowns(target, kind, grouping):
+    with tl_ext.emulation(target):
+        header, place = parse(stacked(kind, 1, 16, 8, grouping == "gathered")._header), context_of(torch.device("cpu"), target)
+    layer = GroupedGemm(place, replace(header, n=2048, k=2048, experts=64), (BF16, BF16), None, grouping, 1, False).layer
+    assert {str(c): found for c in layer.configs if (found := slowdowns(Build(gemm_kernel(layer.desc, c), place.target)))} == {}

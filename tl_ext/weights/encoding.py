@@ -64,16 +64,44 @@ def unpacked(data: Tensor, header: Header, dtype: torch.dtype | None = None) -> 
 
 
 def repacked(data: Tensor, old: Header, new: Header) -> Tensor:
-    """In another target's layout, or another 16-bit dtype."""
-    return encoded(decoded(data, old), new)
+    """In another target's layout, in another 16-bit dtype, or with other columns and groups that cover its own."""
+    return encoded((_widened(parts, old, new) for parts in decoded(data, old)), new)
 
 
-def stacked(matrices: Sequence[tuple[Tensor, Header]]) -> tuple[Tensor, Header]:
-    """Experts of one kind, as the first one lies, and with zero points if any has them."""
-    one = replace(matrices[0][1].with_zeros(any(header.format.zeros for _, header in matrices)), excess="")
-    alike = (data if replace(header, excess="") == one else repacked(data, header, one) for data, header in matrices)
-    excess = min(filter(None, (header.excess for _, header in matrices)), default="")
-    return _gathered(alike, header := replace(one, experts=len(matrices), excess=excess)), header
+def _widened(parts: Parts, old: Header, new: Header) -> Parts:
+    """The same codes, in smaller groups or with more padding."""
+    if (old.columns, old.format.group) == (new.columns, new.format.group):
+        return parts
+    places = torch.arange(new.depth, device=parts.values.device)
+    kept, columns = places.clamp(max=old.depth - 1), None
+    if new.columns:
+        columns = (kept.int() if parts.columns is None else parts.columns[kept]).masked_fill(places > kept, -1)
+    groups = kept[:: new.format.group] // old.format.group
+    scales = {name: x[:, groups] for name, x in parts.by_row().items() if name != "values"}
+    return parts._replace(values=parts.values[:, kept], columns=columns, **scales)
+
+
+def stacked(matrices: Iterable[tuple[Tensor, Header]], count: int) -> tuple[Tensor, Header]:
+    """So many experts of one scheme, as the first one lies. It holds only one of them at a time."""
+    for index, (matrix, own) in enumerate(matrices):
+        if not index:
+            data = matrix.new_zeros((header := replace(own, experts=count)).nbytes)
+        if data.is_meta:
+            break
+        if (wider := _covering(header, own)) != header:
+            data = repacked(data, header, wider)
+        header = replace(wider, excess=min(filter(None, (header.excess, own.excess)), default=""))
+        if (one := replace(header, experts=0, excess=own.excess)) != own:
+            matrix = repacked(matrix, own, one)
+        data.narrow(0, index * header.stride, len(matrix)).copy_(matrix)
+    return data, header
+
+
+def _covering(header: Header, other: Header) -> Header:
+    """With zero points and act-order's columns if either has them, and the smaller groups."""
+    ours, theirs = header.format, other.format
+    format = replace(ours, zeros=ours.zeros or theirs.zeros, group=min(ours.group, theirs.group))
+    return replace(header, format=format, columns=max(header.columns, other.columns))
 
 
 def examined(data: Tensor, header: Header) -> tuple[Tensor, Header]:
@@ -83,7 +111,7 @@ def examined(data: Tensor, header: Header) -> tuple[Tensor, Header]:
     if all(new is old for (new, _), old in zip(found, given, strict=True)):
         return data, replace(header, excess=min(filter(None, (new.excess for _, new in found)), default=""))
     found = [(each, replace(new, n=header.n)) for each, new in found]
-    return stacked(found) if header.experts else found[0]
+    return stacked(found, header.experts) if header.experts else found[0]
 
 
 def require_intact(data: Tensor, header: Header) -> None:

@@ -1,7 +1,8 @@
 """Joins packed weights, without requantising them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
@@ -32,8 +33,25 @@ def stack(weights: Iterable[PackedWeight]) -> PackedWeight:
     weights, headers = _checked(weights, "stack", "n", "experts")
     if headers[0].experts:
         raise ValueError(f"stack takes weights of [N, K], not {list(weights[0].shape)}")
-    data, header = stacked([(w._data, each) for w, each in zip(weights, headers, strict=True)])
-    return PackedWeight(data, header.text)
+    return stack_of(len(weights), weights)
+
+
+def stack_of(count: int, weights: Iterable[PackedWeight]) -> PackedWeight:
+    """As `stack`, for experts that are made one at a time. Integers may differ in their groups and their act-order."""
+    first = next(weights := iter(weights))
+    like = parse(first._header)
+
+    def matrices() -> Iterator[tuple[torch.Tensor, Header]]:
+        for index, weight in enumerate(chain([first], weights)):
+            own = header = parse(weight._header)
+            if own.format.group and like.format.group:
+                header = replace(own, format=replace(own.format, group=like.format.group), columns=like.columns)
+            message = f"expert {index} has {{}}, and expert 0 has {{}}; a layer's experts must be alike"
+            require_alike(header, like, ("n", "k", "dtype"), ValueError, message)
+            yield weight._data, own
+
+    data, header = stacked(matrices(), count)
+    return PackedWeight._of(data, header)
 
 
 def _checked(given: Iterable[PackedWeight], name: str, *same: str) -> tuple[list[PackedWeight], list[Header]]:

@@ -161,7 +161,7 @@ class PackedWeight(torch.nn.Module):
             return PackedWeight(matrices[index].clone(), one.text)
         if not matrices[index]:
             raise IndexError(f"{index} takes none of the {header.experts} experts")
-        data, header = stacked([(each, one) for each in matrices[index]])
+        data, header = stacked(((each, one) for each in matrices[index]), len(matrices[index]))
         return PackedWeight(data, header.text)
 
     def to(self, *arguments: Any, **options: Any) -> "PackedWeight":

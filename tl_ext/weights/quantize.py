@@ -9,7 +9,7 @@ from ..formats import GroupSize, Header, Parts, format_named
 from ..formats.ranges import largest_of
 from ..intrinsics.isa import BF16
 from .encoding import encoded
-from .joining import cat, stack
+from .joining import cat, stack_of
 from .packed import PackedWeight, require_flag, require_halves, require_plain, target_of
 
 
@@ -49,7 +49,7 @@ def quantize(
         return from_parts(parts._replace(input_scale=static), replace(header, static=static is not None), target, gated)
 
     weight = weight.detach()
-    return stack(map(quantised, weight, statics)) if weight.dim() == 3 else quantised(weight, statics[0])
+    return stack_of(experts, map(quantised, weight, statics)) if weight.dim() == 3 else quantised(weight, statics[0])
 
 
 def _static_scales(given: object, experts: int) -> Tensor:

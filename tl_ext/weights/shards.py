@@ -2,24 +2,29 @@
 
 from .encoding import decoded, encoded
 from .header import parse
-from .joining import cat
+from .joining import cat, stack_of
 from .packed import PackedWeight
 
 
 def shard(weight: PackedWeight, axis: int, rank: int, ranks: int) -> PackedWeight:
-    """A run of the rows for axis 0, or of the columns for axis 1, in the same layout. Gate and up each give one."""
+    """A run of the rows for axis 0, or of the columns for axis 1, in the same layout. Gate and up each give one.
+
+    Experts are each cut so.
+    """
     header = parse(weight._header)
+    if header.experts:
+        return stack_of(header.experts, (shard(weight[each], axis, rank, ranks) for each in range(header.experts)))
     part, cuts = header.part, []
     size = part.shape[axis] // ranks
     for parts in decoded(weight._data, header):
-        _require_even(part.shape[axis], axis, ranks, part.format.slice_unit(parts, part, axis))
+        require_even("NK"[axis], part.shape[axis], ranks, part.format.slice_unit(parts, part, axis))
         parts, cut = part.format.sliced(parts, part, axis, slice(rank * size, (rank + 1) * size))
         cuts.append(PackedWeight(encoded([parts], cut), cut.text))
     return cat(cuts, gated=True) if header.format.gated else cuts[0]
 
 
-def _require_even(extent: int, axis: int, ranks: int, unit: int) -> None:
-    step, name = ranks * unit, "NK"[axis]
+def require_even(name: str, extent: int, ranks: int, unit: int = 1) -> None:
+    step = ranks * unit
     if ranks > 1 and extent % step:
         counts = [count for count in range(1, 2 * ranks + 1) if count == 1 or extent % (count * unit) == 0]
         sizes = [size for size in (extent - extent % step, extent + -extent % step) if size]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ..packed import PackedWeight
-from . import awq, compressed, fp8, gptq, modelopt
+from . import awq, compressed, fp8, gptq, modelopt, mxfp4
 from .files import settings_of
 from .section import Importers, Section
 
@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 Importer = Callable[[str, dict[str, Tensor], str | None], PackedWeight]
 """Takes a layer's name in the checkpoint, its tensors by member name without the bias, and the target."""
 
-MARKS = "qweight", "weight_packed", "weight_scale_inv", "weight_scale"
+MARKS = "qweight", "weight_packed", "weight_scale_inv", "weight_scale", "blocks"
 """The members that mark a layer as quantised. Its first decides how it is read."""
 _METHODS = {
     "gptq": gptq.importers,
@@ -24,6 +24,7 @@ _METHODS = {
     "compressed-tensors": compressed.importers,
     "fp8": fp8.importers,
     "modelopt": modelopt.importers,
+    "mxfp4": mxfp4.importers,
 }
 
 
@@ -32,8 +33,6 @@ def importer_for(settings: object | None) -> Importer:
     importers: Importers = {}
     if settings is not None:
         config = Section(settings)
-        if config.values.get("quant_method") == "mxfp4":
-            raise ValueError(f"{config.path}.quant_method is 'mxfp4', for fused experts, which tl-ext cannot run")
         importers = _METHODS[config.one_of("quant_method", *_METHODS)](config)
 
     def imported(layer: str, tensors: dict[str, Tensor], target: str | None) -> PackedWeight:

@@ -5,7 +5,7 @@ import torch
 from ...formats.fp4 import Mxfp4, Nvfp4
 from ...intrinsics.layout import ceil_div
 from .. import checkpoint as check
-from ..joining import stack
+from ..joining import stack_of
 from ..packed import PackedWeight
 from ..quantize import from_parts
 from ..zero_points import fields
@@ -43,7 +43,7 @@ def mxfp4_layer(tensors: dict[str, Tensor], target: str | None, *, gated: bool =
         from_parts(*Mxfp4.from_tensors(fields(pairs, 4), exponents, torch.bfloat16), target, gated=gated)
         for pairs, exponents in zip(_by_expert(codes), _by_expert(scales.view(torch.uint8)), strict=True)
     )
-    return stack(list(experts)) if codes.dim() == 3 else next(experts)
+    return stack_of(len(codes), experts) if codes.dim() == 3 else next(experts)
 
 
 def nvfp4_layer(tensors: dict[str, Tensor], target: str | None, *, gated: bool = False) -> PackedWeight:
@@ -57,7 +57,7 @@ def nvfp4_layer(tensors: dict[str, Tensor], target: str | None, *, gated: bool =
         from_parts(*Nvfp4.from_tensors(fields(pairs, 4), blocks, factor, torch.bfloat16), target, gated=gated)
         for pairs, blocks, factor in zip(_by_expert(codes), _by_expert(scales), factors, strict=True)
     )
-    return stack(list(experts)) if codes.dim() == 3 else next(experts)
+    return stack_of(len(codes), experts) if codes.dim() == 3 else next(experts)
 
 
 def _codes_and_scales(tensors: dict[str, Tensor], block: int, *dtypes: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from ...intrinsics.layout import ceil_div
 from .. import checkpoint as check
 from ..encoding import decoded
 from ..header import parse
-from ..joining import cat
+from ..joining import cat, stack_of
 from ..packed import PackedWeight, target_of
 from ..quantize import from_parts
 
@@ -35,10 +35,12 @@ def from_8bit(
 
 
 def runnable(weight: PackedWeight, target: str | None) -> PackedWeight:
-    """A saved matrix as it is or, if it is fp8 and the target has none, with the same values for a 16-bit x."""
+    """A saved weight as it is or, if it is fp8 and the target has none, with the same values for a 16-bit x."""
     header = parse(weight._header)
     if not isinstance(header.format, Fp8) or Fp8.runs_on(target_of(weight._data, target)):
         return weight
+    if header.experts:
+        return stack_of(header.experts, (runnable(weight[each], target) for each in range(header.experts)))
     halves = (from_8bit(parts.values, parts.scales, weight.dtype, target) for parts in decoded(weight._data, header))
     return cat(halves, gated=weight.gated)
 

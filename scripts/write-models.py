@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Remakes tests/checkpoints/models: a tiny Llama that each package quantised and saved. It needs no GPU.
+"""Remakes tests/checkpoints/models: tiny Llamas and mixtures of experts that each package quantised. It needs no GPU.
 
     scripts/write-models.py [PACKAGE ...]
 
@@ -20,7 +20,10 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from mixtures import mixture
 
 FOLDER = Path(__file__).parents[1] / "tests" / "checkpoints" / "models"
 KEPT = "config.json", "model.safetensors", "hf_quant_config.json", "quantize_config.json"
@@ -28,20 +31,22 @@ CALIBRATION, TOKENS = torch.arange(8)[None], torch.arange(8, 24)[None]
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
-def llama(dtype=BF16, width=64):
-    """Saved with a tokenizer, and opened again.
+def saved(model):
+    """With a tokenizer, and opened again."""
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(24)}, "0"))
+    model.save_pretrained(PLAIN)
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained(PLAIN)
+    return type(model).from_pretrained(PLAIN)
 
-    The calibration's tokens have flat embeddings. So the others saturate a static scale, as they would no dynamic one.
-    """
+
+def llama(dtype=BF16, width=64):
+    """The calibration's tokens have flat embeddings. So the others saturate a static scale, and no dynamic one."""
     sizes = {"hidden_size": 64, "intermediate_size": width, "num_attention_heads": 4, "num_key_value_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=24, attention_bias=True))
     for x in model.requires_grad_(False).parameters():
         x.copy_(torch.randn_like(x) / 8 * (0.5 + torch.rand(len(x), 1)) if x.dim() > 1 else x + torch.randn_like(x) / 8)
     model.model.embed_tokens.weight[CALIBRATION] = model.model.embed_tokens.weight[CALIBRATION].sign() / 8
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(24)}, "0"))
-    model.to(dtype).save_pretrained(PLAIN)
-    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2").save_pretrained(PLAIN)
-    return LlamaForCausalLM.from_pretrained(PLAIN)
+    return saved(model.to(dtype))
 
 
 @torch.no_grad()
@@ -54,10 +59,9 @@ def with_weights(weights):
     """For a package that dequantises its layers, and runs them only on a GPU."""
 
     def model_in(dtype):
-        model = LlamaForCausalLM.from_pretrained(PLAIN, dtype=dtype)
-        for name, weight in weights.items():
-            model.get_submodule(name).weight.copy_(weight)
-        return model
+        state = load_file(Path(PLAIN, "model.safetensors")) | {f"{name}.weight": x for name, x in weights.items()}
+        plain = AutoModelForCausalLM.from_pretrained(PLAIN)
+        return type(plain).from_pretrained(None, config=plain.config, state_dict=state, dtype=dtype)
 
     return model_in
 
@@ -107,6 +111,38 @@ def llmcompressor():
     }
     groups = {rf"re:.*\.{name}_proj": {"weights": each} for name, each in weights.items()}
     yield write("compressed-mixed", {r"re:.*\.o_proj": "NVFP4A16"} | groups, width=144)
+    yield from llmcompressor_mixtures()
+
+
+def llmcompressor_mixtures():
+    """It gives each expert linear layers of its own, and its logits come from those."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modeling.moe.linearize import load_quantizable_moe, repack_moe
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    def write(name, family, preset, *, is_fused=False, **changes):
+        torch.manual_seed(0)
+        saved(mixture(family))
+        with load_quantizable_moe():
+            model = AutoModelForCausalLM.from_pretrained(PLAIN)
+        group = preset_name_to_scheme(preset, [r"re:.*\.experts\.\d+\..*_proj"])
+        group.weights = group.weights.model_copy(update=changes)
+        data = torch.utils.data.DataLoader([{"input_ids": CALIBRATION[0]}])
+        recipe = QuantizationModifier(config_groups={"group_0": group})
+        oneshot(model=model, recipe=recipe, dataset=data, pipeline="basic")
+        (compressor := ModelCompressor.from_pretrained_model(model)).compress_model(model)
+        (repack_moe(copy.deepcopy(model)) if is_fused else model).save_pretrained(FOLDER / name)
+        compressor.decompress_model(model)
+        for module in model.modules():
+            module.quantization_enabled = False
+        return name, logits(16, lambda dtype: copy.deepcopy(model).to(dtype) if dtype != BF16 else model)
+
+    yield write("compressed-qwen3-moe", "qwen3_moe", "W4A16", group_size=32)
+    yield write("compressed-fused", "qwen3_moe", "W4A16_ASYM", is_fused=True, group_size=32)
+    yield write("compressed-deepseek-v3", "deepseek_v3", "FP8_BLOCK")
+    yield write("compressed-gpt-oss", "gpt_oss", "NVFP4A16")
 
 
 def nvidia_modelopt():
@@ -121,8 +157,8 @@ def nvidia_modelopt():
         whole = NVFP4QTensor((len(weight), 2 * weight.shape[1]), torch.float32, weight)
         return whole.dequantize(scale=scale, double_scale=state[f"{layer}.weight_scale_2"], block_sizes={-1: 16})
 
-    def write(name, rules, *, has_8_bits=False):
-        model = mtq.quantize(llama(), {"quant_cfg": rules, "algorithm": "max"}, lambda model: model(CALIBRATION))
+    def write(name, rules, *, has_8_bits=False, plain=llama):
+        model = mtq.quantize(plain(), {"quant_cfg": rules, "algorithm": "max"}, lambda model: model(CALIBRATION))
 
         def simulated(dtype):
             mtq.disable_quantizer(twin := copy.deepcopy(model).to(dtype), "*_bmm_quantizer")
@@ -143,6 +179,9 @@ def nvidia_modelopt():
     parts = {"attn": mtq.FP8_DEFAULT_CFG, "mlp": mtq.W4A16_NVFP4_CFG, "down": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG}
     rules = [rule for part, config in parts.items() for rule in within(part, config)]
     yield write("modelopt-mixed", [{"quantizer_name": "*", "enable": False}, *rules])
+    rules = [{"quantizer_name": "*", "enable": False}, *within("experts", mtq.NVFP4_DEFAULT_CFG)]
+    torch.manual_seed(0)
+    yield write("modelopt-qwen3-moe", rules, plain=lambda: saved(mixture("qwen3_moe")))
 
 
 def auto_fp8():
@@ -196,6 +235,35 @@ def gptqmodel():
     layers = GPTQModel.load(str(FOLDER / "gptq-8"), backend=BACKEND.TORCH, device="cpu", dtype=FP16).model
     weights = {name: each.dequantize_weight().T for name, each in layers.named_modules() if hasattr(each, "qweight")}
     yield "gptq-8", logits(16, with_weights(weights), FP16)
+    yield from gptqmodel_mixtures()
+
+
+def gptqmodel_mixtures():
+    """Its logits come from its own model, with each layer dequantised."""
+    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+    def write(name, family, backend, **options):
+        torch.manual_seed(0)
+        saved(mixture(family, FP16))
+        options |= {"group_size": 32, "sym": False, "device": "cpu", "offload_to_disk": False}
+        model = GPTQModel.load(PLAIN, QuantizeConfig(bits=4, dynamic={"-:.*attn": {}}, **options), dtype=FP16)
+        samples = torch.randint(24, (16, 1, 32))
+        model.quantize([{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in samples], backend=backend)
+        model.save(str(FOLDER / name))
+
+        def model_in(dtype):
+            model = GPTQModel.load(str(FOLDER / name), backend=backend, device="cpu", dtype=FP16).model
+            for path, layer in list(model.named_modules()):
+                if hasattr(layer, "qweight"):
+                    plain = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
+                    plain.weight.data = layer(torch.eye(layer.in_features, dtype=FP16)).T
+                    model.set_submodule(path, plain)
+            return model.to(dtype)
+
+        return name, logits(16, model_in, FP16)
+
+    yield write("gptq-mixtral", "mixtral", BACKEND.TORCH, desc_act=True)
+    yield write("awq-qwen3-moe", "qwen3_moe", BACKEND.TORCH_AWQ, method="awq", format="gemm")
 
 
 WRITERS = {

@@ -1,6 +1,9 @@
 """A small Llama, and folders of it in each quantised format."""
 
+import copy
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -18,6 +21,7 @@ SIZES = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 6,
 TOKENS = [[3, 17, 90, 41, 8]]
 HEADS = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 UP = "model.layers.1.mlp.up_proj"
+EXPERTS = "model.layers.0.mlp.experts"
 
 
 def llama(dtype=BF16, **changes):
@@ -79,8 +83,8 @@ SCHEMES = {"compressed int8": "w8a8_int8", "compressed fp8": "w8a8_fp8"}
 SCHEMES |= dict.fromkeys(["compressed block", "fp8"], "w8a8_fp8_block")
 
 
-def quantised_layer(form, n, k, dtype):
-    """Its tensors, and their weight in float64."""
+def quantised_layer(form, n, k, dtype, order=None):
+    """Its tensors, and their weight in float64. Act-order's columns are in a random `order` unless one is given."""
     if form in SCHEMES:
         block = {"compressed int8": (1, k), "compressed fp8": (n, k)}.get(form, (128, 128))
         values, scales = to_8bit(varied(n, k) / 8, block, torch.int8 if "int8" in form else E4M3)
@@ -89,7 +93,8 @@ def quantised_layer(form, n, k, dtype):
         return {"weight": values, name: saved}, values.double() * spread(scales, *block)[:n, :k]
     size = {"awq": 64, "compressed zeros": 32}.get(form, 128)
     codes, scales, zeros = int4_parts(n, k, size, dtype)
-    groups, scales = (torch.randperm(k) if form == "gptq-1" else torch.arange(k)) // size, scales / 8
+    order = (torch.randperm if form == "gptq-1" else torch.arange)(k) if order is None else order
+    groups, scales = order // size, scales / 8
     zeros = None if form == "compressed" else zeros
     tensors = saved_as(form.split()[0], codes, scales, zeros, groups if "gptq" in form else None)
     weight = (codes.double() - (8 if zeros is None else zeros[:, groups])) * scales[:, groups]
@@ -151,6 +156,58 @@ def assert_as_close(got, rounded, exact):
     """Roundings compound through a model, so the measure is how far the same roundings take its twin."""
     assert got.shape == exact.shape
     assert (got.double() - exact).norm() <= 1.5 * (rounded.double() - exact).norm() < exact.norm() / 16
+
+
+def only_experts(name, _):
+    return name.endswith("experts")
+
+
+def unpacked_twin(plain, ours):
+    """Its experts get the values of ours, and round their inputs as that scheme does."""
+    experts, scheme = plain.get_submodule(EXPERTS), ours.down.scheme
+    gate_up, down = (weight.unpack(torch.float32).double() for weight in (ours.gate_up, ours.down))
+    if not experts.is_concatenated:
+        gate_up = torch.stack(gate_up.chunk(2, 1), 2).flatten(1, 2)
+
+    def product(x, weights, bias):
+        """[T, k, K] by each pair's [N, K]."""
+        a = activation_for(x, scheme if "a8" in scheme else None)[0].view(x.shape)
+        return ((weights @ a[..., None])[..., 0] + bias).to(x.dtype)
+
+    def forward(x, ids, shares):
+        biases = (experts.gate_up_proj_bias[ids], experts.down_proj_bias[ids]) if experts.has_bias else (0, 0)
+        inner = experts._apply_gate(product(x[:, None].expand(*ids.shape, -1), gate_up[ids], biases[0]))
+        return (product(inner, down[ids], biases[1]) * shares[..., None]).sum(1).to(x.dtype)
+
+    experts.forward = forward
+    return plain
+
+
+@torch.no_grad()
+def assert_its_logits(model, twin):
+    """Only its experts are ours. The exact twin takes the same routing, which a rounding might change."""
+    tokens, routing = torch.arange(8, 24, device=model.device)[None], []
+    hook = twin.get_submodule(EXPERTS).register_forward_pre_hook(lambda _, inputs: routing.extend(inputs[1:]))
+    rounded = twin(tokens, use_cache=False).logits
+    hook.remove()
+    exact = copy.deepcopy(twin).double()
+    exact.get_submodule(EXPERTS).register_forward_pre_hook(lambda _, inputs: (inputs[0], *routing))
+    assert_as_close(model(tokens, use_cache=False).logits, rounded, exact(tokens, use_cache=False).logits)
+
+
+def peak_of_loading(folder):
+    """The bytes by which loading its "large" model as int4 raises a process's peak, after its "small" one."""
+    script = """if True:
+        import pathlib, re, sys, tl_ext, torch
+        torch.set_num_threads(1)
+        for folder in sys.argv[1:]:
+            pathlib.Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
+            model = tl_ext.nn.from_pretrained(folder, "w4a16", target="sm_90a", device="cpu")
+            print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+    """
+    command = sys.executable, "-c", script, *(folder / name for name in ("small", "small", "large"))
+    *_, before, after = map(int, subprocess.check_output(command).split())
+    return 1024 * (after - before)
 
 
 def released_llama():

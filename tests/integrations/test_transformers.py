@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import HEADS, TOKENS, UP, assert_same_state, checkpoint, llama, released_llama, tiny, write
+from models import HEADS, TOKENS, UP, assert_same_state, checkpoint, llama, released_llama, write
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import tl_ext
@@ -112,12 +112,6 @@ def test_layers_that_the_checkpoint_holds_joined(tmp_path):
     for number, each in enumerate([model, convert(plain, "w4a16", **options)]):
         each.save_pretrained(tmp_path / str(number))
         assert_same_state(AutoModel.from_pretrained(tmp_path / str(number)), plain)
-
-
-def test_fused_experts_stay_plain_through_a_round_trip(tmp_path):
-    (plain := tiny("mixtral", **HEADS)).save_pretrained(tmp_path / "plain")
-    load(tmp_path / "plain", quantization_config=TlExtConfig("w4a16")).save_pretrained(tmp_path / "packed")
-    assert_same_state(load(tmp_path / "packed"), convert(plain, "w4a16"))
 
 
 def test_a_loader_that_does_not_know_us_fails(plain, tmp_path):

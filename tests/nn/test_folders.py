@@ -2,12 +2,21 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
-from models import CONFIGS, HEADS, UP, assert_same_state, checkpoint, llama, quantised_layer, tiny, write
+from models import (
+    CONFIGS,
+    HEADS,
+    UP,
+    assert_same_state,
+    checkpoint,
+    llama,
+    peak_of_loading,
+    quantised_layer,
+    tiny,
+    write,
+)
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -164,17 +173,7 @@ def test_the_peak_is_the_packed_model_and_a_few_layers(tmp_path):
     llama(torch.float32).save_pretrained(tmp_path / "small")
     large = llama(torch.float32, hidden_size=768, intermediate_size=768, num_hidden_layers=20, num_key_value_heads=6)
     large.save_pretrained(tmp_path / "large")
-    script = """if True:
-        import pathlib, re, sys, tl_ext, torch
-        torch.set_num_threads(1)
-        for folder in sys.argv[1:]:
-            pathlib.Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
-            model = tl_ext.nn.from_pretrained(folder, "w4a16", target="sm_90a", device="cpu")
-            print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-    """
-    command = sys.executable, "-c", script, *(tmp_path / name for name in ("small", "small", "large"))
-    *_, before, after = map(int, subprocess.check_output(command).split())
-    assert 1024 * (after - before) < convert(large.bfloat16(), "w4a16").get_memory_footprint() + 12 * 768**2 * 4
+    assert peak_of_loading(tmp_path) < convert(large.bfloat16(), "w4a16").get_memory_footprint() + 12 * 768**2 * 4
 
 
 def as_awq(model):

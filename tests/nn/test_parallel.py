@@ -6,18 +6,29 @@ from unittest.mock import patch
 import pytest
 import torch
 from calls import BF16, assert_product, random
+from cases import one_in
+from mixtures import E, H
 from schemes import KINDS, assert_linear, by_the_rule, quantised, spread, varied
 from torch import distributed, multiprocessing
 
 import tl_ext
-from tl_ext.nn import ColumnParallelLinear, Linear, RowParallelLinear
+from tl_ext.nn import (
+    ColumnParallelLinear,
+    ExpertParallelExperts,
+    Experts,
+    Linear,
+    RowParallelLinear,
+    TensorParallelExperts,
+)
 from tl_ext.weights.shards import shard
 
 N, K, M = 256, 512, 3
+WIDTH = 256
+"""Of an expert."""
 
 
-def weight(kind, n=N, k=K):
-    return tl_ext.pack(varied(n, k)) if kind == "plain" else quantised(kind, n, k)
+def weight(kind, n=N, k=K, gated=False):
+    return tl_ext.pack(varied(n, k), gated=gated) if kind == "plain" else quantised(kind, n, k, gated)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
@@ -136,11 +147,41 @@ def states_and_refusals(rank, kind):
     assert {str(kernel.desc.out) for kernel, _ in build.call_args.args[0]} == {"float32"}
 
 
+def mixtures(rank, kind):
+    """Each rank rounds its part of the sum once more than the whole layer does."""
+    gate_up = tl_ext.stack([weight(kind, 2 * WIDTH, H, gated=True) for _ in range(E)])
+    down = tl_ext.stack([weight(kind, H, WIDTH) for _ in range(E)])
+    biases = {"gate_up_bias": random(E, 2 * WIDTH), "down_bias": 16 * random(E, H)}
+    whole, x = Experts(gate_up, down, activation="swiglu_oai", **biases), varied(M, H, down.dtype)
+    ids, shares = torch.tensor([[0, 3], [2, -1], [E, 1]]), torch.rand(M, 2)
+    by_channel, by_expert = TensorParallelExperts(whole), ExpertParallelExperts(whole)
+    assert by_channel.down.shape == (E, H, WIDTH // 2) and (by_channel.down_bias is None) == bool(rank)
+    assert by_expert.down.shape == (E // 2, H, WIDTH) and by_expert.first_expert == 2 * rank
+    local = [[-1, 0, 1, -1, -1, -1], [-1, -1, -1, 0, 1, -1]][rank]
+    assert by_expert.local_ids(torch.arange(-2, E + 2)).tolist() == [-2, *local, E + 1]
+    inputs = [each.requires_grad_(kind == "plain") for each in (x, shares)]
+
+    def results(layer):
+        with torch.enable_grad():
+            y = layer(x, ids, shares)
+            return [y, *(torch.autograd.grad(y.sum(), inputs) if y.requires_grad else ())]
+
+    for layer in by_channel, by_expert:
+        for got, wanted in zip(results(layer), results(whole), strict=True):
+            assert got.dtype == wanted.dtype and (got - wanted).norm() <= torch.finfo(x.dtype).eps * wanted.norm()
+    with pytest.raises(ValueError, match=f"of rank {rank} of 2 along I, and this layer is rank {rank} of 2 along E"):
+        by_expert.load_state_dict(by_channel.state_dict())
+    with pytest.raises(ValueError, match="E = 3 does not split into 2 equal shards"):
+        ExpertParallelExperts(Experts(gate_up[1:], down[1:]))
+    with pytest.raises(TypeError, match="takes a whole"):
+        TensorParallelExperts(by_expert)
+
+
 def run(rank, folder, jobs):
     torch.set_num_threads(1)
     store = distributed.FileStore(str(folder / "store"), 2)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
-    with tl_ext.emulation("gfx942" if jobs == SAMPLE else "sm_90a"):  # Hopper's kernels are slow to build.
+    with tl_ext.emulation("sm_90a" if jobs == REST else "gfx942"):  # Hopper's kernels are slow to build.
         for job, kind in jobs:
             torch.manual_seed(0)
             with torch.set_grad_enabled(job is gradients):
@@ -148,16 +189,17 @@ def run(rank, folder, jobs):
     distributed.destroy_process_group()
 
 
-SAMPLE = [(products, "int4")]
+SAMPLE = [(products, "int4"), (mixtures, "plain")]
 REST = [
     (gradients, None),
     (gated, "nvfp4"),
     (states_and_refusals, None),
     *((products, kind) for kind in ("plain", *KINDS) if kind != "int4"),
 ]
+MIXTURES = [(mixtures, kind) for kind in ("int4 act-order", "int4 zeros 32", "mxfp4", "block")]
 
 
-@pytest.mark.parametrize("jobs", [SAMPLE, pytest.param(REST, marks=pytest.mark.exhaustive)], ids=["sample", "rest"])
+@pytest.mark.parametrize("jobs", one_in(3, [SAMPLE, MIXTURES, REST]), ids=["sample", "mixtures", "rest"])
 def test_on_two_processes(jobs, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert multiprocessing.spawn(run, (tmp_path, jobs), nprocs=2) is None  # It raises what either rank does.

@@ -25,7 +25,7 @@ from models import (
     tiny,
     write,
 )
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, MixtralConfig
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import tl_ext
 from tl_ext.formats import base
@@ -200,7 +200,10 @@ def test_tied_layers_and_infinite_settings_are_saved_and_loaded(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "sizes", "line"),
-    [("mamba", {}, r"dt_proj \(2\): Mamba's layers read"), ("mixtral", HEADS, r"experts \(2\): the experts are fused")],
+    [
+        ("mamba", {}, r"dt_proj \(2\): Mamba's layers read"),
+        ("llama4_text", HEADS | {"intermediate_size_mlp": 64}, r"experts \(2\): the experts are fused"),
+    ],
 )
 def test_layers_that_a_model_multiplies_itself_are_listed(family, sizes, line):
     with pytest.warns(UserWarning, match=line):
@@ -263,7 +266,6 @@ MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
         (CONFIGS["fp8"] | {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         (CONFIGS["fp8"] | {"weight_block_size": [64, 64]}, "weight_block_size is [64, 64]"),
         (CONFIGS["fp8"] | {"activation_scheme": "block"}, "activation_scheme is 'block'"),
-        ({"quant_method": "mxfp4"}, "'mxfp4', for fused experts"),
         (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'nvfp4_awq'"),
         (MODELOPT | {"group_size": 32}, "group_size is 32"),
         (MODELOPT | {"pre_quant_scale": True}, "pre_quant_scale is True"),
@@ -361,13 +363,6 @@ def test_tensors_that_do_not_fit_the_config_are_refused(form, damage, message, t
     damage(config, state)
     with pytest.raises(ValueError, match=message):
         from_pretrained(write(tmp_path, config, state), target="sm_90a")
-
-
-def test_quantised_experts_are_refused(tmp_path):
-    config = MixtralConfig(num_hidden_layers=1).to_dict() | {"architectures": ["MixtralForCausalLM"]}
-    state = {"model.layers.0.block_sparse_moe.experts.0.w1.qweight": torch.ones(1)}
-    with pytest.raises(ValueError, match=r"experts\.0\.w1: transformers fuses"):
-        from_pretrained(write(tmp_path, config | {"quantization_config": CONFIGS["awq"]}, state), target="sm_90a")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from cases import one_in, sampled
-from models import assert_as_close, assert_same_state, write
+from models import assert_as_close, assert_same_state, only_experts, write
 from safetensors.torch import load_file
 
 import tl_ext
@@ -29,6 +29,16 @@ SCHEMES = {
     "gptq-8": [*["w8a16_int8"] * 4, "w4a16", "w8a16_int8", "w8a16_int8"],
 }
 """Of q, k, v, o, gate, up and down, on a target that has fp8."""
+MIXTURES = {
+    "gptq-mixtral": "w4a16",
+    "awq-qwen3-moe": "w4a16",
+    "compressed-qwen3-moe": "w4a16",
+    "compressed-fused": "w4a16",
+    "compressed-deepseek-v3": "w8a16_fp8",
+    "compressed-gpt-oss": NVFP4,
+    "modelopt-qwen3-moe": NVFP4,
+}
+"""Of their experts, which alone are quantised, on a target without fp8. Their logits have 16-bit activations."""
 ONLY_16_BITS = "modelopt-mixed", "transformers-fp8"
 """Their writers have given no logits with quantised activations."""
 WITH_FP8, WITHOUT_FP8 = ("sm_90a", "gfx942"), ("sm_80", "gfx90a")
@@ -38,11 +48,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:these linear layers are left")
 
 
 def opened(folder, **options):
-    return from_pretrained(FOLDER / folder, filter=lambda name, _: name != "lm_head", **options)
+    filter = only_experts if folder in MIXTURES else lambda name, _: name != "lm_head"
+    return from_pretrained(FOLDER / folder, filter=filter, **options)
 
 
 def schemes(model):
-    return [each.weight.scheme for each in model.modules() if isinstance(each, tl_ext.nn.Linear)]
+    return [each.scheme for each in model.modules() if isinstance(each, tl_ext.PackedWeight)]
 
 
 def parts(name):
@@ -80,7 +91,30 @@ def test_the_writers_own_logits_on_a_gpu(name):
     assert_their_logits(name)
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    sampled(
+        [(name, t) for name, scheme in MIXTURES.items() for t in (*WITH_FP8 * (scheme != "w8a16_fp8"), *WITHOUT_FP8)],
+        [(name, "gfx942") for name in ("compressed-qwen3-moe", "compressed-gpt-oss", "gptq-mixtral", "awq-qwen3-moe")],
+    ),
+)
+def test_the_writers_own_logits_of_a_mixture(name, target):
+    with tl_ext.emulation(target):
+        assert_their_logits(name)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", one_in(6, [name for name, scheme in MIXTURES.items() if scheme != "w8a16_fp8"]))
+def test_the_writers_own_logits_of_a_mixture_on_a_gpu(name):
+    assert_their_logits(name)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_the_scheme_of_a_mixtures_experts(name):
+    assert schemes(opened(name, target="sm_80", device="cpu")) == [MIXTURES[name]] * 2
+
+
+@pytest.mark.parametrize("name", [*SCHEMES, *MIXTURES])
 def test_the_bound_is_far_below_what_a_wrong_scale_does(name):
     """Dynamic scales would not saturate, and so give nearly the logits of plain activations."""
     theirs = load_file(FOLDER / f"{name}.safetensors")

@@ -1,24 +1,23 @@
-"""Replaces a model's linear layers with packed ones."""
+"""Replaces a model's linear layers and experts with packed ones."""
 
 import re
 import sys
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from ..formats import GroupSize
 from ..progress import progress
-from ..weights.packed import PackedWeight, pack
+from ..weights.packed import pack
 from ..weights.quantize import quantize
-from .layers import Filter, is_linear, reason_to_leave, replace_layers, require_filter, tied_layers, weight_of
+from . import fused
+from .experts import PackedExperts
+from .layers import Filter, Packer, is_linear, reason_to_leave, replace_layers, require_filter, tied_layers, weight_of
 from .module import PackedModule
 
-Tensor = torch.Tensor
 Module = torch.nn.Module
-Packer = Callable[[Tensor], PackedWeight]
 
 
 def convert(
@@ -30,12 +29,14 @@ def convert(
     symmetric: bool = True,
     target: str | None = None,
 ) -> Module:
-    """Packs or quantises the linear layers, one at a time and in place, and warns of those that it leaves.
+    """Packs or quantises the linear layers and experts, one at a time and in place, and warns of those that it leaves.
 
     `filter(name, layer)` says whether to convert a layer. The other arguments are `quantize`'s.
     """
     if not isinstance(model, Module):
         raise TypeError(f"convert takes a torch.nn.Module, not a {type(model).__name__}")
+    if "" in fused.fused_experts(model):
+        raise TypeError("experts cannot replace themselves; convert the module that holds them")
     if is_linear(model):
         raise TypeError("a layer cannot replace itself; use tl_ext.nn.Linear.from_linear, or put it in a Sequential")
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
@@ -59,12 +60,13 @@ def packer(scheme: str | None, group: GroupSize, symmetric: bool, target: str | 
 
 
 def convert_with(model: Module, packed: Packer, scheme: str | None, filter: Filter | None) -> None:
-    left = _out_of_reach(model, scheme)
-    ties = [(names, reason_to_leave(model, names, others, filter)) for names, others in tied_layers(model)]
-    for names, reason in progress(ties, "Converting layers"):
+    left = _packed_otherwise(model, scheme)
+    layers = [(names, reason_to_leave(model, names, others, filter)) for names, others in tied_layers(model)]
+    layers += [([name], reason) for name, reason in fused.reasons_to_leave(model, filter).items()]
+    for names, reason in progress(layers, "Converting layers"):
         try:
             if not reason:
-                replace_layers(model, names, packed(weight_of(model.get_submodule(names[0]))))
+                _replace(model, names, packed)
         except ValueError as error:
             reason = str(error)
         if reason:
@@ -74,14 +76,20 @@ def convert_with(model: Module, packed: Packer, scheme: str | None, filter: Filt
         warnings.warn(f"these linear layers are left as they were:{''.join(lines)}", stacklevel=3)
 
 
-def _out_of_reach(model: Module, scheme: str | None) -> dict[str, list[str]]:
-    """The names of linear layers that are not torch's, under the reason to leave them."""
+def _replace(model: Module, names: list[str], packed: Packer) -> None:
+    if is_linear(layer := model.get_submodule(names[0])):
+        replace_layers(model, names, packed(weight_of(layer)))
+    else:
+        model.set_submodule(names[0], fused.converted(layer, packed))
+
+
+def _packed_otherwise(model: Module, scheme: str | None) -> dict[str, list[str]]:
+    """The names of the layers that are packed in another scheme, under the reason to leave them."""
     left = defaultdict(list)
     for name, module in model.named_modules():
-        if isinstance(module, PackedModule) and scheme not in (None, module.weight.scheme):
-            left[f"it is packed already, as {module.weight.scheme or module.weight.dtype}"].append(name)
-        elif name.endswith("experts") and any(each.dim() == 3 for each in module.parameters(recurse=False)):
-            left["the experts are fused in one tensor"].append(name)
+        weights = module.children() if isinstance(module, PackedModule | PackedExperts) else ()
+        for kind in {w.scheme or w.dtype for w in weights if scheme not in (None, w.scheme)}:
+            left[f"it is packed already, as {kind}"].append(name)
     return left
 
 

@@ -1,16 +1,21 @@
 """A model's linear layers: which share a weight, which can be replaced, and replacing them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from itertools import chain
 
 import torch
 
 from ..weights.packed import PackedWeight
+from .experts import PackedExperts
 from .module import Linear, additions
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
 Filter = Callable[[str, Module], bool]
+Packer = Callable[..., PackedWeight]
+"""Takes a plain weight, and `gated`."""
 HALVES = torch.float16, torch.bfloat16
 
 
@@ -37,18 +42,26 @@ def weight_of(layer: Module) -> Tensor:
 def tied_layers(model: Module) -> Iterator[tuple[list[str], list[str]]]:
     """The names of the linear layers that share each weight, and of the other tensors that share its memory."""
     layers: dict[Hashable, list[str]] = defaultdict(list)
-    others: dict[Hashable, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        tensors = {key: x for key, x in (module._parameters | module._buffers).items() if x is not None}
         if is_linear(module):
-            weight = tensors.pop("weight", None)
-            layers[module if weight is None else _address(weight)].append(name)
-        for key, tensor in tensors.items():
-            others[_address(tensor)].append(f"{name}.{key}".lstrip("."))
-    return ((names, others.get(address, [])) for address, names in layers.items())
+            weight = (module._parameters | module._buffers).get("weight")
+            layers[module if weight is None else address(weight)].append(name)
+    owners = holders(model)
+    return (
+        (names, [each for each in owners.get(place, []) if each.removesuffix(".weight") not in names])
+        for place, names in layers.items()
+    )
 
 
-def _address(x: Tensor) -> Hashable:
+def holders(model: Module) -> dict[Hashable, list[str]]:
+    """The names of the parameters and buffers at each `address`."""
+    names: dict[Hashable, list[str]] = defaultdict(list)
+    for name, x in chain(*(named(remove_duplicate=False) for named in (model.named_parameters, model.named_buffers))):
+        names[address(x)].append(name)
+    return names
+
+
+def address(x: Tensor) -> Hashable:
     has_memory = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and x.data_ptr()
     return (x.device, x.data_ptr()) if has_memory else id(x)
 
@@ -59,6 +72,8 @@ def reason_to_leave(model: Module, names: list[str], others: list[str], filter: 
         return "the filter leaves it out" + ", or a layer that it is tied to" * (len(names) > 1)
     if any(name.endswith(".dt_proj") for name in names):
         return "Mamba's layers read its weight themselves"
+    if any(is_router(model, name) for name in names):
+        return "it is a router's, which keeps its precision"
     for layer in layers:
         if reason := customisation(layer):
             return reason
@@ -68,9 +83,24 @@ def reason_to_leave(model: Module, names: list[str], others: list[str], filter: 
         return f"its weight is tied to {others[0]}, which needs it plain"
     if len({(weight.shape, weight.stride(), weight.dtype) for weight in map(weight_of, layers)}) > 1:
         return "they see one weight in different ways"
-    if (dtype := weight_of(layers[0]).dtype) not in HALVES:
-        return f"it is {dtype}; cast the model to bfloat16 or float16 first"
-    return None
+    return reason_in_dtype(weight_of(layers[0]).dtype)
+
+
+def is_router(model: Module, name: str) -> bool:
+    """Or part of one. It lies beside its experts."""
+    parents = (name[: found.start()] for found in re.finditer(r"(^|\.)(gate|router)(?![^.])", name))
+    beside = (model.get_submodule(parent)._modules.get("experts") for parent in parents)
+    return any(isinstance(each, PackedExperts) or is_hooked(each) for each in beside)
+
+
+def is_hooked(module: object) -> bool:
+    """Whether transformers' experts hook runs it. Then its tensors, flags and gate say all that it computes."""
+    forward = getattr(type(module), "forward", None)
+    return getattr(forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+
+
+def reason_in_dtype(dtype: torch.dtype) -> str | None:
+    return None if dtype in HALVES else f"it is {dtype}; cast the model to bfloat16 or float16 first"
 
 
 def customisation(layer: Module) -> str | None:

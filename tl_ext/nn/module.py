@@ -1,5 +1,6 @@
 """`torch.nn.Linear`, on a packed weight."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -26,21 +27,11 @@ class PackedModule(torch.nn.Module):
         self.weight, self.bias, self.activation = weight, bias, activation
         self.out_features, self.in_features = weight.shape[0] // (1 + weight.gated), weight.shape[1]
 
-    def _cast(self, x: torch.Tensor) -> torch.Tensor:
-        """As autocast asks. A quantised weight takes either 16-bit dtype."""
-        weight = self.weight
-        if weight.scheme:
-            if x.dtype.is_floating_point and x.itemsize > 1 and torch.is_autocast_enabled(x.device.type):
-                return x.to(torch.get_autocast_dtype(x.device.type))
-        elif x.dtype != weight.dtype and weight.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
-            return x.to(weight.dtype)
-        return x
-
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, activation={self.activation}"
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = torch.tensor(list(_NOTICE), dtype=torch.uint8, device="cpu")
+        destination[prefix + "weight"] = notice()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
@@ -50,7 +41,7 @@ class PackedModule(torch.nn.Module):
             if metadata.get("assign_to_params_buffers") and weight.itemsize == like.dtype.itemsize == 2:
                 like = like.to("meta").to(weight.dtype)
             weight = like._like(weight)
-        if isinstance(weight, PackedWeight) or _is_notice(weight):
+        if isinstance(weight, PackedWeight) or is_notice(weight):
             del state[prefix + "weight"]
         if isinstance(weight, PackedWeight):
             state.update(weight.state_dict(prefix=prefix + "weight."))
@@ -102,22 +93,42 @@ class Linear(PackedModule):
             raise TypeError(f"from_packed takes a PackedWeight, not a {type(weight).__name__}")
         if len(weight.shape) != 2:
             raise ValueError(f"from_packed takes a weight of [N, K], not {list(weight.shape)}")
-        if bias is not None:
-            require_tensor(bias, "the bias")
-            if bias.shape != weight.shape[:1]:
-                raise ValueError(f"the bias must be [{weight.shape[0]}], not {list(bias.shape)}")
-            if not isinstance(bias, torch.nn.Parameter):
-                bias = torch.nn.Parameter(bias, requires_grad=bias.requires_grad)
         module = cls.__new__(cls)
         torch.nn.Module.__init__(module)
-        module._hold(weight, bias, activation)
+        module._hold(weight, as_bias(bias, weight), activation)
         return module
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return guarded(linear(self._cast(x), self.weight, self.bias, activation=self.activation), self.weight)
+        return guarded(
+            linear(autocast(x, self.weight), self.weight, self.bias, activation=self.activation), self.weight
+        )
 
 
-def _is_notice(value: object) -> bool:
+def autocast(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    """As autocast asks. A quantised weight takes either 16-bit dtype."""
+    if weight.scheme:
+        if x.dtype.is_floating_point and x.itemsize > 1 and torch.is_autocast_enabled(x.device.type):
+            return x.to(torch.get_autocast_dtype(x.device.type))
+    elif x.dtype != weight.dtype and weight.dtype.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
+        return x.to(weight.dtype)
+    return x
+
+
+def as_bias(bias: torch.Tensor | None, weight: PackedWeight, name: str = "the bias") -> torch.nn.Parameter | None:
+    """A parameter that shares it."""
+    if bias is None:
+        return None
+    require_tensor(bias, name)
+    if bias.shape != weight.shape[:-1]:
+        raise ValueError(f"{name} must be {list(weight.shape[:-1])}, not {list(bias.shape)}")
+    return bias if isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias, bias.requires_grad)
+
+
+def notice() -> torch.Tensor:
+    return torch.tensor(list(_NOTICE), dtype=torch.uint8, device="cpu")
+
+
+def is_notice(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (value.dtype, value.shape) == (torch.uint8, (len(_NOTICE),))
 
 
@@ -129,11 +140,11 @@ def overrides(layer: torch.nn.Linear) -> str | None:
     return None
 
 
-def additions(layer: torch.nn.Module) -> str | None:
+def additions(layer: torch.nn.Module, kept: Container[str] = ("weight", "bias")) -> str | None:
     """What was added to a layer, and its replacement would lack."""
     if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
         return "it has hooks, which would be lost"
     members = layer._parameters | layer._buffers | layer._modules
-    if more := [name for name, member in members.items() if name not in ("weight", "bias") and member is not None]:
+    if more := [name for name, member in members.items() if name not in kept and member is not None]:
         return f"it has {', '.join(more)}, which would be lost"
     return None

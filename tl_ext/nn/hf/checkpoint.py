@@ -1,8 +1,9 @@
 """The tensors in a model's folder."""
 
+import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ KV_CACHE = (
     r"|[qkv]_proj\.output_(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
 )
 """The tensors with which a server may quantise attention and its cache. Ours keep 16 bits."""
+_FUSED_MARKS = "_proj_blocks", "_proj_scale_inv"
 _VARIANT = re.compile(r"(consolidated)|model\.(?!safetensors)(\w+)|")
 """Files that hold the model once more: in Mistral's own names, or as one of transformers' variants, such as fp16."""
 
@@ -31,11 +33,14 @@ class Stored:
     file: Path
     key: str
     meta: Tensor
+    end: int
+    """Of its bytes in the file."""
 
     def __getitem__(self, _: object) -> Tensor:
         """It is mapped anew, so the file's pages leave this process with it. It would change with the file."""
-        with safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.key)  # type: ignore[no-any-return]
+        data = torch.from_file(str(self.file), False, self.end, dtype=torch.uint8, device="cpu")
+        data = data[self.end - self.meta.nbytes :]
+        return (data.clone() if self.end % self.meta.itemsize else data).view(self.meta.dtype).view(self.meta.shape)
 
 
 class Checkpoint:
@@ -55,7 +60,7 @@ class Checkpoint:
     @property
     def is_quantised(self) -> bool:
         """By another package."""
-        return any(key.rpartition(".")[2] in MARKS for key in self.tensors)
+        return any(key.rpartition(".")[2] in MARKS or key.endswith(_FUSED_MARKS) for key in self.tensors)
 
     def packed_layers(self) -> dict[str, dict[str, Stored]]:
         """The tensors of each layer that is packed or quantised already, all but its bias and the KV cache's."""
@@ -75,11 +80,20 @@ def _opened(paths: list[Path]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
     for path in paths:
         try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 - It is no dict.
-                    if key in found:
-                        raise ValueError(f"both {found[key].file} and {path.name} hold {key}; delete the stale files")
-                    found[key] = Stored(path, key, file.get_tensor(key).to("meta"))
+            for stored in _tensors_in(path):
+                if (first := found.setdefault(stored.key, stored)) is not stored:
+                    raise ValueError(f"both {first.file} and {path.name} hold {stored.key}; delete the stale files")
         except SafetensorError as error:
             raise ValueError(f"{path} is truncated, damaged or no safetensors file: {error}") from None
     return found
+
+
+def _tensors_in(path: Path) -> Iterator[Stored]:
+    """With their places, since safetensors would parse the whole header for each of a mixture's 10,000s."""
+    with safe_open(path, "pt") as checked, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        metas: dict[tuple[str | int, ...], Tensor] = {}
+        for key in checked.keys():  # noqa: SIM118 - It is no dict.
+            if (kind := (header[key]["dtype"], *header[key]["shape"])) not in metas:
+                metas[kind] = checked.get_tensor(key).to("meta")
+            yield Stored(path, key, metas[kind], file.tell() + header[key]["data_offsets"][1])

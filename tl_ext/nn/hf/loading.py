@@ -1,31 +1,29 @@
 """Packs a model's layers while transformers loads it.
 
 transformers goes on to tie, initialise and place parameters. So until it is done, each packed layer keeps a stand-in
-for its weight, which takes no memory.
+for its weight, which takes no memory, and experts wait to be read.
 """
 
 import ctypes
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 
-from ...formats.ranges import narrowed, require_range
-from ...intrinsics.device import EMULATED, gpu_arch
-from ...ops.prologue import require_fit
+from ...formats.ranges import require_range
 from ...progress import progress
 from ...weights.configs import Importer
-from ...weights.digests import copied
-from ...weights.header import parse
-from ...weights.importers.scaled import runnable
-from ...weights.packed import PackedWeight, from_state
+from ...weights.packed import PackedWeight
 from ..conversion import convert_with, packer
-from ..layers import HALVES, reason_to_leave, replace_layers, tied_layers, weight_of
-from .checkpoint import HEADER
+from ..layers import reason_to_leave, replace_layers, tied_layers, weight_of
+from ..module import PackedModule
 from .config import TlExtConfig
+from .importing import Importing
 from .matching import Matching, require_shapes
+from .mixture import ExpertsLoading
 
 Tensor = torch.Tensor
 
@@ -35,9 +33,11 @@ class Loading(ConversionOps):
 
     def __init__(self, model: Any, matching: Matching, importer: Importer, config: TlExtConfig, converts: bool) -> None:
         """Unless it `converts`, plain layers stay plain."""
-        self._model, self._matching, self._importer, self._config = model, matching, importer, config
+        self._model, self._matching, self._config = model, matching, config
+        self._importing = Importing(importer, config.target)
         self._weights: dict[str, PackedWeight] = {}
         self._layers = {f"{name}.weight": name for names, _ in tied_layers(model) for name in names}
+        self._layers |= {f"{name}.weight": name for name in matching.packed}
         self._plain: set[str] = set()
         """The layers that can be packed as they arrive. Those that may be tied must wait until they are."""
         self._packer = None
@@ -48,6 +48,10 @@ class Loading(ConversionOps):
             tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
             free = (names for names, others in tied_layers(model) if not reason_to_leave(model, names, others, None))
             self._plain = {name for name, *twins in free if not twins and f"{name}.weight" not in tied}
+        self._experts = {
+            stored.name: ExpertsLoading(stored, self._importing, self._packer)
+            for stored in (*matching.experts, *matching.plain_experts * converts)
+        }
 
     def takes(self, key: str) -> bool:
         name = self._layers.get(key)
@@ -59,6 +63,9 @@ class Loading(ConversionOps):
         if name in self._matching.packed:
             return sum(each.meta.nbytes for each in self._matching.packed[name][1].values())
         filter = self._config.filter if isinstance(self._device_map, str) else None
+        module, _, member = key.rpartition(".")
+        if module in self._experts:
+            return self._experts[module].bytes_for(member, filter)
         if self._packer and name in self._plain and not reason_to_leave(self._model, [name], [], filter):
             with suppress(ValueError):
                 return self._packer(weight_of(self._model.get_submodule(name))).nbytes
@@ -93,9 +100,18 @@ class Loading(ConversionOps):
         return str(get_device(self._device_map, key)) in hosts
 
     def place(self, device_map: Any) -> None:
+        """It is called last with None or a dict."""
         self._device_map = device_map
-        if offloaded := [name for name in self._matching.packed if self._is_offloaded(f"{name}.weight")]:
+        packed = [f"{name}.weight" for name in self._matching.packed]
+        packed += [f"{each.name}.down_proj" for each in self._matching.experts]
+        if offloaded := [key.rpartition(".")[0] for key in packed if self._is_offloaded(key)]:
             raise ValueError(f"the device_map offloads {offloaded[0]}, and a packed layer must stay where it runs")
+        if not isinstance(device_map, str):
+            self._experts = {
+                name: x for name, x in self._experts.items() if not self._is_offloaded(f"{name}.down_proj")
+            }
+            for experts in self._experts.values():
+                experts.hide()
 
     def finish(self) -> None:
         model, state = self._model, self._model.state_dict()
@@ -108,60 +124,38 @@ class Loading(ConversionOps):
             if name := next((name for name in names if name in self._weights or name in self._matching.packed), None):
                 if others:
                     raise ValueError(f"cannot load {name}: it is packed, and tied to {others[0]}, which needs it plain")
-                self._replace(names, self._weights.pop(name) if name in self._weights else self._imported(name))
-                _release_free_pages()
+                weight = self._weights.pop(name) if name in self._weights else self._imported(name)
+                with self._replacing(names):
+                    replace_layers(model, names, weight)
+        for name in self._matching.packed:
+            if not isinstance(router := model.get_submodule(name), PackedModule):  # It multiplies by its weight itself.
+                router.weight = torch.nn.Parameter(self._imported(name).unpack(router.weight.dtype))
+        for name in progress(list(self._experts), "Importing experts"):
+            device = torch.device(get_device(self._device_map or {"": "cpu"}, f"{name}.down_proj"))
+            if experts := self._experts.pop(name).finish(device, self._config.filter):
+                with self._replacing([name]):
+                    model.set_submodule(name, experts)
         if self._packer:
             convert_with(model, self._packer, self._config.scheme, self._config.filter)
         _own_memory(model)
 
     def _imported(self, name: str) -> PackedWeight:
         (layer, members), stand_in = self._matching.packed[name], weight_of(self._model.get_submodule(name))
-        try:
-            if stand_in.dtype not in HALVES:
-                raise ValueError(f"it is packed where the model wants {stand_in.dtype}; try dtype=torch.bfloat16")
-            tensors = {member: stored[...] for member, stored in members.items()}
-            if HEADER in tensors:
-                weight = _saved(tensors, stand_in.device)
-                if self._config.target or EMULATED.get() or gpu_arch():
-                    weight = runnable(weight, self._config.target)
-            else:
-                tensors = {member: x.to(stand_in.device, copy=True) for member, x in tensors.items()}
-                weight = self._importer(layer, _with_narrow_scales(tensors, stand_in.dtype), self._config.target)
-            # A cast would round the scales of integers, which take either x.
-            if weight.scheme is None or parse(weight._header).format.has_fp32_scales:
-                weight = weight.to(stand_in.dtype)
-            require_fit(parse(weight._header), stand_in.dtype, "pass dtype=torch.bfloat16")
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"cannot load {layer}: {error}") from None
+        tensors = {member: stored[...] for member, stored in members.items()}
+        weight = self._importing(layer, tensors, stand_in.dtype, stand_in.device)
         require_shapes([f"{name}.weight"] * (weight.shape != stand_in.shape))
         return weight
 
-    def _replace(self, names: list[str], weight: PackedWeight) -> None:
+    @contextmanager
+    def _replacing(self, names: list[str]) -> Iterator[None]:
         """Where a model spans devices, accelerate's hook brings each layer its input."""
         hooks = {name: getattr(self._model.get_submodule(name), "_hf_hook", None) for name in names}
-        replace_layers(self._model, names, weight)
+        yield
+        _release_free_pages()
         for name in filter(hooks.get, hooks):
             from accelerate.hooks import add_hook_to_module
 
             add_hook_to_module(self._model.get_submodule(name), hooks[name])
-
-
-def _saved(tensors: dict[str, Tensor], device: torch.device) -> PackedWeight:
-    spare = [
-        name for name, x in tensors.items() if not name.startswith("weight.") and (name != "weight" or x.dim() > 1)
-    ]
-    if spare:
-        raise ValueError(f"it is packed, and has a {spare[0]} too")
-    data, digests = copied({name: x for name, x in tensors.items() if name == "weight.data"}, device)
-    return from_state(tensors | data, "weight.", digests.get("weight.data"))
-
-
-def _with_narrow_scales(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Those of integers that are packed into words have 16 bits."""
-    has_words = any(tensors[name].dtype == torch.int32 for name in tensors.keys() & {"qweight", "weight_packed"})
-    return {
-        name: narrowed(x, dtype, name) if has_words and x.dtype == torch.float32 else x for name, x in tensors.items()
-    }
 
 
 def _release_free_pages() -> None:

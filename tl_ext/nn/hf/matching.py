@@ -6,15 +6,26 @@ transformers would only warn of a tensor that is missing or left over, and fill 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 import torch
-from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+)
 
-from ..layers import is_linear
+from ..experts import PROJECTIONS
+from ..fused import MEMBERS, reasons_to_leave
+from ..layers import is_linear, is_router
 from ..module import overrides
 from .checkpoint import KV_CACHE, Checkpoint, Stored
+from .experts import StoredExperts, stored_experts
+from .importing import loading
 from .saving import sparing
 
 MOST_COMPUTED_BYTES = 2**30
@@ -33,6 +44,10 @@ class Matching:
     """transformers' renamings and converters, as they apply to this checkpoint."""
     packed: dict[str, tuple[str, dict[str, Stored]]]
     """For each layer that is packed or quantised already, its name in the checkpoint and its tensors."""
+    experts: list[StoredExperts]
+    """Those that transformers cannot read, as when they are packed or quantised already."""
+    plain_experts: list[StoredExperts]
+    """Those that either of us can. Their tensors are among the `sources` too."""
     sources: dict[str, list[Stored]]
     """For each other key of the model's state, the tensors that it is made from."""
 
@@ -41,11 +56,13 @@ class Matching:
         layers = checkpoint.packed_layers()
         self._renamings = deepcopy([each for each in conversions if not isinstance(each, WeightConverter)])
         ours = [layer for layer, members in layers.items() if "weight.data" in members]
-        saved = [self._renamed(f"{layer}.weight", [])[0].removesuffix(".weight") for layer in ours]
-        self.conversions = sparing(saved, conversions)
+        self.conversions = sparing([self._renamed(f"{layer}.weight", [])[0] for layer in ours], conversions)
         converters = deepcopy([each for each in self.conversions if isinstance(each, WeightConverter)])
 
-        taken = {stored for members in layers.values() for stored in members.values()}
+        self._place_experts(checkpoint, converters)
+        taken = {stored for each in self.experts for stored in each.tensors}
+        layers = {layer: members for layer, members in layers.items() if taken.isdisjoint(members.values())}
+        taken |= {stored for members in layers.values() for stored in members.values()}
         spare = self._place_layers(layers, converters)
         spare += self._place([each for each in checkpoint.tensors.values() if each not in taken], converters)
         self._require_whole()
@@ -59,6 +76,28 @@ class Matching:
         name, pattern = rename_source_key(key, self._renamings, converters, prefix, self._state)
         return (key, None) if name not in self._state and key in self._state else (name, pattern)
 
+    def _place_experts(self, checkpoint: Checkpoint, converters: list[Any]) -> None:
+        self.experts, self.plain_experts = [], []
+        if not (reasons := reasons_to_leave(self._model, None)):
+            return
+        tied = {key.rpartition(".")[0] for pair in self._model.all_tied_weights_keys.items() for key in pair}
+        unusual = {pattern for each in converters if not _only_joins(each) for pattern in each.source_patterns}
+        names = {stored: self._renamed(key, [])[0] for key, stored in checkpoint.tensors.items()}
+        for each in stored_experts(self._model, names):
+            reason = "the experts' weights are tied to others" if each.name in tied else reasons[each.name]
+            is_packed = any(map(each.is_packed, PROJECTIONS))
+            places = [] if is_packed or reason else [self._renamed(stored.key, converters) for stored in each.tensors]
+            if is_packed or any(key not in self._state for key, _ in places):
+                with loading(each.name):
+                    if reason:
+                        raise ValueError(f"its experts are quantised, and tl-ext cannot run them: {reason}")
+                    each.require_whole()
+                self.experts.append(each)
+            elif not reason and unusual.isdisjoint(pattern for _, pattern in places):
+                with suppress(ValueError):  # Under other names, transformers may yet find them all.
+                    each.require_whole()
+                    self.plain_experts.append(each)
+
     def _place_layers(self, layers: dict[str, dict[str, Stored]], converters: list[Any]) -> list[Stored]:
         """Gives the tensors that are left over."""
         spare: list[Stored] = []
@@ -66,16 +105,14 @@ class Matching:
         for layer, members in layers.items():
             key, pattern = self._renamed(f"{layer}.weight", converters)
             name, _, member = key.rpartition(".")
-            if ".experts." in layer and (pattern or key not in self._state) and self._has_fused_experts():
-                fault = "transformers fuses this model's experts, which tl-ext cannot run"
-            elif key not in self._state:
+            if key not in self._state:
                 spare += members.values()
                 continue
-            elif pattern or member != "weight" or not is_linear(module := self._model.get_submodule(name)):
+            if pattern or member != "weight" or not self._multiplies(name):
                 fault = "it is quantised, and no linear layer's own weight"
             elif name in self.packed:
                 fault = f"{self.packed[name][0]} is the same layer"
-            elif not (fault := _computes_more(module)):
+            elif not (fault := _computes_more(self._model.get_submodule(name))):
                 if members.keys() - {"weight", "weight.header"}:  # Tied bytes are saved once, and each header.
                     self.packed[name] = layer, members
                 continue
@@ -83,8 +120,8 @@ class Matching:
                 raise ValueError(f"cannot load {layer}: {fault}")
         return spare
 
-    def _has_fused_experts(self) -> bool:
-        return any(".experts." in key and x.dim() == 3 for key, x in self._state.items())
+    def _multiplies(self, name: str) -> bool:
+        return is_linear(self._model.get_submodule(name)) or is_router(self._model, name)
 
     def _place(self, tensors: list[Stored], converters: list[Any]) -> list[Stored]:
         """Gives those that are left over. The converters run on the meta device, which gives their results' shapes."""
@@ -126,7 +163,8 @@ class Matching:
     def _require_whole(self) -> None:
         """One tensor serves all the keys that are tied to it."""
         ties, optional = self._model.all_tied_weights_keys, self._model._keys_to_ignore_on_load_missing or ()
-        found = {ties.get(key, key) for key in (*self.sources, *(f"{name}.weight" for name in self.packed))}
+        ours = [f"{each.name}.{member}" for each in self.experts for member in MEMBERS]
+        found = {ties.get(key, key) for key in (*self.sources, *ours, *(f"{name}.weight" for name in self.packed))}
         missing = [key for key in self._state if ties.get(key, key) not in found and not _matches(optional, key)]
         _refuse("the model needs, and the checkpoint lacks", missing)
 
@@ -147,6 +185,12 @@ class Matching:
                 f"the config asks for {total} bytes of buffers such as {max(sizes, key=sizes.__getitem__)}, "
                 f"and may ask for {MOST_COMPUTED_BYTES} more than the checkpoint has"
             )
+
+
+def _only_joins(converter: Any) -> bool:
+    """Or transposes what has not the model's shape, as `StoredExperts` does."""
+    usual = MergeModulelist, Concatenate
+    return all(isinstance(each, usual) or getattr(each, "check_dims", False) for each in converter.operations)
 
 
 def _computes_more(layer: torch.nn.Module) -> str | None:

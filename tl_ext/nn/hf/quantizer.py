@@ -51,7 +51,8 @@ class TlExtQuantizer(HfQuantizer):
     def update_device_map(self, device_map: Any) -> Any:
         """Given as an argument, even one device would need accelerate."""
         config = self.quantization_config
-        return {"": config.device} if isinstance(config, OpenedConfig) else device_map
+        self._device_map = {"": config.device} if isinstance(config, OpenedConfig) else device_map
+        return self._device_map
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype if dtype in HALVES else torch.bfloat16

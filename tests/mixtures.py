@@ -26,5 +26,7 @@ def mixture(family, dtype=torch.bfloat16, **changes):
         else:
             x.copy_(torch.randn_like(x) / 8 * (0.5 + torch.rand(*x.shape[:-1], 1)))
             x.mul_(4 if family == "gpt_oss" and name.endswith("gate_up_proj") else 1)
+    for x in model.buffers():
+        x.data = x.data.float()  # As transformers loads DeepSeek's routing biases.
     model.config.architectures = [type(model).__name__]
     return model

@@ -43,10 +43,10 @@ def theirs(folder, scheme=None, **options):
     return load(folder, quantization_config=TlExtConfig(scheme, **options))
 
 
-def checkpoint(family, form, **changes):
+def checkpoint(family, form):
     """A config, a state with quantised layers for each expert, the plain model, and the experts' values."""
     dtype = torch.float16 if form in ("gptq-1", "gptq-2", "awq") else torch.bfloat16
-    plain, weights = mixture(family, dtype, **changes), torch.empty(3, E, I * H, dtype=torch.float64)
+    plain, weights = mixture(family, dtype), torch.empty(3, E, I * H, dtype=torch.float64)
     state = {
         key: x for key, x in plain.state_dict().items() if not key.endswith(("experts.gate_up_proj", ".down_proj"))
     }
@@ -201,8 +201,8 @@ def test_a_block_of_scales_that_the_gate_and_up_share_is_refused(tmp_path):
         from_pretrained(write(tmp_path, plain.config.to_dict() | {"quantization_config": CONFIGS["fp8"]}, state))
 
 
-def mxfp4(**changes):
-    plain = mixture("gpt_oss", **changes)
+def mxfp4():
+    plain = mixture("gpt_oss")
     state = {key: x for key, x in plain.state_dict().items() if not key.endswith("_proj")}
     for name, n, k in ("gate_up", 2 * I, H), ("down", H, I):
         state[f"{EXPERTS}.{name}_proj_blocks"] = torch.randint(256, (E, n, k // 32, 16), dtype=torch.uint8)
@@ -267,7 +267,6 @@ def plain_third(config, state):
         ("mxfp4", without("down_proj_scales"), r"expert 0 of .*down_proj: its tensors, blocks,"),
         ("mxfp4", putting(f"{EXPERTS}.down_proj_bias", torch.ones(E, 3)), "another shape: .*down_proj.bias"),
         ("mxfp4", putting(f"{EXPERTS}.down_proj_bias", torch.ones(3, H)), r"4 experts, and .*bias is \[3, 64\]"),
-        ("mxfp4", lambda config, _: config.update(swiglu_limit=8.0), "are quantised, .*: the experts' gate is none of"),
     ],
 )
 def test_experts_that_would_be_misread_are_refused(form, damage, message, tmp_path):

@@ -2,6 +2,8 @@
 
 import copy
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,8 +55,21 @@ def test_a_whole_model_generates_and_compiles(family):
         assert torch.equal(
             torch.compile(model, fullgraph=True, backend="aot_eager")(tokens, use_cache=False).logits, got
         )
-        assert model.generate(tokens, max_new_tokens=2, do_sample=False)[0, -2] == got[0, -1].argmax()
+        assert model.generate(tokens, max_new_tokens=2, do_sample=False)[0, 5] == got[0, -1].argmax()
     assert_as_close(got, plain(tokens).logits, plain.double()(tokens).logits)
+
+
+@pytest.mark.exhaustive
+def test_the_benchmarks_model_is_made_of_separate_copies_of_a_layer(monkeypatch):
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "benchmarks")
+    benchmark, plain = runpy.run_path(str(folder / "mixture.py")), mixture("qwen3_moe", initializer_range=1.0)
+    with tl_ext.emulation("gfx942"), torch.no_grad():
+        ours = convert(copy.deepcopy(plain), filter=only_experts)
+        ours, plain = (benchmark["deepened"](each, 2) for each in (ours, plain))
+        assert len({layer.mlp.experts.down._data.data_ptr() for layer in ours.model.layers}) == 2
+        assert benchmark["experts_in_use"](ours, 1) == 2
+        got, rounded = (benchmark["step"](each, 2)() for each in (ours, plain))
+        assert_as_close(got, rounded, benchmark["step"](plain.double(), 2)())
 
 
 def test_quantising_is_quantize_on_the_fused_tensor():
@@ -87,9 +102,9 @@ class Doubled(MixtralExperts):
         return 2 * super().forward(*inputs)
 
 
-def changed(change):
+def changed(change, family="mixtral"):
     def make():
-        change((model := mixture("mixtral")).get_submodule(EXPERTS), model)
+        change((model := mixture(family)).get_submodule(EXPERTS), model)
         return model
 
     return make
@@ -98,8 +113,8 @@ def changed(change):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: mixture("gpt_oss", swiglu_limit=10.0), "the experts' gate is none of relu, gelu, silu"),
-        (lambda: mixture("gpt_oss", swiglu_alpha=1.7), "the experts' gate is none of"),
+        (changed(lambda it, _: setattr(it, "limit", 7.25), "gpt_oss"), "the experts' gate is none of relu, gelu, silu"),
+        (changed(lambda it, _: setattr(it, "alpha", 1.7), "gpt_oss"), "the experts' gate is none of"),
         (lambda: mixture("mixtral", hidden_act="gelu_10"), "the experts' gate is none of"),
         (lambda: mixture("mixtral", hidden_act="quick_gelu"), "the experts' gate is none of"),
         (lambda: mixture("mixtral", hidden_act="prelu"), "its activation has weights"),
@@ -109,6 +124,7 @@ def changed(change):
         (changed(lambda it, _: setattr(it, "norm", torch.nn.Tanh())), "it has norm, which would be lost"),
         (changed(lambda it, _: it.register_forward_hook(lambda *_: None)), "it has hooks"),
         (changed(lambda it, model: setattr(model, "twin", it.down_proj)), "its down_proj is tied to twin"),
+        (changed(lambda _, model: setattr(model.model.layers[0].mlp, "forward", print)), "its block's forward is"),
         (changed(lambda it, _: it.float()), "it is torch.float32"),
         (changed(lambda it, _: it.down_proj[2, 0].fill_(torch.inf)), "the weight holds an infinity"),
     ],

@@ -189,14 +189,14 @@ def run(rank, folder, jobs):
     distributed.destroy_process_group()
 
 
-SAMPLE = [(products, "int4"), (mixtures, "plain")]
+SAMPLE = [(products, "int4"), (mixtures, "mxfp4")]
 REST = [
     (gradients, None),
     (gated, "nvfp4"),
     (states_and_refusals, None),
     *((products, kind) for kind in ("plain", *KINDS) if kind != "int4"),
 ]
-MIXTURES = [(mixtures, kind) for kind in ("int4 act-order", "int4 zeros 32", "mxfp4", "block")]
+MIXTURES = [(mixtures, kind) for kind in ("plain", "int4 act-order", "int4 zeros 32", "block")]
 
 
 @pytest.mark.parametrize("jobs", one_in(3, [SAMPLE, MIXTURES, REST]), ids=["sample", "mixtures", "rest"])

@@ -65,6 +65,9 @@ def reasons_to_leave(model: Module, filter: Filter | None) -> dict[str, str | No
             activation_of(module)
         except ValueError as error:
             return str(error)
+        block = vars(model.get_submodule(name.rpartition(".")[0]))
+        if "forward" in block and "_hf_hook" not in block:
+            return "its block's forward is replaced, as by a kernel from the hub, and may read the weights"
         for projection in PROJECTIONS:
             if type(weight := getattr(module, projection)) is not torch.nn.Parameter:
                 return f"its {projection} is a {type(weight).__name__}, and no plain parameter"

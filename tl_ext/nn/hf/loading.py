@@ -100,18 +100,18 @@ class Loading(ConversionOps):
         return str(get_device(self._device_map, key)) in hosts
 
     def place(self, device_map: Any) -> None:
-        """It is called last with None or a dict."""
+        """It is called last with None or a dict, which settles the experts that we read."""
         self._device_map = device_map
         packed = [f"{name}.weight" for name in self._matching.packed]
         packed += [f"{each.name}.down_proj" for each in self._matching.experts]
         if offloaded := [key.rpartition(".")[0] for key in packed if self._is_offloaded(key)]:
             raise ValueError(f"the device_map offloads {offloaded[0]}, and a packed layer must stay where it runs")
         if not isinstance(device_map, str):
-            self._experts = {
-                name: x for name, x in self._experts.items() if not self._is_offloaded(f"{name}.down_proj")
-            }
-            for experts in self._experts.values():
-                experts.hide()
+            for name in list(self._experts):
+                if self._is_offloaded(f"{name}.down_proj"):
+                    del self._experts[name]
+                else:
+                    self._experts[name].hide()
 
     def finish(self) -> None:
         model, state = self._model, self._model.state_dict()
@@ -127,17 +127,21 @@ class Loading(ConversionOps):
                 weight = self._weights.pop(name) if name in self._weights else self._imported(name)
                 with self._replacing(names):
                     replace_layers(model, names, weight)
+        self._finish_mixtures()
+        if self._packer:
+            convert_with(model, self._packer, self._config.scheme, self._config.filter)
+        _own_memory(model)
+
+    def _finish_mixtures(self) -> None:
+        """A quantised router that is no linear layer multiplies by its weight itself, and needs it plain."""
         for name in self._matching.packed:
-            if not isinstance(router := model.get_submodule(name), PackedModule):  # It multiplies by its weight itself.
+            if not isinstance(router := self._model.get_submodule(name), PackedModule):
                 router.weight = torch.nn.Parameter(self._imported(name).unpack(router.weight.dtype))
         for name in progress(list(self._experts), "Importing experts"):
             device = torch.device(get_device(self._device_map or {"": "cpu"}, f"{name}.down_proj"))
             if experts := self._experts.pop(name).finish(device, self._config.filter):
                 with self._replacing([name]):
-                    model.set_submodule(name, experts)
-        if self._packer:
-            convert_with(model, self._packer, self._config.scheme, self._config.filter)
-        _own_memory(model)
+                    self._model.set_submodule(name, experts)
 
     def _imported(self, name: str) -> PackedWeight:
         (layer, members), stand_in = self._matching.packed[name], weight_of(self._model.get_submodule(name))

@@ -77,6 +77,7 @@ class Matching:
         return (key, None) if name not in self._state and key in self._state else (name, pattern)
 
     def _place_experts(self, checkpoint: Checkpoint, converters: list[Any]) -> None:
+        """Plain ones that we cannot read or run are left to transformers."""
         self.experts, self.plain_experts = [], []
         if not (reasons := reasons_to_leave(self._model, None)):
             return
@@ -108,7 +109,7 @@ class Matching:
             if key not in self._state:
                 spare += members.values()
                 continue
-            if pattern or member != "weight" or not self._multiplies(name):
+            if pattern or member != "weight" or not self._may_be_quantised(name):
                 fault = "it is quantised, and no linear layer's own weight"
             elif name in self.packed:
                 fault = f"{self.packed[name][0]} is the same layer"
@@ -120,7 +121,7 @@ class Matching:
                 raise ValueError(f"cannot load {layer}: {fault}")
         return spare
 
-    def _multiplies(self, name: str) -> bool:
+    def _may_be_quantised(self, name: str) -> bool:
         return is_linear(self._model.get_submodule(name)) or is_router(self._model, name)
 
     def _place(self, tensors: list[Stored], converters: list[Any]) -> list[Stored]:

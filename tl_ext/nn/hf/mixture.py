@@ -56,9 +56,8 @@ class ExpertsLoading:
 
     def _plain(self, member: str, device: torch.device) -> torch.nn.Parameter:
         layout, projection = fused.layout_of(self._module), member.removesuffix("_bias")
-        return torch.nn.Parameter(
-            torch.stack([layout.theirs(projection, x) for x in self.stored.plain(member, device)])
-        )
+        experts = [layout.theirs(projection, x) for x in self.stored.plain(member, device)]
+        return torch.nn.Parameter(torch.stack(experts))
 
     def _replacement(self, device: torch.device, packed: Packer) -> Experts:
         weights = [self._weight(projection, device, packed) for projection in PROJECTIONS]

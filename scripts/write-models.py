@@ -49,6 +49,23 @@ def llama(dtype=BF16, width=64):
     return saved(model.to(dtype))
 
 
+def decisive(family, dtype=BF16):
+    """A mixture whose routing no rounding changes, on any machine: it is the same with noise in the embeddings."""
+
+    def routing(model, noise):
+        found, x = [], model.model.embed_tokens(TOKENS)
+        with model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, inputs: found.append(inputs[1])):
+            model(inputs_embeds=x * (1 + noise * torch.randn_like(x)), use_cache=False)
+        return found[0].sort().values
+
+    for seed in range(1000):
+        torch.manual_seed(seed)
+        model = mixture(family, dtype)
+        if all(torch.equal(routing(model, 0), routing(model, 1 / 32)) for _ in range(32)):
+            return saved(model)
+    sys.exit(f"no seed gives a {family} whose routing is decisive")
+
+
 @torch.no_grad()
 def logits(bits, model_in, dtype=BF16):
     kinds = {"exact": torch.float32, "rounded": dtype}
@@ -123,8 +140,7 @@ def llmcompressor_mixtures():
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
     def write(name, family, preset, *, is_fused=False, **changes):
-        torch.manual_seed(0)
-        saved(mixture(family))
+        decisive(family)
         with load_quantizable_moe():
             model = AutoModelForCausalLM.from_pretrained(PLAIN)
         group = preset_name_to_scheme(preset, [r"re:.*\.experts\.\d+\..*_proj"])
@@ -180,8 +196,7 @@ def nvidia_modelopt():
     rules = [rule for part, config in parts.items() for rule in within(part, config)]
     yield write("modelopt-mixed", [{"quantizer_name": "*", "enable": False}, *rules])
     rules = [{"quantizer_name": "*", "enable": False}, *within("experts", mtq.NVFP4_DEFAULT_CFG)]
-    torch.manual_seed(0)
-    yield write("modelopt-qwen3-moe", rules, plain=lambda: saved(mixture("qwen3_moe")))
+    yield write("modelopt-qwen3-moe", rules, plain=lambda: decisive("qwen3_moe"))
 
 
 def auto_fp8():
@@ -243,8 +258,7 @@ def gptqmodel_mixtures():
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     def write(name, family, backend, **options):
-        torch.manual_seed(0)
-        saved(mixture(family, FP16))
+        decisive(family, FP16)
         options |= {"group_size": 32, "sym": False, "device": "cpu", "offload_to_disk": False}
         model = GPTQModel.load(PLAIN, QuantizeConfig(bits=4, dynamic={"-:.*attn": {}}, **options), dtype=FP16)
         samples = torch.randint(24, (16, 1, 32))

@@ -21,7 +21,7 @@ from models import (
     write,
 )
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, Mxfp4Config
 from transformers.core_model_loading import MergeModulelist
 
 import tl_ext
@@ -125,6 +125,21 @@ def test_fused_names_another_dtype_and_a_model_without_its_head(tmp_path):
     plain.get_submodule(EXPERTS).down_proj.mul_(1e7)
     with pytest.raises(ValueError, match=r"down_proj.* overflows float16"):
         from_pretrained(write(tmp_path, plain.config.to_dict(), plain.state_dict()), dtype=torch.float16)
+
+
+def test_a_family_whose_folders_hold_the_experts_transposed(tmp_path):
+    text = {"hidden_size": H, "num_hidden_layers": 1, "vocab_size": 24} | FAMILIES["qwen3_moe"]
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": H}
+    config = AutoConfig.for_model(
+        "qwen3_vl_moe", text_config=text, vision_config=vision | {"deepstack_visual_indexes": []}
+    )
+    plain = AutoModel.from_config(config, dtype=torch.bfloat16)
+    state = {key: x.mT if ".experts." in key else x for key, x in plain.state_dict().items()}
+    write(tmp_path / "plain", config.to_dict() | {"architectures": [type(plain).__name__]}, state)
+    model = from_pretrained(tmp_path / "plain", filter=only_experts)
+    model.save_pretrained(tmp_path / "packed")
+    for each in model, AutoModel.from_pretrained(tmp_path / "packed"):
+        assert_same_state(each, convert(plain, filter=only_experts))
 
 
 def test_a_device_map_counts_packed_experts_and_offloads_only_plain_ones(tmp_path):

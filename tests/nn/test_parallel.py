@@ -142,7 +142,7 @@ def states_and_refusals(rank, kind):
             ColumnParallelLinear(layer, group=alone)
     else:
         assert ColumnParallelLinear(layer, group=alone).weight.shape == (32, 64)
-    with patch("tl_ext.ops.layer.build_all") as build:
+    with patch("tl_ext.ops.warmup.build_all") as build:
         tl_ext.warmup(torch.nn.Sequential(row))
     assert {str(kernel.desc.out) for kernel, _ in build.call_args.args[0]} == {"float32"}
 

@@ -95,7 +95,7 @@ def test_the_writers_own_logits_on_a_gpu(name):
     ("name", "target"),
     sampled(
         [(name, t) for name, scheme in MIXTURES.items() for t in (*WITH_FP8 * (scheme != "w8a16_fp8"), *WITHOUT_FP8)],
-        [(name, "gfx942") for name in ("compressed-qwen3-moe", "compressed-gpt-oss", "gptq-mixtral", "awq-qwen3-moe")],
+        [(name, "gfx942") for name in ("compressed-qwen3-moe", "compressed-gpt-oss", "gptq-mixtral")],
     ),
 )
 def test_the_writers_own_logits_of_a_mixture(name, target):

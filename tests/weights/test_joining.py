@@ -176,7 +176,7 @@ def one(kind="mxfp4", n=8, k=128, gated=False):
         (lambda: one("bf16", 7, gated=True), ValueError, "N cannot be 7"),
         (lambda: one(n=7, gated=True), ValueError, "N cannot be 7"),
         (lambda: tl_ext.pack(random(0, 8, 8)), ValueError, "E above 0"),
-        (lambda: tl_ext.linear(random(1, 128), tl_ext.stack([one()])), ValueError, r"w\[e\] is one expert"),
+        (lambda: tl_ext.linear(random(1, 128), tl_ext.stack([one()])), ValueError, r"takes a weight of \[N, K\]"),
         (lambda: tl_ext.nn.Linear.from_packed(tl_ext.stack([one()])), ValueError, r"a weight of \[N, K\]"),
     ],
 )

@@ -154,12 +154,10 @@ class TileCopy:
             if first < prod(self.source.shape):
                 move(turn, unravel(first, self.source.shape))
 
-    @macro_method
-    def _start_vector(self, turn: Expr, at: Sequence[Expr]) -> None:
-        if self.target.contains(at):
-            source, place = self._source(turn, at)
-            pointers = self.target.pointer(at, "w", self.width), source.pointer(place, "r", self.width)
-            T.ptx_cp_async(*pointers, self.width, self.source.contains(at))
+    def _start_vector(self, turn: Expr, at: Sequence[Expr]) -> Expr:
+        source, place = self._source(turn, at)
+        pointers = self.target.pointer(at, "w", self.width), source.pointer(place, "r", self.width)
+        return T.ptx_cp_async(*pointers, self.width, self.source.contains(at))
 
     @macro_method
     def _copy_vector(self, turn: Expr, at: Sequence[Expr]) -> None:

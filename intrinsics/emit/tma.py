@@ -23,7 +23,9 @@ _RAGGED_ROWS, _RAGGED_AXES = 2**30, 2
 
 def addressable(tensor: View, is_ragged: bool) -> bool:
     """Whether TMA can reach this tile of a global tensor."""
-    return tensor.vector * tensor.itemsize == VECTOR_BYTES and len(tensor.origin) + _RAGGED_AXES * is_ragged <= _MAX_RANK
+    return (
+        tensor.vector * tensor.itemsize == VECTOR_BYTES and len(tensor.origin) + _RAGGED_AXES * is_ragged <= _MAX_RANK
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,20 @@ from importlib.metadata import files
 
 import pytest
 import tilelang.language as T
-from cases import AMD, CONFIGURED, GROUPS, NVIDIA, STAGED, dtypes, one_in, pairwise, params, persistent, sampled, slowdowns
+from cases import (
+    AMD,
+    CONFIGURED,
+    GROUPS,
+    NVIDIA,
+    STAGED,
+    dtypes,
+    one_in,
+    pairwise,
+    params,
+    persistent,
+    sampled,
+    slowdowns,
+)
 from schemes import KINDS, PLAIN, weight
 
 import tl_ext

@@ -85,7 +85,8 @@ def test_the_small_kernels_assemble(target):
     with tl_ext.emulation(target):
         place = context_of(torch.device("cpu"), target)
         headers = [parse(stacked(kind, 2, 8, 256)._header) for kind in ("static int8", "int4 act-order")]
-    kernels = [SortKernel(place.target), OffsetsKernel(place.target), combine_kernel(place, BF16, torch.float32, 64)]
+    kernels = [kind(place.target, threads) for kind in (SortKernel, OffsetsKernel) for threads in (128, 1024)]
+    kernels.append(combine_kernel(place, BF16, torch.float32, 64))
     for kernel in kernels + [prologue_kernel(header, place, BF16) for header in headers]:
         assert slowdowns(Build(kernel, place.target)) == []
 
@@ -96,6 +97,13 @@ def test_the_small_kernels_assemble(target):
 @pytest.mark.parametrize("grouping", ["gathered", "contiguous", "unsorted"])
 def test_a_models_kernels_assemble_without_slowdowns(target, kind, grouping):
     with tl_ext.emulation(target):
-        header, place = parse(stacked(kind, 1, 16, 8, grouping == "gathered")._header), context_of(torch.device("cpu"), target)
-    layer = GroupedGemm(place, replace(header, n=2048, k=2048, experts=64), (BF16, BF16), None, grouping, 1, False).layer
-    assert {str(c): found for c in layer.configs if (found := slowdowns(Build(gemm_kernel(layer.desc, c), place.target)))} == {}
+        header, place = (
+            parse(stacked(kind, 1, 16, 8, grouping == "gathered")._header),
+            context_of(torch.device("cpu"), target),
+        )
+    layer = GroupedGemm(
+        place, replace(header, n=2048, k=2048, experts=64), (BF16, BF16), None, grouping, 1, False
+    ).layer
+    assert {
+        str(c): found for c in layer.configs if (found := slowdowns(Build(gemm_kernel(layer.desc, c), place.target)))
+    } == {}

@@ -20,7 +20,9 @@ def dense_moe(x, gate_up, down, ids, weights, activation, gate_up_bias, down_bia
 
 def assert_gradients(ours, theirs, inputs, roundings):
     """Each passes so many roundings to 16 bits."""
-    leaves, exact = ([x.to(dtype or x.dtype, copy=True).requires_grad_() for x in inputs] for dtype in (None, torch.double))
+    leaves, exact = (
+        [x.to(dtype or x.dtype, copy=True).requires_grad_() for x in inputs] for dtype in (None, torch.double)
+    )
     seed = random(*(result := ours(*leaves)).shape, dtype=result.dtype)
     wanted = torch.autograd.grad(theirs(*exact), exact, seed.double())
     for got, expected, x in zip(torch.autograd.grad(result, leaves, seed), wanted, inputs, strict=True):

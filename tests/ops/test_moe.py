@@ -243,7 +243,9 @@ def test_scratch_grows_with_the_pairs_alone(count, monkeypatch):
     tokens, top_k, sizes = 5000, 4, []
     monkeypatch.setattr("tl_ext.ops.launch.launcher", skip := lambda *_: lambda *_: None)
     monkeypatch.setattr("tl_ext.ops.moe.launcher", skip)
-    monkeypatch.setattr(torch, "empty_strided", lambda shape, *_, **kw: sizes.append(x := torch.empty(shape, **kw)) or x)
+    monkeypatch.setattr(
+        torch, "empty_strided", lambda shape, *_, **kw: sizes.append(x := torch.empty(shape, **kw)) or x
+    )
     with tl_ext.emulation("sm_90a"):
         gate_up, down = tl_ext.pack(random(count, 2 * 16, 8), gated=True), tl_ext.pack(random(count, 8, 16))
         tl_ext.moe(random(tokens, 8), gate_up, down, *routing(tokens, top_k, count))

@@ -71,8 +71,8 @@ class GroupedScheduler(TileScheduler):
         return (lambda row: tokens[T.min(row, self.shape.m - 1)]) if is_gathered else None
 
     def box_rows(self, tile: WorkTile) -> Iterator[Heights]:
-        groups = self.kernel.config.tile[0] // CORE_ROWS
-        heights = sorted({ceil_div(groups * box, _BOXES) * CORE_ROWS for box in range(_BOXES + 1)})
+        widths = self.kernel.widths
+        heights = sorted({0, *(min(w for w in widths if w * _BOXES >= widths[-1] * (i + 1)) for i in range(_BOXES))})
         return ((heights[heights.index(each) - 1], each) for each in branches(tile.a.rows, heights[1:]))
 
     def passes(self, operand: Operand) -> Expr:

@@ -4,7 +4,7 @@ from math import prod
 
 import tilelang.language as T
 
-from ..intrinsics.emit import View
+from ..intrinsics.emit import Expr, View
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import ceil_div
 from .pipeline import WARP
@@ -12,14 +12,26 @@ from .pipeline import WARP
 _LINE = 128
 
 
-def follow_predecessor(target: Target, holds_next: bool = False) -> None:
+@T.macro
+def follow_predecessor(target: Target, holds_next: bool = False, waits: Expr = 1) -> None:
     """Lets the next kernel start to set up, and waits for the last. Until then, global memory may be stale.
 
     If it `holds_next` until after the wait, the next kernel can rely on all but what this one writes.
     """
     if "pdl" in target.features:
-        for action in (T.pdl_sync, T.pdl_trigger) if holds_next else (T.pdl_trigger, T.pdl_sync):
-            T.evaluate(action())
+        if not holds_next:
+            T.pdl_trigger()
+        if waits != 0:
+            T.pdl_sync()
+        if holds_next:
+            T.pdl_trigger()
+
+
+@T.macro
+def outlast_predecessor(target: Target) -> None:
+    """For a kernel that may not have waited. The next one waits for it alone."""
+    if T.get_block_binding() == 0 if "pdl" in target.features else False:
+        T.pdl_sync()
 
 
 @T.macro

@@ -110,8 +110,8 @@ class Producer:
 
     def _copies(self, tile: WorkTile, k: Expr, heights: Heights) -> list[TileCopy]:
         """Of A, a panel at a time, so that a thread keeps to one column and a few rows; and of the scales."""
-        (least, height), (a, _), source = heights, self.kernel.operands, replace(tile.a[k], rows=None)
-        target, shape = replace(self.tiles(k)[0], rows=T.max(tile.a.rows, least)), (height, self._panel(a))
+        (least, height), (a, _), target = heights, self.kernel.operands, self.tiles(k)[0]
+        source, shape = replace(tile.a[k], rows=T.max(tile.a.rows, least)), (height, self._panel(a))
         parts = [(source.part((0, col), shape), target.part((0, col), shape)) for col in range(0, a.depth, shape[1])]
         parts += zip(self._scales_of(tile, k), self.scales, strict=True)
         return [TileCopy(source, target, WARPGROUP) for source, target in parts]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _FEW_TOKENS = 640
 """Up to this M, all the blocks that need a tile of B ask for it at about the same time."""
 Heights = tuple[int, Expr]
-"""The rows that a work tile is known to have, and those that are loaded for it."""
+"""The rows that a work tile is known to have, and those that are filled for it."""
 
 
 class Place(NamedTuple):

@@ -1,19 +1,20 @@
 """Adds up the outputs of each token's experts."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import tilelang.language as T
 
 from ..gemm.grouping import expert_id, is_local
 from ..gemm.pdl import follow_predecessor
-from ..intrinsics.emit import Buffer, Expr, View, divide, load_vector, store_vector
+from ..intrinsics.emit import Expr, View, branches, divide, load_vector, store_vector
 from ..intrinsics.isa import DType, Target
 from ..intrinsics.layout import ceil_div
 from ..runtime import Kernel
 from ..runtime._tilelang.tracing import buffer_at
 
-_THREADS, _AT_ONCE = 128, 8
-"""The second counts the experts whose rows a thread asks for together."""
+_THREADS, _IN_FLIGHT = 128, 8
+"""The second counts the vectors that a thread asks for together."""
 _NAN = 0x7FC00000
 
 
@@ -53,40 +54,57 @@ class CombineKernel(Kernel):
 
 @T.macro
 def _combine(how: CombineKernel, y: View, out: View, args: dict[str, Expr]) -> None:
-    across, size = ceil_div(args["vectors"], _THREADS), how.vector
+    """With few experts for a token, a thread takes more columns, and so has as many loads in flight."""
+    top_k, columns = (
+        args["top_k"],
+        T.Select(args["top_k"] <= 2, _IN_FLIGHT // 2, T.Select(args["top_k"] <= 4, _IN_FLIGHT // 4, 1)),
+    )
+    across = T.truncdiv(args["vectors"] - 1, _THREADS * columns) + 1
     with T.Kernel(args["tokens"] * across, threads=_THREADS) as block:
         token, part = divide(block, across)
-        col, sums = (part * _THREADS + T.get_thread_binding()) * size, T.alloc_local((size,), "float32")
-        T.clear(sums)
-        for turn in T.serial(ceil_div(args["top_k"], _AT_ONCE)):
-            rows, weights = T.alloc_local((_AT_ONCE,), "int32"), T.alloc_local((_AT_ONCE,), "float32")
-            values = T.alloc_local((_AT_ONCE * size,), y.dtype)
-            for i in T.unroll(_AT_ONCE):
-                _look_up(args, token, turn * _AT_ONCE + i, rows, weights, i)
-            follow_predecessor(how.target)
-            for i in T.unroll(_AT_ONCE):
-                load_vector(values, i * size, y, (rows[i], col), size)
-            for i in T.unroll(_AT_ONCE):
-                if turn * _AT_ONCE + i < args["top_k"]:
-                    for v in T.unroll(size):
-                        sums[v] += weights[i] * T.cast(values[i * size + v], "float32")
-        rounded = T.alloc_local((size,), out.dtype)
-        for v in T.unroll(size):
-            rounded[v] = T.cast(sums[v], out.dtype)
-        if out.contains((token, col)):
-            store_vector(rounded, 0, out, (token, col), size)
+        for at_once in branches(top_k, (2, 4, _IN_FLIGHT)):
+            _add_up(how, y, out, args, token, part, at_once)
 
 
 @T.macro
-def _look_up(args: dict[str, Expr], token: Expr, choice: Expr, rows: Buffer, weights: Buffer, i: Expr) -> None:
-    """A pair that adds nothing gets the row past the last, which reads as zeros."""
+def _add_up(
+    how: CombineKernel, y: View, out: View, args: dict[str, Expr], token: Expr, part: Expr, at_once: int
+) -> None:
+    size, columns = how.vector, _IN_FLIGHT // at_once
+    cols = [((part * columns + j) * _THREADS + T.get_thread_binding()) * size for j in range(columns)]
+    sums, rounded = T.alloc_local((columns * size,), "float32"), T.alloc_local((size,), out.dtype)
+    T.clear(sums)
+    for turn in T.unroll(ceil_div(args["top_k"], at_once) if columns == 1 else 1, unroll_factor=1):
+        rows, weights = T.alloc_local((at_once,), "int32"), T.alloc_local((at_once,), "float32")
+        values = T.alloc_local((_IN_FLIGHT * size,), y.dtype)
+        row, weight = _look_up(args, token, turn * at_once + T.get_thread_binding() % at_once)
+        for i in T.unroll(at_once):
+            rows[i] = T.shfl_sync(row, i, at_once)
+            weights[i] = T.shfl_sync(weight, i, at_once)
+        follow_predecessor(how.target)
+        for i, j in list(product(range(at_once), range(columns))):
+            load_vector(values, (i * columns + j) * size, y, (rows[i], cols[j]), size)
+        for i in T.unroll(at_once):
+            for v in T.unroll(columns * size):
+                sums[v] += weights[i] * T.cast(values[i * columns * size + v], "float32")
+    for j in list(range(columns)):
+        for v in T.unroll(size):
+            rounded[v] = T.cast(sums[j * size + v], out.dtype)
+        if out.contains((token, cols[j])):
+            store_vector(rounded, 0, out, (token, cols[j]), size)
+
+
+@T.macro
+def _look_up(args: dict[str, Expr], token: Expr, choice: Expr) -> tuple[Expr, Expr]:
+    """Its row of Y, and its weight. One that adds nothing gets the row past the last, which reads as zeros."""
     pairs, pair, experts = args["tokens"] * args["top_k"], token * args["top_k"] + choice, args["experts"]
-    rows[i] = pairs
-    weights[i] = T.float32(0)
+    row = T.alloc_var("int32", init=pairs)
+    weight = T.alloc_var("float32", init=0)
     if choice < args["top_k"]:
         expert, given = expert_id(args["Ids"], args["id_words"], pair), buffer_at(args["Weights"], (pairs,))
         if is_local(expert, experts):
-            rows[i] = T.if_then_else(args["is_sorted"] != 0, buffer_at(args["Slots"], (pairs,))[pair], pair)
-            weights[i] = T.cast(given[pair], "float32")
+            row = T.if_then_else(args["is_sorted"] != 0, buffer_at(args["Slots"], (pairs,))[pair], pair)
+            weight = T.cast(given[pair], "float32")
         elif expert != -1 and expert != experts:
-            weights[i] = T.reinterpret(T.int32(_NAN), "float32")
+            weight = T.reinterpret(T.int32(_NAN), "float32")
+    return row, weight

@@ -59,6 +59,8 @@ class GroupedGemm:
         number = desc.activations.index(activation) + 1 if activation else 0
         self._launch_for = cache(partial(layer.launch, self.config, m, w=w, activation=number, top_k=top_k, **fixed))
         self._prologue_for = cache(partial(Prologue, w, context, self._rows, x))
+        self._follows_sort = desc.grouping == "gathered"
+        """Then x can be quantised while the ids are sorted."""
 
     @property
     def nanoseconds(self) -> float:
@@ -75,10 +77,11 @@ class GroupedGemm:
     ) -> Tensor:
         """`routing` names its tensors as `GemmArgs` does."""
         row, scales = tensors.row_stride(x.shape, x.stride(), VECTOR_BYTES // x.itemsize), None
+        waits = not self._follows_sort
         if not (row and tensors.starts_well(x)):
-            x, row = tensors.padded(x), self.header.k
+            x, row, waits = tensors.padded(x), self.header.k, True
         if self.prologue_kernel:
             by_expert = (owners, routing.get("Tokens")) if self.by_expert else ()
-            (x, scales), row = self._prologue_for()(x, row, weight, None, *by_expert), self.header.depth
+            (x, scales), row = self._prologue_for(waits)(x, row, weight, None, *by_expert), self.header.depth
         self._launch_for(row)(x, weight, out, out.shape[1], bias, scales, routing)
         return out

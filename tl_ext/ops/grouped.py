@@ -9,7 +9,7 @@ from torch import Tensor
 from ..formats import Header
 from ..gemm import activation_named
 from ..intrinsics.device import EMULATED
-from ..kernels.routing import OffsetsKernel
+from ..kernels.routing import OffsetsKernel, threads_for
 from ..runtime import context_of, launcher
 from ..weights.header import parse
 from ..weights.packed import PackedWeight, pack
@@ -84,7 +84,7 @@ def _run(
         weight, bias = operands.weight_for(weight, given, gemm.header), operands.bias_for(bias, out_dtype)
         table, out, offs = gemm.new_table(), gemm.new_output(), tensors.contiguous(offs)
         owners = context.empty((m,), (1,), torch.int32) if gemm.by_expert else None
-        launcher(OffsetsKernel(context.target), context)(
+        launcher(OffsetsKernel(context.target, threads_for(given.experts, m)), context)(
             *(address(table), gemm.height, gemm.entries, *context.optional(owners), m, given.experts),
             *(address(offs), address(out), out[0].nbytes // 2),
         )

@@ -12,7 +12,7 @@ from ..intrinsics.device import EMULATED
 from ..intrinsics.isa import as_dtype
 from ..intrinsics.layout import VECTOR_BYTES
 from ..kernels.combine import CombineKernel
-from ..kernels.routing import SortKernel
+from ..kernels.routing import SortKernel, threads_for
 from ..runtime import DeviceContext, context_of, launcher
 from ..weights.header import parse
 from ..weights.packed import PackedWeight
@@ -123,7 +123,9 @@ class Plan:
             for first, second in groupings(is_invariant or self.pairs > up.experts, up, down)
         ]
         self.up, self.down, sorting = min(options, key=lambda o: o[0].nanoseconds + o[1].nanoseconds + o[2])
-        self._sort = launcher(SortKernel(context.target), context) if sorting else None
+        self._sort = (
+            launcher(SortKernel(context.target, threads_for(up.experts, self.pairs)), context) if sorting else None
+        )
         kernel = combine_kernel(context, x, weights, up.k)
         self._combine, self._vectors = launcher(kernel, context), up.k // kernel.vector
 

@@ -71,7 +71,7 @@ def prologue_kernel(header: Header, context: DeviceContext, x: torch.dtype) -> P
 class Prologue:
     """For a quantised weight, and one shape and dtype of x."""
 
-    def __init__(self, header: Header, context: DeviceContext, m: int, x: torch.dtype) -> None:
+    def __init__(self, header: Header, context: DeviceContext, m: int, x: torch.dtype, waits: bool = True) -> None:
         self._context, self._m, kernel = context, m, prologue_kernel(header, context, x)
         self._groups = ceil_div(header.k, header.format.group or header.k)
         self._gathers, section = bool(header.columns), "columns" if header.columns else "input_scale"
@@ -80,6 +80,7 @@ class Prologue:
         length = header.depth + -header.depth % (VECTOR_BYTES // operand.itemsize)
         self._a, self._scales = ((m, length), (length, 1), operand), ((m, self._groups), (1, m), torch.float32)
         self._k, self._vectors, self._stride = header.k, length // 8, header.stride // VECTOR_BYTES
+        self._waits = int(waits)
         self.run = launcher(kernel, context) if kernel else None
 
     def __call__(
@@ -102,5 +103,6 @@ class Prologue:
         given = self._context.address_in(weight, self._in_weight) if self._in_weight else 0
         scales = 0 if self._gathers else address(scale := empty(*self._scales))
         more = () if owners is None else (address(owners), self._stride, *self._context.optional(tokens))
-        self.run(address(x), address(a), given, scales, self._m, self._k, self._vectors, (row + 7) // 8, *more)
+        sizes = self._m, self._k, self._vectors, (row + 7) // 8
+        self.run(address(x), address(a), given, scales, *sizes, self._waits, *more)
         return a, scale

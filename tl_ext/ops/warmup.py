@@ -8,7 +8,7 @@ from ..formats import Header
 from ..gemm import Grouping, activation_named, gemm_kernel
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
-from ..kernels.routing import OffsetsKernel, SortKernel
+from ..kernels.routing import MOST_ROWS, OffsetsKernel, SortKernel, threads_for
 from ..runtime import DeviceContext, Kernel, build_all, context_of
 from ..weights.header import parse
 from ..weights.packed import PackedWeight
@@ -69,7 +69,8 @@ def _layers(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype,
 def _other_kernels(w: Header, context: DeviceContext, x: torch.dtype) -> Iterator[Kernel | None]:
     yield prologue_kernel(w, context, x)
     if w.experts:
-        yield from (OffsetsKernel(context.target), SortKernel(context.target))
+        for threads in threads_for(w.experts, 1), threads_for(w.experts, MOST_ROWS):
+            yield from (OffsetsKernel(context.target, threads), SortKernel(context.target, threads))
     if w.experts and not w.format.gated and x.itemsize == 2:
         yield from (combine_kernel(context, x, weights, w.n) for weights in WEIGHT_DTYPES)
 

@@ -73,4 +73,5 @@ MATH(trunc)
 MATH(round)
 MATH(rint)
 MATH(nearbyint)
+TL_DEVICE float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 TL_DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }

@@ -67,6 +67,28 @@ _HOPPER_SCALED_WIDE = [
     *_grid(product([128], (256, 192, 160, 128, 96), [128]), [(8, 1)], 10),
     *_grid(product([64], (128, 96, 80, 64, 48, 32), [256]), [(4, 1)], 12),
 ]
+# Where experts have few tokens, a tile's fixed costs count, and narrow ones leave more room for the weight's stages.
+_HOPPER_GROUPED = {
+    "plain": _swapped(
+        *[(16, 64, 256, 1, 5), (64, 64, 256, 1, 6), (16, 128, 128, 2, 6), (64, 128, 128, 2, 8), (128, 128, 128, 2, 6)],
+        *[(192, 128, 128, 2, 5), (256, 128, 128, 2, 4), (128, 192, 128, 3, 5), (128, 256, 128, 2, 4)],
+    ),
+    "codes of 4": _swapped(
+        *[(16, 64, 512, 1, 6), (16, 128, 512, 2, 4), (16, 192, 512, 3, 5), (32, 128, 512, 2, 3), (32, 192, 512, 3, 4)],
+        *[(64, 192, 512, 3, 3), (96, 192, 256, 3, 4), (128, 192, 256, 3, 4), (128, 128, 256, 2, 5)],
+        (192, 128, 256, 2, 3),
+    ),
+    "codes of 8": _swapped(
+        *[(16, 64, 512, 1, 4), (16, 128, 256, 2, 5), (32, 128, 256, 2, 4), (64, 192, 256, 3, 5), (128, 192, 256, 3, 3)],
+        *[(128, 128, 256, 2, 4), (192, 128, 256, 2, 3)],
+    ),
+    "promoted": [
+        *_swapped((16, 64, 256, 1, 5), (16, 128, 128, 2, 6), (32, 128, 128, 2, 5), (32, 128, 256, 2, 6)),
+        *_swapped((64, 128, 256, 2, 4), (128, 128, 128, 2, 6)),
+        *_grid(product([128], (256, 128), [128]), [(8, 1)], 10),
+        _Option((64, 128, 256), (4, 1), 10),
+    ],
+}
 _PERSISTENT_TILES = [
     *product([128], (256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32), [128]),
     *product((256, 192, 64), (128, 96, 64), [128]),
@@ -166,7 +188,8 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
     if given.tile or given.warps or desc.resident_k or "tma" not in desc.target.features:
         return general
     if desc.grouping:
-        return _grouped(desc)
+        kind = f"codes of {desc.format.bits}" if desc.format.decodes else "promoted" if desc.dtype in FP8 else "plain"
+        return _HOPPER_GROUPED[kind]
     if desc.format.decodes:
         return _HOPPER_CODES[desc.format.bits]
     usual = _HOPPER + _HOPPER_WIDE
@@ -175,14 +198,6 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
     if desc.accum is INT32:  # With scales, it spills.
         usual = [option for option in usual if option.tile[:2] != (256, 112)]
     return usual + general if given.stages else usual  # Only the smallest tiles have room for many stages.
-
-
-def _grouped(desc: GemmDesc) -> list[_Option]:
-    if desc.format.decodes:
-        return _HOPPER_CODES[desc.format.bits] + _swapped((16, 128, 512, 2, 4), (16, 64, 512, 1, 6), (32, 192, 512, 3, 4), (16, 192, 512, 3, 5), (96, 192, 256, 3, 4), (64, 256, 256, 2, 5), (32, 256, 256, 2, 6), (64, 128, 256, 2, 4), (160, 192, 128, 3, 6))
-    if desc.dtype in FP8:
-        return _HOPPER_PROMOTED + _swapped((16, 128, 128, 2, 6), (32, 128, 128, 2, 5), (32, 128, 256, 2, 6), (64, 128, 128, 2, 4), (64, 128, 256, 2, 4), (16, 64, 256, 1, 5), (192, 128, 128, 2, 5), (96, 192, 128, 3, 6), (256, 128, 128, 2, 4), (96, 256, 128, 2, 4)) + _grid(product([128], (256, 192, 128), [128]), [(8, 1)], 10) + _grid([(64, 128, 256)], [(4, 1)], 10)
-    return _HOPPER + _swapped((16, 128, 128, 2, 6), (64, 128, 128, 2, 4), (32, 64, 256, 1, 4), (64, 256, 128, 2, 5)) + _grid([(128, 256, 128)], [(8, 1)], 10)
 
 
 def _tiled(desc: GemmDesc, given: Config) -> list[_Option]:

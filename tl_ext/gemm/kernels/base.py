@@ -178,6 +178,11 @@ class GemmKernel(Kernel, Generic[E]):
         """Whether a work tile multiplies only as many rows of A as it has."""
         return False
 
+    @cached_property
+    def widths(self) -> list[int]:
+        """The counts of A's rows that a work tile may multiply, in ascending order."""
+        return [self.config.tile[0]]
+
     @property
     def can_split(self) -> bool:
         """Whether a cluster can share a work tile's K."""

@@ -27,8 +27,8 @@ _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
 _WIDTH_RANGE = 64
 """How much narrower than its tile a kernel goes. Each width has a loop of its own, which takes time to build."""
-_MOST_WIDTHS = 16
-"""Of a grouped kernel, which cannot know how few tokens an expert has."""
+_WIDEST = 16
+"""A grouped kernel cannot know how few tokens an expert has. It has so many of the widths, and some narrower."""
 _WIDEST_SPLIT = 160
 """The N of a tile whose first operand is the tokens. Wider ones have no registers to spare."""
 _PIECE_HEIGHTS = 64, 32, 16
@@ -134,10 +134,9 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     @cached_property
     def widths(self) -> list[int]:
-        """The counts of tokens that a work tile may have, in ascending order."""
         most, widths = self.config.tile[0], self.emitter.widths
         if self.desc.grouping:
-            return sorted(widths[:: -ceil_div(len(widths), _MOST_WIDTHS)])
+            return [*(width for width in widths[:-_WIDEST] if width % 32 == 0), *widths[-_WIDEST:]]
         return [width for width in widths if width > most - _WIDTH_RANGE] if self.cuts_rows else [most]
 
     @cached_property

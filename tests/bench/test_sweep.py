@@ -13,7 +13,7 @@ import torch
 from transformers import LlamaConfig
 
 import tl_ext
-from tl_ext.bench import calls, race, sweep
+from tl_ext.bench import calls, expert_peers, experts, race, sweep
 from tl_ext.bench.case import Case
 from tl_ext.bench.race import Limits, Timing
 from tl_ext.cli.results import Results
@@ -214,3 +214,47 @@ def test_the_benchmark_of_a_whole_model(gpu, capsys):
     assert [out.count(text) for text in ("warmup took", "no mask", "masked", "Nothing was built")] == [2, 2, 1, 1]
     with pytest.raises(AssertionError, match="built after warmup"), script["building_nothing"]():
         tl_ext.matmul(*torch.ones(2, 8, 8, dtype=torch.float16), out_dtype=torch.float32)
+
+
+@pytest.fixture
+def mixture(gpu, tmp_path, monkeypatch):
+    """The start of a command that times its experts."""
+    monkeypatch.setattr(experts, "warmup", lambda layer: None)
+    monkeypatch.setattr(experts, "_ROUTINGS", 1)
+    monkeypatch.setattr(expert_peers, "_compiled", lambda function: function)
+    (path := tmp_path / "tiny.json").write_text(
+        json.dumps(MODEL | {"intermediate_size": 128, "num_experts_per_tok": 2})
+    )
+    return f"bench --call moe --model {path}:2"
+
+
+def test_a_layer_of_experts_beside_the_peers_that_are_installed(mixture, command, tmp_path):
+    code, out, _ = command(f"{mixture} -m 21 --skew 1 --json {tmp_path / 'times.json'}")
+    (row,) = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert not code and "vLLM is left out: No module named 'vllm'" in out
+    assert (row["layer"], row["tokens"], row["operations"]) == ("tiny:2", 21, 6 * 21 * 2 * 128 * 64)
+    assert (list(row["peers"]), row["speed_up"]) == (["grouped_mm"], 1)
+
+
+def test_a_wrong_layer_is_not_timed(mixture, command, monkeypatch):
+    monkeypatch.setattr(experts, "moe", lambda x, *rest: 1.1 * tl_ext.moe(x, *rest))
+    code, _, error = command(f"{mixture} -m 21")
+    assert code and "wrong result at 21 tokens" in error
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-m 0", "-m must be at least 1"),
+        ("-m 4 --seed 1", "leaves nothing"),
+        ("-n 8", "takes its layers from --model"),
+        ("--dtype int8", "fp16 or bf16"),
+        ("--preshuffle", "for tl_matmul"),
+        ("--call linear --skew 1", "--skew is for moe"),
+        ("--model benchmarks/models/llama-3-8b.json", "llama-3-8b.json: it has no experts"),
+        ("--model benchmarks/models/qwen3-30b-a3b.json:5", "768 channels of an expert cannot be shared among 5"),
+    ],
+)
+def test_what_the_bench_of_experts_refuses(mixture, command, options, message):
+    code, _, error = command(f"{mixture} {options}")
+    assert code and message in error

@@ -1,5 +1,7 @@
 """What `check` and the compilers make of the kernels for experts."""
 
+# ruff: noqa: SLF001
+
 from dataclasses import replace
 from functools import cache
 from itertools import product

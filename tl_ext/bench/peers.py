@@ -13,7 +13,7 @@ from ..formats.rounding import to_8bit
 from ..intrinsics.isa import FP8, INT8, DType
 
 Tensor = torch.Tensor
-_BLOCK = 128
+BLOCK = 128
 _FP4_SCALES = {32: {"scale_dtype": "float8e8m0"}, 16: {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}}
 BLAS = "torch.mm" if torch.version.hip else "cuBLAS"
 
@@ -50,7 +50,7 @@ def dense_peer(dtype: DType, fast_accum: bool) -> Peer:
     return Peer(name, lambda b: Entry(b, lambda a, c: [partial(multiply, a, torch.ones((), device=a.device), c)]))
 
 
-def _humming_config(format: WeightFormat) -> dict[str, Any]:
+def humming_config(format: WeightFormat) -> dict[str, Any]:
     is_integer = format.code.startswith("int")
     config = {
         "dtype": f"u{format.code}" if is_integer else f"float{format.bits}{format.code}",
@@ -61,7 +61,7 @@ def _humming_config(format: WeightFormat) -> dict[str, Any]:
 
 def _humming(format: WeightFormat, b: Tensor) -> Entry:
     """Its own choice for each M, with and without dependent launch. Only those kernels are built."""
-    (k, n), config = b.shape, _humming_config(format)
+    (k, n), config = b.shape, humming_config(format)
     layer = import_module("humming.layer").HummingLayer(n, k, config, pad_n_to_multiple=128, torch_dtype=b.dtype).cuda()
     layer.load_from_unquantized(b.T.contiguous())
     layer.transform()
@@ -90,7 +90,7 @@ def _deep_gemm(dtype: torch.dtype, b: Tensor) -> Entry:
         x = x[0], library.get_mn_major_tma_aligned_tensor(x[1])
         return [partial(multiply, x, c, pdl) for pdl in (False, True)]
 
-    values, scales = to_8bit(b.T, (_BLOCK, _BLOCK), dtype)
+    values, scales = to_8bit(b.T, (BLOCK, BLOCK), dtype)
     return Entry((values, scales.contiguous()), settings)
 
 

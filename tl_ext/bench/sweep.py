@@ -18,7 +18,7 @@ from .case import Case
 from .peers import Entry, Settings
 from .race import Timing, copies, race
 
-_REFUSALS = RuntimeError, ValueError, AssertionError, ImportError
+REFUSALS = RuntimeError, ValueError, AssertionError, ImportError
 _CASES_PER_WORKER = 4
 """Fewer would not repay its start."""
 
@@ -83,8 +83,8 @@ def _time(case: Case, run: Run, operands: _Operands, weights: Sequence[Any]) -> 
     entrants = {"ours": [partial(run, left, w, c) for w in weights]}
     try:
         settings = operands.peer_settings(left.T if case.a_transposed else left, c)
-    except _REFUSALS as error:
-        refusal = _first_line(error)
+    except REFUSALS as error:
+        refusal = first_line(error)
     else:
         entrants |= {
             f"{i}": [partial(multiply, w) for w in operands.peer_copies] for i, multiply in enumerate(settings)
@@ -132,10 +132,10 @@ def _run_peer(cases: Sequence[Case], emulated: str | None) -> str | None:
             try:
                 a = operands.a(case)
                 operands.peer_settings(case.left(a), case.output(a.device))
-            except _REFUSALS as error:
-                refusal = refusal or _first_line(error)
+            except REFUSALS as error:
+                refusal = refusal or first_line(error)
     return refusal
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return (str(error) or repr(error)).splitlines()[0]

@@ -3,10 +3,14 @@
 import json
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..bench.experts import Experts
 from ..gemm.desc import MAX_EXTENT
+from ..kernels.routing import MOST_EXPERTS
 from .text import text_of
 
 Layers = dict[str, tuple[int, int]]
@@ -40,11 +44,36 @@ _OMITTED = (
     ("num_key_value_heads", 32, "dots1 exaone4 qwen2 qwen3 qwen3_vl_text stablelm"),
 )
 """transformers' defaults for fields that configs leave out, each with its families."""
+_EXPERT_COUNTS = "n_routed_experts", "num_experts", "num_local_experts"
 _UNLIKE_LLAMA = re.compile(r"expert|moe|mamba|ssm|state_size|^linear_|^conv_|block_configs")
 
 
 def layers_of(path: Path, ranks: int) -> Layers:
     """Without the routed experts, their router and the output head."""
+    with _fields_in(path) as fields:
+        model = _Model(fields, ranks)
+        layers = (model.latent_attention() if fields.get("kv_lora_rank") else model.attention()) | model.mlps()
+    if model.family not in FAMILIES:
+        print(f"warning: {path}: model_type {model.family!r:.80} is unknown, and is read as a Llama", file=sys.stderr)
+    return layers
+
+
+def experts_of(path: Path, ranks: int) -> Experts:
+    """The routed ones. Each rank has a part of every expert."""
+    with _fields_in(path) as fields:
+        config = _Config(fields, ranks)
+        if not (count := config.size(*_EXPERT_COUNTS, "moe_num_experts", default=0)):
+            raise ValueError("it has no experts, or counts them in no field named num_experts or the like")
+        top_k = config.size("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "moe_k")
+        if count > MOST_EXPERTS or top_k > count:
+            raise ValueError(f"a token cannot take {top_k} of {count} experts, of which there may be {MOST_EXPERTS}")
+        inner = config.shard(config.size("moe_intermediate_size", "intermediate_size"), "channels of an expert")
+        return Experts(count, top_k, config.size("hidden_size"), inner)
+
+
+@contextmanager
+def _fields_in(path: Path) -> Iterator[dict[str, Any]]:
+    """An error in the block gets the file's name."""
     text = text_of(path)
     try:
         fields = json.loads(text)
@@ -55,28 +84,15 @@ def layers_of(path: Path, ranks: int) -> Layers:
     if not isinstance(fields, dict):
         raise ValueError(f"{path} must hold a JSON object, as a model's config.json does")
     try:
-        model = _Model(fields, ranks)
-        layers = (model.latent_attention() if fields.get("kv_lora_rank") else model.attention()) | model.mlps()
+        yield fields
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if model.family not in FAMILIES:
-        print(f"warning: {path}: model_type {model.family!r:.80} is unknown, and is read as a Llama", file=sys.stderr)
-    return layers
 
 
-class _Model:
+class _Config:
     def __init__(self, fields: dict[str, Any], ranks: int) -> None:
         self.family, self.ranks = str(fields.get("model_type")), ranks
         self.fields = {name: value for name, value, families in _OMITTED if self.family in families.split()} | fields
-        unlike = [key for key in fields if fields[key] and _UNLIKE_LLAMA.search(key)]
-        if self.family not in FAMILIES and unlike:
-            raise ValueError(
-                f"model_type {self.family!r:.80} is unknown, and {unlike[0]:.80} shows that it is no Llama; "
-                "list its layers for --shapes"
-            )
-        self.hidden = self.size("hidden_size", "n_embd", "n_embed")
-        self.heads = self.size("num_attention_heads", "n_head")
-        self.own_heads = self.shard(self.heads, "attention heads")
 
     def size(self, *names: str, default: int | None = None) -> int:
         """The first of these fields that is set. Only one that defaults to 0 may be 0."""
@@ -94,6 +110,20 @@ class _Model:
         if count % self.ranks:
             raise ValueError(f"{count} {what} cannot be shared among {self.ranks} ranks; take a size that divides them")
         return count // self.ranks
+
+
+class _Model(_Config):
+    def __init__(self, fields: dict[str, Any], ranks: int) -> None:
+        super().__init__(fields, ranks)
+        unlike = [key for key in fields if fields[key] and _UNLIKE_LLAMA.search(key)]
+        if self.family not in FAMILIES and unlike:
+            raise ValueError(
+                f"model_type {self.family!r:.80} is unknown, and {unlike[0]:.80} shows that it is no Llama; "
+                "list its layers for --shapes"
+            )
+        self.hidden = self.size("hidden_size", "n_embd", "n_embed")
+        self.heads = self.size("num_attention_heads", "n_head")
+        self.own_heads = self.shard(self.heads, "attention heads")
 
     def attention(self) -> Layers:
         head = self.size("head_dim", default=None if self.hidden % self.heads else self.hidden // self.heads)
@@ -119,7 +149,7 @@ class _Model:
         }
 
     def mlps(self) -> Layers:
-        has_experts = self.size("n_routed_experts", "num_experts", "num_local_experts", default=0)
+        has_experts = self.size(*_EXPERT_COUNTS, default=0)
         layers: Layers = {}
         if not has_experts or self._has_dense_blocks():
             names = "intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size"

@@ -13,7 +13,7 @@ Target = Annotated[str | None, Option(help=f"One of {', '.join(TARGETS)}.", show
 M = Annotated[int, Option("-m", help="The rows of A and C.")]
 N = Annotated[int, Option("-n", help="The rows of the [N, K] weight B, and the columns of C.")]
 K = Annotated[int, Option("-k", help="The columns of A and B.")]
-OneM = Annotated[int | None, Option("-m", help="With -n and -k: one shape.")]
+OneM = Annotated[int | None, Option("-m", help="With -n and -k: one shape. For bench's moe: the tokens.")]
 OneN = Annotated[int | None, Option("-n")]
 OneK = Annotated[int | None, Option("-k")]
 Shapes = Annotated[Path | None, Option("--shapes", help="A CSV file with the columns N, K and, if you like, M.")]

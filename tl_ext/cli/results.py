@@ -87,9 +87,9 @@ class Results:
         for case, timing in self.timings.items():
             rates = f"{report.tera_ops(case, timing.ours):.0f}", f"{report.tera_bytes(case, timing.ours):.2f}"
             ours = f"{timing.ours:.1f}", *rates, f"{self.share(case):.0%}"
-            theirs = _figure(timing.theirs, 1), _figure(timing.speed_up, 3)
+            theirs = figure(timing.theirs, 1), figure(timing.speed_up, 3)
             rows.append((self.layers[case], report.shape(case), *ours, *theirs))
-        _print_table(
+        print_table(
             "", "MxNxK", "ours, us", "Tops/s", "TB/s", "of the limit", f"{self.peer}, us", "speed-up", rows=rows
         )
         for case, timing in self.timings.items():
@@ -101,9 +101,9 @@ class Results:
         rows = []
         for band, each in self.summaries().items():
             count = f"{each.compared} of {each.cases}" if each.compared < each.cases else str(each.cases)
-            ratios = _figure(each.mean, 3), _figure(each.minimum, 3), each.minimum_at or "-"
+            ratios = figure(each.mean, 3), figure(each.minimum, 3), each.minimum_at or "-"
             rows.append((band.name, count, *ratios, f"{each.share_of_limit:.0%}"))
-        _print_table("M", "cases", "geometric mean", "minimum", "at", "of the limit", rows=rows)
+        print_table("M", "cases", "geometric mean", "minimum", "at", "of the limit", rows=rows)
         reading, multiplying = self.limits
         print(f"The limits: torch reads {reading:.2f} TB/s, and does {multiplying:.0f} Tops/s in bf16.")
 
@@ -129,8 +129,8 @@ class Results:
         """A point for each case, and two levels for each band."""
         from matplotlib.figure import Figure
 
-        figure, points = Figure(figsize=(7.5, 4), layout="constrained"), self.speed_ups()
-        axes, last = figure.subplots(), max(BANDS[-1].high, *(case.m for case in self.timings))
+        plot, points = Figure(figsize=(7.5, 4), layout="constrained"), self.speed_ups()
+        axes, last = plot.subplots(), max(BANDS[-1].high, *(case.m for case in self.timings))
         axes.axhline(1, color="black", linewidth=0.8)
         axes.scatter([case.m for case in points], list(points.values()), 12, "tab:grey", alpha=0.6, linewidths=0)
         for band, each in self.summaries().items():
@@ -148,14 +148,14 @@ class Results:
         axes.minorticks_off()
         axes.grid(axis="x")
         with replacing(path) as draft:
-            figure.savefig(draft, dpi=120)
+            plot.savefig(draft, dpi=120)
 
 
-def _figure(value: float | None, decimals: int) -> str:
+def figure(value: float | None, decimals: int) -> str:
     return "-" if value is None else f"{value:.{decimals}f}"
 
 
-def _print_table(first: str, *others: str, rows: Sequence[Sequence[str]]) -> None:
+def print_table(first: str, *others: str, rows: Sequence[Sequence[str]]) -> None:
     """However narrow the terminal is, no figure is cut."""
     table = Table(first, *(Column(name, justify="right") for name in others), box=None)
     for row in rows:

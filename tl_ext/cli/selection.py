@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..bench.bands import PER_BAND, draw_ms
+from ..bench.experts import Experts
 from ..gemm import Shape
 from . import shapes
-from .models import Layers, layers_of
+from .models import Layers, experts_of, layers_of
 
 LARGE = [Shape(*[size] * 3) for size in (2048, 4096, 8192)] + [Shape(4096, 28672, 4096), Shape(8192, 8192, 1024)]
 MODELS: dict[str, Layers] = {
@@ -44,10 +45,19 @@ class Selection:
         if self.tensor_parallel and not self.models:
             raise ValueError("--tensor-parallel shards a model; name one with --model")
         if self.models:
-            return self._swept(map(self._model, self.models))
+            return self._swept((name, layers_of(path, ranks)) for name, path, ranks in map(self._model, self.models))
         if self.file:
             return dict.fromkeys(shapes.read(self.file, self._draw if self._asks_to_draw else None), "")
         return {} if missing else self._fixed([Shape(self.m, self.n, self.k)])
+
+    def experts(self) -> dict[str, tuple[Experts, list[int]]]:
+        """By each model's name, with the counts of tokens."""
+        if not self.models or self.file or (self.n, self.k) != (None, None):
+            raise ValueError("moe takes its layers from --model, and may have one count of tokens from -m")
+        if self.m is not None and (self._asks_to_draw or self.m < 1):
+            raise ValueError("-m must be at least 1, and leaves nothing for --seed and --per-band to draw")
+        found = {name: experts_of(path, ranks) for name, path, ranks in map(self._model, self.models)}
+        return {name: (e, [self.m] if self.m else self._draw(e.inner, e.hidden)) for name, e in found.items()}
 
     def default_layers(self) -> Named:
         return self._swept(MODELS.items())
@@ -79,8 +89,8 @@ class Selection:
                     found.setdefault(shape, f"{model} {name}")
         return found
 
-    def _model(self, given: str) -> tuple[str, Layers]:
-        """From PATH or PATH:RANKS."""
+    def _model(self, given: str) -> tuple[str, Path, int]:
+        """Its name, its config and its ranks, from PATH or PATH:RANKS."""
         place, colon, count = given.rpartition(":")
         if not (colon and count.isdecimal()) or os.path.exists(given):  # noqa: PTH110 - Path raises for a long name.
             place, count = given, str(self.tensor_parallel or 1)
@@ -90,4 +100,4 @@ class Selection:
         if os.path.isdir(path):  # noqa: PTH112
             path /= "config.json"
         name = path.absolute().parent.name if path.name == "config.json" else path.stem
-        return name + f":{ranks}" * (ranks > 1), layers_of(path, ranks)
+        return name + f":{ranks}" * (ranks > 1), path, ranks

@@ -266,6 +266,8 @@ def refusals():
     yield {"down": down[1:]}, ValueError, rf"down must be \[{E}, {H}, {INNER}\]"
     yield {"down": down.to("meta")}, ValueError, "x is on cpu and down on meta"
     yield {"down": tl_ext.pack(random(1025, 8, 8))}, ValueError, "1024 experts"
+    many = {"x": random(1, H), "expert_ids": ids[:1], "expert_weights": weights[:1]}
+    yield {name: x.expand(2**26, -1) for name, x in many.items()}, ValueError, "x's rows may span 17179869184"
     yield {"expert_ids": ids.short()}, TypeError, "expert_ids must be torch.int32 or torch.int64"
     yield {"expert_ids": weights, "expert_weights": ids}, TypeError, "expert_ids must be"
     yield {"expert_ids": ids.tolist()}, TypeError, "expert_ids must be a dense torch tensor"

@@ -23,6 +23,8 @@ from .grouped import GroupedProduct
 from .prologue import HALVES, is_by_expert
 
 WEIGHT_DTYPES = *HALVES, torch.float32
+_MOST_GATHERED = 2**34
+"""Rows are found by their offsets in vectors, in 32 bits."""
 _SORTING_NANOSECONDS = 3000
 
 
@@ -174,6 +176,8 @@ def _run(
     first, second, context = parse(gate_up_header), parse(down_header), context_of(x.device, EMULATED.get())
     _check(x, first, second, ids, weights, gate_up_bias, down_bias)
     operands.require_beside(x, {"gate_up": gate_up, "down": down})
+    if len(x) * max(x.stride(0), x.shape[1]) > _MOST_GATHERED:
+        raise ValueError(f"x's rows may span {_MOST_GATHERED} elements at most; make several calls")
     _refuse_strays(ids, first.experts)
     if not ids.numel():
         return x.new_zeros(x.shape)

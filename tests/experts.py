@@ -55,10 +55,8 @@ def checked_moe(x, gate_up, down, ids, weights, activation="silu", gate_up_bias=
     count, top_k, flat = gate_up.shape[0], ids.shape[1], ids.flatten().long()
     owners, pairs = torch.where((flat >= 0) & (flat < count), flat, count).sort(stable=True)
     owners, pairs = owners[owners < count], pairs[owners < count]
-    slots = pairs
-    if tokens is not None:
-        slots = (owners * len(x) + tokens[: len(pairs)]).argsort()
-        assert torch.equal(tokens[slots].long(), pairs // top_k)
+    slots = (owners * len(x) + tokens[: len(pairs)]).argsort()
+    assert torch.equal(tokens[slots].long(), pairs // top_k)
     inner, rows, ends = inner[slots], rows[slots], owners.bincount(minlength=count).cumsum(0).tolist()
     assert_runs(inner, x[pairs // top_k], gate_up, ends, gate_up_bias, activation)
     assert_runs(rows, inner, down, ends, down_bias)

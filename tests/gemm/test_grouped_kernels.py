@@ -69,7 +69,7 @@ def test_check_finds_no_fault_in_moe(target, kind, tokens, faults, monkeypatch):
         (gate_up, down), (ids, weights) = experts(kind, hidden=64, inner=32), routing(tokens, 3)
         ids[::2, 0], ids[1::4, 1], ids[-1, 2] = -1, gate_up.shape[0], 2**40
         tl_ext.moe(tokens_for(gate_up, tokens), gate_up, down, ids, weights, **biases_for(gate_up, down))
-    assert len(faults) >= 3 and not [each for each in faults if each[1]]
+    assert len(faults) >= 4 and not [each for each in faults if each[1]]
 
 
 @pytest.mark.exhaustive
@@ -96,7 +96,7 @@ def test_the_small_kernels_assemble(target):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "gfx942", "gfx1201"])
 @pytest.mark.parametrize("kind", ["bf16", "int4", "mxfp4", "block"])
-@pytest.mark.parametrize("grouping", ["gathered", "contiguous", "unsorted"])
+@pytest.mark.parametrize("grouping", ["gathered", "contiguous"])
 def test_a_models_kernels_assemble_without_slowdowns(target, kind, grouping):
     with tl_ext.emulation(target):
         header, place = (

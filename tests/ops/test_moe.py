@@ -16,7 +16,7 @@ from tl_ext.ops import moe
 from tl_ext.ops.layer import Layer
 
 FEW, SOME, MANY = 1, 21, 300
-"""Tokens, which go unsorted, in narrow tiles, and in several wide ones for an expert."""
+"""Tokens, which leave most experts without any, take narrow tiles, and take several wide ones for an expert."""
 
 
 def run(tokens, kind="bf16", ids=None, biased=False, activation="silu", **sizes):

@@ -54,10 +54,6 @@ class GemmArgs(NamedTuple):
     """From here on, they are a grouped kernel's. This is the table that `gemm.grouping` describes."""
     Tokens: Annotated[Any, "*int32"] = None
     """The row of A for each of C's, if gathered."""
-    Ids: Annotated[Any, "*int32"] = None
-    id_words: Int32 = 1
-    top_k: Int32 = 1
-    """If unsorted: each row's expert, in one word or two, and the rows that share one of A."""
     waits: Int32 = 1
     """0 if the kernel before it has let it start only once those are written."""
     expert: Int32 = 0

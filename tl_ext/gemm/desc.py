@@ -16,12 +16,8 @@ MAX_ELEMENTS = 2**40
 
 CopyPath = Literal["streamed", "resident", "direct"]
 """How an operand reaches the tensor cores."""
-Grouping = Literal["contiguous", "gathered", "unsorted"]
-"""How C's rows are shared among experts, each with a B of its own.
-
-In the first two an expert's rows lie together, and A has the same rows, or those that a list names.
-In the last each row has an expert's id, and a row of A serves several.
-"""
+Grouping = Literal["contiguous", "gathered"]
+"""C's rows lie in a run for each expert, which has a B of its own. A has the same rows, or those that a list names."""
 
 
 class Shape(NamedTuple):

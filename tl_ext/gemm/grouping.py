@@ -1,4 +1,4 @@
-"""The tile schedulers of a grouped GEMM, whose experts' rows only the GPU has counted.
+"""The tile scheduler of a grouped GEMM, whose experts' rows only the GPU has counted.
 
 An expert's rows are cut evenly, in groups of 8, into the fewest tiles that hold them. Those form panels of up to
 `PANEL` tiles, which are walked column by column, so that neighbouring blocks share a tile of the weight.
@@ -29,7 +29,7 @@ from ..intrinsics.emit import (
 from ..intrinsics.layout import CORE_ROWS, ceil_div
 from ..runtime._tilelang.tracing import buffer_at
 from .config import GemmConfig
-from .desc import GemmDesc, Shape
+from .desc import Shape
 from .scheduler import Heights, Place, TileScheduler, WorkTile, share
 from .tiles import OperandTiles
 
@@ -38,21 +38,10 @@ _BOXES = 4
 """The heights in which a producer loads A."""
 
 
-def row_tiles(desc: GemmDesc, config: GemmConfig, shape: Shape) -> int:
+def row_tiles(config: GemmConfig, shape: Shape) -> int:
     """The most that there can be along M, however the rows are shared."""
-    with_rows: int = shape.m if desc.grouping == "unsorted" else min(shape.m, shape.batches)
+    with_rows: int = min(shape.m, shape.batches)
     return with_rows + int(shape.m - with_rows) // config.tile[0]
-
-
-def expert_id(ids: Expr, words: Expr, at: Expr) -> Expr:
-    """From int32s, or from the two words of int64s. One that an int32 cannot hold becomes the least that it can."""
-    buffer = buffer_at(ids, ((at + 1) * words,))
-    low, high = held("id", buffer[at * words]), buffer[at * words + words - 1]
-    return held("expert", T.Select(T.Or(words == 1, high == low >> 31), low, T.min_value("int32")))
-
-
-def is_local(expert: Expr, experts: Expr) -> Expr:
-    return T.And(expert >= 0, expert < experts)
 
 
 class GroupedScheduler(TileScheduler):
@@ -154,24 +143,3 @@ class GroupedScheduler(TileScheduler):
             if self._starts_early:
                 T.pdl_sync()
             T.thread_return()
-
-
-class UnsortedScheduler(GroupedScheduler):
-    """For so few rows that they seldom share an expert. Each is a tile along M, and nothing has to sort them."""
-
-    @property
-    def gather(self) -> Callable[[Expr], Expr] | None:
-        return lambda row: quotient(T.min(row, self.shape.m - 1), self.args.top_k)
-
-    def locate(self, number: Expr) -> Place:
-        """Rows that do share one then ask for its tiles at about the same time."""
-        col, row = divide(number, self.shape.m)
-        self._await_routing()
-        expert, k_tiles = (
-            expert_id(self.args.Ids, self.args.id_words, row),
-            self.kernel.config.tile_counts(self.shape)[2],
-        )
-        return Place(expert, row, col, 0, k_tiles, T.Select(is_local(expert, self.args.b_batches), 1, 0))
-
-
-SCHEDULERS = {"contiguous": GroupedScheduler, "gathered": GroupedScheduler, "unsorted": UnsortedScheduler}

@@ -5,13 +5,13 @@ from itertools import product
 
 import tilelang.language as T
 
-from ..gemm.grouping import expert_id, is_local
 from ..gemm.pdl import follow_predecessor
-from ..intrinsics.emit import Expr, View, branches, divide, load_vector, store_vector
+from ..intrinsics.emit import Expr, View, branches, divide, held, load_vector, store_vector
 from ..intrinsics.isa import DType, Target
 from ..intrinsics.layout import ceil_div
 from ..runtime import Kernel
 from ..runtime._tilelang.tracing import buffer_at
+from .routing import ELSEWHERE, STRAY
 
 _THREADS, _IN_FLIGHT = 128, 8
 """The second counts the vectors that a thread asks for together."""
@@ -20,9 +20,9 @@ _NAN = 0x7FC00000
 
 @dataclass(frozen=True)
 class CombineKernel(Kernel):
-    """In fp32, in the order of the token's ids. One that is no expert's, no -1 and not their count makes it NaN.
+    """In fp32, in the order of the token's ids. A stray one makes it NaN.
 
-    The kernel before it must let it start only once the ids, the slots and the weights are written.
+    The kernel before it must let it start only once the slots and the weights are written.
     """
 
     target: Target
@@ -39,10 +39,9 @@ class CombineKernel(Kernel):
 
     @property
     def signature(self) -> dict[str, str]:
-        """Y has a row for each pair of a token and an expert: in the slot that was found for it, if it `is_sorted`."""
+        """Y has a row for each pair of a token and an expert, in its slot."""
         rows = {"Y": f"*{self.dtype.storage}", "Out": f"*{self.dtype.storage}", "Weights": f"*{self.weights.storage}"}
-        sizes = "is_sorted", "id_words", "tokens", "top_k", "experts", "vectors"
-        return rows | {"Ids": "*int32", "Slots": "*int32"} | dict.fromkeys(sizes, "int32")
+        return rows | {"Slots": "*int32", "tokens": "int32", "top_k": "int32", "vectors": "int32"}
 
     def body(self, **args: Expr) -> None:
         def matrix(name: str, rows: Expr) -> View:
@@ -94,17 +93,11 @@ def _add_up(
             store_vector(rounded, 0, out, (token, cols[j]), size)
 
 
-@T.macro
 def _look_up(args: dict[str, Expr], token: Expr, choice: Expr) -> tuple[Expr, Expr]:
     """Its row of Y, and its weight. One that adds nothing gets the row past the last, which reads as zeros."""
-    pairs, pair, experts = args["tokens"] * args["top_k"], token * args["top_k"] + choice, args["experts"]
-    row = T.alloc_var("int32", init=pairs)
-    weight = T.alloc_var("float32", init=0)
-    if choice < args["top_k"]:
-        expert, given = expert_id(args["Ids"], args["id_words"], pair), buffer_at(args["Weights"], (pairs,))
-        if is_local(expert, experts):
-            row = T.if_then_else(args["is_sorted"] != 0, buffer_at(args["Slots"], (pairs,))[pair], pair)
-            weight = T.cast(given[pair], "float32")
-        elif expert != -1 and expert != experts:
-            weight = T.reinterpret(T.int32(_NAN), "float32")
-    return row, weight
+    pairs, top_k = args["tokens"] * args["top_k"], args["top_k"]
+    pair = token * top_k + T.min(choice, top_k - 1)
+    slot = held("slot", T.Select(choice < top_k, buffer_at(args["Slots"], (pairs,))[pair], ELSEWHERE))
+    weight = held("given", T.cast(buffer_at(args["Weights"], (pairs,))[pair], "float32"))
+    other = T.reinterpret(T.Select(slot == STRAY, _NAN, 0), "float32")
+    return held("row", T.Select(slot >= 0, slot, pairs)), held("weight", T.Select(slot >= 0, weight, other))

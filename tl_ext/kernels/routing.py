@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from ..gemm.grouping import ENTRY, PANEL, expert_id, is_local
+from ..gemm.grouping import ENTRY, PANEL
 from ..gemm.pdl import follow_predecessor
 from ..gemm.scheduler import share
 from ..intrinsics.emit import MAX_BOX, Buffer, Expr, View, branches, divide, each, held, named, quotient, store_vector
@@ -19,6 +19,8 @@ MOST_EXPERTS = 1024
 MOST_ROWS = 2**27
 _MOST_BLOCKS, _AT_ONCE = 32, 8
 _TABLES = 2
+ELSEWHERE, STRAY = -1, -2
+"""In place of a slot: for another rank's expert, and for an id that means nothing."""
 _WIDTHS = MAX_BOX // CORE_ROWS
 """That a tile may have."""
 _TABLE = {"Tiles": "*int32", "height": "int32", "entries": "int32"}
@@ -123,10 +125,10 @@ def _sort(target: Target, threads: int, args: dict[str, Expr]) -> None:
                 found = T.alloc_local((at_once,), "int32")
                 for i in T.unroll(at_once):
                     at = (turn * at_once + i) * threads + thread
-                    found[i] = expert_id(args["Ids"], args["id_words"], T.min(at, m - 1))
+                    found[i] = _expert_id(args["Ids"], args["id_words"], T.min(at, m - 1))
                 for i in T.unroll(at_once):
                     at = (turn * at_once + i) * threads + thread
-                    if at < m and is_local(found[i], experts):
+                    if at < m and _is_local(found[i], experts):
                         T.atomic_add(counts[T.Select(at < first, 0, 1), found[i]], 1)
         T.sync_threads()
         count = held("count", counts[0, thread] + counts[1, thread])
@@ -147,11 +149,13 @@ def _place(runs: _Runs, next_slots: Buffer, args: dict[str, Expr], first: Expr, 
     """Slots that no pair takes get the first token."""
     tokens, slots = buffer_at(args["Tokens"], (args["m"],)), buffer_at(args["Slots"], (args["m"],))
     for at in _rolled(first + T.get_thread_binding(), end, runs.threads):
-        expert = expert_id(args["Ids"], args["id_words"], at)
-        if is_local(expert, args["experts"]):
+        expert = _expert_id(args["Ids"], args["id_words"], at)
+        if _is_local(expert, args["experts"]):
             slot = held("slot", T.atomic_add(next_slots[0, expert], 1, return_prev=True))
             slots[at] = slot
             tokens[slot] = quotient(at, args["top_k"])
+        else:
+            slots[at] = T.Select(T.Or(expert == -1, expert == args["experts"]), ELSEWHERE, STRAY)
         if at >= runs.total:
             tokens[at] = 0
 
@@ -182,6 +186,17 @@ def _from_offsets(target: Target, threads: int, args: dict[str, Expr]) -> None:
         _write_owners(runs, args, first, end)
         if block == 0:
             _write_table(runs, start, count, args["Tiles"], args["height"], args["entries"])
+
+
+def _expert_id(ids: Expr, words: Expr, at: Expr) -> Expr:
+    """From int32s, or from the two words of int64s. One that an int32 cannot hold becomes the least that it can."""
+    buffer = buffer_at(ids, ((at + 1) * words,))
+    low, high = held("id", buffer[at * words]), buffer[at * words + words - 1]
+    return held("expert", T.Select(T.Or(words == 1, high == low >> 31), low, T.min_value("int32")))
+
+
+def _is_local(expert: Expr, experts: Expr) -> Expr:
+    return T.And(expert >= 0, expert < experts)
 
 
 def _rolled(start: Expr, end: Expr, step: Expr = 1) -> Iterator[Expr]:

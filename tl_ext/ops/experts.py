@@ -8,7 +8,6 @@ from torch import Tensor
 from ..formats import Header
 from ..gemm import Activation, Grouping
 from ..gemm.grouping import ENTRY, row_tiles
-from ..gemm.heuristics import time_of
 from ..intrinsics.layout import VECTOR_BYTES
 from ..kernels.routing import MOST_EXPERTS, MOST_ROWS
 from ..runtime import DeviceContext
@@ -30,7 +29,7 @@ def require_rows(count: int, what: str) -> None:
 
 
 class GroupedGemm:
-    """For `m` rows of the output. If they are not "contiguous", `top_k` of them come from each row of x."""
+    """For `m` rows of the output. If they are "gathered", `top_k` of them come from each row of x."""
 
     def __init__(
         self,
@@ -42,7 +41,7 @@ class GroupedGemm:
         m: int,
         is_invariant: bool,
         top_k: int = 1,
-        **fixed: int,
+        waits: bool = True,
     ) -> None:
         (x, self.dtype), self.context, self.m = dtypes, context, m
         require_dtypes(given, *dtypes)
@@ -54,17 +53,13 @@ class GroupedGemm:
         self.layer = layer = layer_for(context, desc, w.rows, w.depth, is_invariant, w.experts)
         layer.shape(m)._replace(batches=1).require_within_limits()
         self.config, self._rows = layer.choose(m), m if self.by_expert else m // top_k
-        self.height, self.entries = self.config.tile[0], row_tiles(desc, self.config, layer.shape(m))
+        self.height, self.entries = self.config.tile[0], row_tiles(self.config, layer.shape(m))
         self.prologue_kernel = prologue_kernel(w, context, x)
         number = desc.activations.index(activation) + 1 if activation else 0
-        self._launch_for = cache(partial(layer.launch, self.config, m, w=w, activation=number, top_k=top_k, **fixed))
+        self._launch_for = cache(partial(layer.launch, self.config, m, w=w, activation=number, waits=int(waits)))
         self._prologue_for = cache(partial(Prologue, w, context, self._rows, x))
         self._follows_sort = desc.grouping == "gathered"
         """Then x can be quantised while the ids are sorted."""
-
-    @property
-    def nanoseconds(self) -> float:
-        return time_of(self.layer.desc, self.config, self.layer.shape(self.m))
 
     def new_table(self) -> Tensor:
         return self.context.empty((1 + self.entries, ENTRY), (ENTRY, 1), torch.int32)

@@ -53,7 +53,7 @@ class Layer:
         fixed |= {"a_row": vectors, "outputs": w.outputs, "activation": activation}
         if self.desc.grouping:
             fixed |= {"batches": 1, "b_batches": w.experts, "b_batch": w.stride // VECTOR_BYTES}
-            fixed |= {"row_tiles": row_tiles(self.desc, config, shape)}
+            fixed |= {"row_tiles": row_tiles(config, shape)}
         return GemmLaunch(self.context, self.desc, config, shape, scales, **fixed)
 
 

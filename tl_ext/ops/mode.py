@@ -9,7 +9,7 @@ is_invariant = False
 
 
 class set_batch_invariant:
-    """While it is on, a row of `linear`, `matmul`, `moe` or `grouped_linear` has the same bits for every M and in every position.
+    """While it is on, a row of a call's result has the same bits for every M and in every position.
 
     It holds for the whole process, from this call on. As a context manager, it restores the previous mode at the end.
     """

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formats import Header
-from ..gemm import Grouping, activation_named
+from ..gemm import activation_named
 from ..intrinsics.device import EMULATED
 from ..intrinsics.isa import as_dtype
 from ..intrinsics.layout import VECTOR_BYTES
@@ -20,12 +20,11 @@ from . import mode, operands, tensors
 from .experts import GroupedGemm, require_experts, require_rows
 from .gradient import in_remembered_emulation
 from .grouped import GroupedProduct
-from .prologue import HALVES, is_by_expert
+from .prologue import HALVES
 
 WEIGHT_DTYPES = *HALVES, torch.float32
 _MOST_GATHERED = 2**34
 """Rows are found by their offsets in vectors, in 32 bits."""
-_SORTING_NANOSECONDS = 3000
 
 
 def moe(
@@ -88,12 +87,6 @@ def _refuse_strays(ids: Tensor, experts: int) -> None:
         raise ValueError(f"an expert's id must be {known}, not {int(strays[0])}")
 
 
-def groupings(is_invariant: bool, *headers: Header) -> list[tuple[Grouping, Grouping]]:
-    """Those of the two GEMMs that a call may take."""
-    must_sort = is_invariant or any(map(is_by_expert, headers))
-    return [("gathered", "contiguous")] if must_sort else [("gathered", "contiguous"), ("unsorted", "unsorted")]
-
-
 def combine_kernel(context: DeviceContext, x: torch.dtype, weights: torch.dtype, hidden: int) -> CombineKernel:
     vector = VECTOR_BYTES // x.itemsize
     return CombineKernel(context.target, as_dtype(x), as_dtype(weights), 1 if hidden % vector else vector)
@@ -115,43 +108,27 @@ class Plan:
         (self.tokens, self.top_k), (x, ids, weights), self.context = shape, dtypes, context
         self.pairs, self.id_words, op = self.tokens * self.top_k, ids.itemsize // 4, activation_named(activation)
         require_rows(self.pairs, "T times k")
-        rest = {"m": self.pairs, "is_invariant": is_invariant, "id_words": self.id_words}
-        options = [
-            (
-                GroupedGemm(context, up, (x, x), op, first, top_k=self.top_k, **rest),  # type: ignore[arg-type]
-                GroupedGemm(context, down, (x, x), None, second, waits=0, **rest),  # type: ignore[arg-type]
-                _SORTING_NANOSECONDS * (first != "unsorted"),
-            )
-            for first, second in groupings(is_invariant or self.pairs > up.experts, up, down)
-        ]
-        self.up, self.down, sorting = min(options, key=lambda o: o[0].nanoseconds + o[1].nanoseconds + o[2])
-        self._sort = (
-            launcher(SortKernel(context.target, threads_for(up.experts, self.pairs)), context) if sorting else None
-        )
+        self.up = GroupedGemm(context, up, (x, x), op, "gathered", self.pairs, is_invariant, self.top_k)
+        self.down = GroupedGemm(context, down, (x, x), None, "contiguous", self.pairs, is_invariant, waits=False)
+        self._sort = launcher(SortKernel(context.target, threads_for(up.experts, self.pairs)), context)
         kernel = combine_kernel(context, x, weights, up.k)
         self._combine, self._vectors = launcher(kernel, context), up.k // kernel.vector
 
     def __call__(
         self, x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, *biases: Tensor | None
     ) -> Tensor:
-        context, address, experts = self.context, self.context.address, self.up.header.experts
-        first, second, owners, slots = {"Ids": ids}, {"Ids": ids}, None, None
-        if self._sort:
-            tables, tokens, slots = (self.up.new_table(), self.down.new_table()), self._new_list(), self._new_list()
-            owners = self._new_list() if self.up.by_expert or self.down.by_expert else None
-            self._sort(
-                *(address(tables[0]), self.up.height, self.up.entries, *context.optional(owners), self.pairs, experts),
-                *(address(tables[1]), self.down.height, self.down.entries),
-                *(address(ids), self.id_words, self.top_k, address(tokens), address(slots)),
-            )
-            first, second = {"Tiles": tables[0], "Tokens": tokens}, {"Tiles": tables[1]}
-        inner = self.up(x, gate_up, biases[0], self.up.new_output(), owners, **first)
-        rows = self.down(inner, down, biases[1], self.down.new_output(), owners, **second)
-        out = context.empty(tuple(x.shape), (x.shape[1], 1), x.dtype)
-        self._combine(
-            *(address(rows), address(out), address(weights), address(ids), *context.optional(slots)),
-            *(self.id_words, self.tokens, self.top_k, experts, self._vectors),
+        context, address, first, second = self.context, self.context.address, self.up, self.down
+        tables, tokens, slots = (first.new_table(), second.new_table()), self._new_list(), self._new_list()
+        owners = self._new_list() if first.by_expert or second.by_expert else None
+        self._sort(
+            *(address(tables[0]), first.height, first.entries, *context.optional(owners)),
+            *(self.pairs, first.header.experts, address(tables[1]), second.height, second.entries),
+            *(address(ids), self.id_words, self.top_k, address(tokens), address(slots)),
         )
+        inner = first(x, gate_up, biases[0], first.new_output(), owners, Tiles=tables[0], Tokens=tokens)
+        rows = second(inner, down, biases[1], second.new_output(), owners, Tiles=tables[1])
+        out = context.empty(tuple(x.shape), (x.shape[1], 1), x.dtype)
+        self._combine(*map(address, (rows, out, weights, slots)), self.tokens, self.top_k, self._vectors)
         return out
 
     def _new_list(self) -> Tensor:

@@ -15,7 +15,7 @@ from ..weights.packed import PackedWeight
 from . import mode
 from .experts import GroupedGemm, require_experts
 from .layer import Layer, layer_of
-from .moe import WEIGHT_DTYPES, combine_kernel, groupings
+from .moe import WEIGHT_DTYPES, combine_kernel
 from .prologue import prologue_kernel, require_dtypes, require_fit
 from .tensors import output_dtype
 
@@ -60,9 +60,10 @@ def _layers(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype,
         return
     require_experts(w, "a weight")
     name = getattr(module, "activation", None)
-    op, of_moe = activation_named(name) if w.format.gated and isinstance(name, str) else None, x.itemsize == 2
+    op = activation_named(name) if w.format.gated and isinstance(name, str) else None
     kinds: list[tuple[Grouping, torch.dtype]] = [] if isinstance(name, str) else [("contiguous", out)]
-    kinds += [(both[not w.format.gated], x) for both in groupings(mode.is_invariant, w) if of_moe]
+    if x.itemsize == 2:
+        kinds.append(("gathered" if w.format.gated else "contiguous", x))
     yield from (GroupedGemm(context, w, (x, dtype), op, kind, 1, mode.is_invariant).layer for kind, dtype in kinds)
 
 

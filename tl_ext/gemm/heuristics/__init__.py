@@ -1,5 +1,5 @@
 """Chooses a GemmConfig for a GemmDesc."""
 
 from .candidates import candidates
-from .choose import MOST_WINNERS, exists, fastest, nearest, ranked, shortlist, time_of
+from .choose import MOST_WINNERS, exists, fastest, nearest, ranked, shortlist
 from .invariance import invariant

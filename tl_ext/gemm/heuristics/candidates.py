@@ -83,12 +83,14 @@ _HOPPER_GROUPED = {
         *[(128, 128, 256, 2, 4), (192, 128, 256, 2, 3)],
     ),
     "promoted": [
-        *_swapped((16, 64, 256, 1, 5), (16, 128, 128, 2, 6), (32, 128, 128, 2, 5), (32, 128, 256, 2, 6)),
-        *_swapped((64, 128, 256, 2, 4), (128, 128, 128, 2, 6)),
+        *_swapped((16, 128, 128, 2, 6), (32, 128, 128, 2, 5), (64, 128, 128, 2, 4), (128, 128, 128, 2, 6)),
+        *_swapped((64, 64, 128, 1, 6)),
         *_grid(product([128], (256, 128), [128]), [(8, 1)], 10),
         _Option((64, 128, 256), (4, 1), 10),
     ],
 }
+_MOST_GATHERED = 128
+"""A tile's tokens. Gathering more was slower on the H200 than taking more of the weight."""
 _PERSISTENT_TILES = [
     *product([128], (256, 224, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32), [128]),
     *product((256, 192, 64), (128, 96, 64), [128]),
@@ -128,7 +130,7 @@ def _with_decode_and_splits(desc: GemmDesc, configs: list[GemmConfig]) -> list[G
         for m, (n, k, warps) in (_decode(desc) if desc.b_preshuffle and not desc.shape else [])
     ]
     if desc.grouping:  # Experts give the SMs enough tiles.
-        return [*_valid(desc, decoding), *configs * (desc.grouping != "unsorted")]
+        return [*configs, *_valid(desc, decoding)]
     by_clusters = [config for config in configs if kernel_type(desc, config.schedule).has_clusters]
     splittable = by_clusters if by_clusters or desc.shape else [*configs, *decoding]
     return [*configs, *_valid(desc, [*decoding, *(replace(each, splits=2) for each in splittable)])]
@@ -189,7 +191,7 @@ def _persistent(desc: GemmDesc, given: Config) -> list[_Option]:
         return general
     if desc.grouping:
         kind = f"codes of {desc.format.bits}" if desc.format.decodes else "promoted" if desc.dtype in FP8 else "plain"
-        return _HOPPER_GROUPED[kind]
+        return [each for each in _HOPPER_GROUPED[kind] if desc.grouping != "gathered" or each.tile[0] <= _MOST_GATHERED]
     if desc.format.decodes:
         return _HOPPER_CODES[desc.format.bits]
     usual = _HOPPER + _HOPPER_WIDE

@@ -24,6 +24,7 @@ _WORTH_A_KERNEL = 0.002
 """The least that one must gain, added up over the usual rows."""
 _USUAL_ROWS = 1, 8, *(round(16 * 2 ** (step / 4)) for step in range(37)), 2**20
 """The last makes sure of a kernel that is not split."""
+_MOST_PER_EXPERT = 2048
 _MODEL_ERROR = 1.1
 """A launch within this factor of the model's best may well be faster."""
 _EXACT_ROWS = 128
@@ -54,7 +55,8 @@ def shortlist(
     kernels: dict[GemmConfig, list[GemmConfig]] = {config: [] for config in chosen}
     for config in configs:
         kernels.setdefault(built(desc, config), []).append(config)
-    shapes = [Shape(m, n, k, experts) for m in _usual_rows(desc, experts)]
+    of_experts = (round(2 ** (step / 2)) for step in range(2, 2 * (_MOST_PER_EXPERT * experts).bit_length()))
+    shapes = [Shape(m, n, k, experts) for m in (of_experts if desc.grouping else _USUAL_ROWS)]
     table = {
         kernel: [log(next((time for time, _ in _timed(desc, own, shape)), 1e300)) for shape in shapes]
         for kernel, own in kernels.items()
@@ -70,18 +72,6 @@ def shortlist(
         if loss(others := chosen[:place] + chosen[place + 1 :]) < loss(chosen) + _WORTH_A_KERNEL:
             chosen = others
     return chosen
-
-
-def _usual_rows(desc: GemmDesc, experts: int) -> Sequence[int]:
-    if not desc.grouping:
-        return _USUAL_ROWS
-    most = experts if desc.grouping == "unsorted" else 2048 * experts
-    return [round(2 ** (step / 2)) for step in range(2, 2 * most.bit_length() + 1)]
-
-
-def time_of(desc: GemmDesc, config: GemmConfig, shape: Shape) -> float:
-    """In nanoseconds, by the model."""
-    return float(nanoseconds(demand_of(gemm_kernel(desc, config), config, shape)))
 
 
 def exists(desc: GemmDesc, config: GemmConfig, shape: Shape) -> bool:

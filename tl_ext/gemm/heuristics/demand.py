@@ -67,7 +67,7 @@ def demand_of(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape) -> Dema
     desc, target, (_, n, k) = kernel.desc, kernel.target, config.tile
     weights, outputs = shape.batches, shape.batches * shape.m
     if desc.grouping:  # As batches, with one tile along M each.
-        outputs, (weights, batches, m) = shape.m, expected_tiles(desc.grouping, shape.m, shape.batches, config.tile[0])
+        outputs, (weights, batches, m) = shape.m, expected_tiles(shape.m, shape.batches, config.tile[0])
         config, shape = replace(config, width=m * kernel.cuts_rows), shape._replace(m=m, batches=batches)
     moved = shape.n * (weights * shape.k * kernel.operands[1].bytes / (n * k) + outputs * desc.out.itemsize)
     memory, (rows, cols, k_tiles) = moved / (target.bandwidth * target.processors), config.tile_counts(shape)

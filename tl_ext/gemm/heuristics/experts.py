@@ -5,7 +5,6 @@ from math import exp, log, sqrt
 from statistics import NormalDist, fmean
 
 from ...intrinsics.layout import CORE_ROWS, ceil_div
-from ..desc import Grouping
 
 _SKEW = 0.4
 """The standard deviation of the logarithm of an expert's share."""
@@ -13,11 +12,9 @@ _QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 24) for i in range(24)]
 
 
 @lru_cache(maxsize=2**14)
-def expected_tiles(grouping: Grouping, rows: int, experts: int, height: int) -> tuple[float, int, int]:
+def expected_tiles(rows: int, experts: int, height: int) -> tuple[float, int, int]:
     """The experts that have any rows, the tiles along M, and the mean of the rows that one multiplies."""
     used = max(1, experts * (1 - fmean((1 - min(1, share / experts)) ** rows for share in _around(1, _SKEW**2))))
-    if grouping == "unsorted":
-        return used, rows, 1
     chance = log(1 + used / rows * (1 - used / rows))
     counts = [max(1, round(count)) for count in _around(rows / used, _SKEW**2 + chance)]
     tiles = fmean(ceil_div(count, height) for count in counts)

@@ -21,7 +21,7 @@ def launches(kernel: GemmKernel[Any], candidate: GemmConfig, shape: Shape) -> It
     """A candidate with `splits` gives those that split K, which is only where the tiles would leave SMs idle."""
     rows, cols, k_tiles = candidate.tile_counts(shape)
     if kernel.desc.grouping:
-        if row_tiles(kernel.desc, candidate, shape) * cols <= kernel.target.max_blocks:
+        if row_tiles(candidate, shape) * cols <= kernel.target.max_blocks:
             yield candidate
     elif isinstance(kernel, HopperKernel):
         yield from (_split_by_clusters if candidate.splits > 1 else _whole)(kernel, candidate, shape)

@@ -19,7 +19,7 @@ from ..args import GemmArgs, signature
 from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape
 from ..epilogue import FusedOps, GatedOps, RowScales, Scale
-from ..grouping import SCHEDULERS
+from ..grouping import GroupedScheduler
 from ..reduce import WIDTH, reduce_splits
 from ..scheduler import SplitKScheduler, TileScheduler, WorkTile
 
@@ -249,7 +249,7 @@ class GemmKernel(Kernel, Generic[E]):
             self.mainloop(split := SplitKScheduler(self, shape, a, b, partials, scales, args), nothing)
             reduce_splits(partials, c, self._ops(split), self.target, gated)
         else:
-            kind = SCHEDULERS[desc.grouping] if desc.grouping else self.scheduler_type
+            kind = GroupedScheduler if desc.grouping else self.scheduler_type
             scheduler = kind(self, shape, a, b, c, scales, args._replace(cluster=1) if desc.grouping else args)
             self.mainloop(scheduler, self._ops(scheduler))
 

@@ -21,7 +21,7 @@ from .base import ALIGNMENT
 from .persistent import PersistentKernel
 
 _MOST_CONSUMERS = 3
-_PRODUCER_REGISTERS, _FOR_SCALES, _FOR_GATHERING = 40, 8, 56
+_PRODUCER_REGISTERS, _FOR_SCALES = 40, 8
 """The producer leaves the rest of its share to the consumers."""
 _LOOP_REGISTERS = 24
 """What a consumer needs beside its accumulator."""
@@ -168,8 +168,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         """A gated one's pieces are half as wide, and so twice as high."""
         height *= self.desc.format.halves
         if self.desc.grouping:  # Its tiles' places take the registers that tall pieces need.
-            is_tight = self.emitter.threads > 2 * WARPGROUP and self._sums > _PIECE_HEIGHTS[0]
-            height = min(height, _PIECE_HEIGHTS[is_tight])
+            height = min(height, _PIECE_HEIGHTS[self.emitter.threads > 2 * WARPGROUP])
         return self.emitter.epilogue(self.stored.itemsize, height, self.gated)
 
     def _fits(self, piece_height: int, blocks: int) -> bool:
@@ -238,9 +237,11 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
 
     @property
     def _registers(self) -> tuple[int, int]:
-        """Of a producer's thread and of a consumer's. A single consumer warpgroup needs none of the producer's."""
+        """Of a producer's thread and of a consumer's. A single consumer warpgroup needs none of the producer's.
+
+        One that may have to gather keeps all that the consumers cannot share.
+        """
         consumers, each = self.emitter.threads // WARPGROUP, self._registers_at_launch
         kept = each if consumers == 1 else _PRODUCER_REGISTERS + _FOR_SCALES * len(self.scale_tiles)
-        if self.desc.grouping == "gathered" and self.occupancy == 1:
-            kept = max(kept, _FOR_GATHERING)
-        return kept, each + (each - kept) // consumers // 8 * 8
+        gained = (each - kept) // consumers // 8 * 8
+        return each - consumers * gained if self.desc.grouping else kept, each + gained

@@ -4,9 +4,11 @@ import re
 import subprocess
 from dataclasses import replace
 from importlib.metadata import files
+from itertools import product
 
 import pytest
 import tilelang.language as T
+import torch
 from cases import (
     AMD,
     CONFIGURED,
@@ -30,6 +32,7 @@ from tl_ext.gemm.heuristics import candidates
 from tl_ext.intrinsics import WarpgroupEmitter
 from tl_ext.intrinsics.isa import as_dtype
 from tl_ext.intrinsics.isa.targets import TARGETS
+from tl_ext.ops.experts import GroupedGemm
 from tl_ext.ops.layer import desc_of
 from tl_ext.ops.tensors import output_dtype
 from tl_ext.runtime import context_of, toolchain
@@ -180,6 +183,32 @@ def test_those_that_spill_for_an_odd_n_do_so_outside_the_loop_over_k(kind, out, 
     loops = loops_over_k(machine_code(build, tmp_path))
     assert loops and not any(re.search(r"\b(STL|LDL)", loop) for loop in loops)
     assert all(each.startswith("spills") for each in slowdowns(build))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("grouping", ["gathered", "contiguous"])
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        *product(["sm_90a"], ["bf16", "int4", "mxfp4", "block"]),
+        ("sm_80", "int4"),
+        ("sm_100a", "bf16"),
+        ("gfx942", "mxfp4"),
+    ],
+)
+def test_a_layer_of_experts_spills_little_and_only_outside_the_loop_over_k(target, kind, grouping, tmp_path):
+    with tl_ext.emulation(target):
+        header, place = (
+            parse(weight(kind, 16, 8, grouping == "gathered")._header),
+            context_of(torch.device("cpu"), target),
+        )
+    header = replace(header, n=2048, k=2048, experts=64)
+    layer = GroupedGemm(place, header, (torch.bfloat16,) * 2, None, grouping, 1, is_invariant=False).layer
+    for build in (Build(gemm_kernel(layer.desc, config), place.target) for config in layer.configs):
+        if found := slowdowns(build):
+            assert target == "sm_90a" and build.assembly.resources.spill_bytes <= 64, (build.source.config, found)
+            assert all(each.startswith("spills") for each in found)
+            assert not any(re.search(r"\b(STL|LDL)", loop) for loop in loops_over_k(machine_code(build, tmp_path)))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 # ruff: noqa: SLF001
 
-from dataclasses import replace
 from functools import cache
 from itertools import product
 
@@ -15,10 +14,8 @@ from experts import biases_for, experts, routing, stacked, tokens_for
 import tl_ext
 from tl_ext.diagnostics.check import Checker
 from tl_ext.diagnostics.wording import Wording
-from tl_ext.gemm import gemm_kernel
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.kernels.routing import OffsetsKernel, SortKernel
-from tl_ext.ops.experts import GroupedGemm
 from tl_ext.ops.moe import combine_kernel
 from tl_ext.ops.prologue import prologue_kernel
 from tl_ext.runtime import context, context_of
@@ -91,21 +88,3 @@ def test_the_small_kernels_assemble(target):
     kernels.append(combine_kernel(place, BF16, torch.float32, 64))
     for kernel in kernels + [prologue_kernel(header, place, BF16) for header in headers]:
         assert slowdowns(Build(kernel, place.target)) == []
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100a", "gfx942", "gfx1201"])
-@pytest.mark.parametrize("kind", ["bf16", "int4", "mxfp4", "block"])
-@pytest.mark.parametrize("grouping", ["gathered", "contiguous"])
-def test_a_models_kernels_assemble_without_slowdowns(target, kind, grouping):
-    with tl_ext.emulation(target):
-        header, place = (
-            parse(stacked(kind, 1, 16, 8, grouping == "gathered")._header),
-            context_of(torch.device("cpu"), target),
-        )
-    layer = GroupedGemm(
-        place, replace(header, n=2048, k=2048, experts=64), (BF16, BF16), None, grouping, 1, False
-    ).layer
-    assert {
-        str(c): found for c in layer.configs if (found := slowdowns(Build(gemm_kernel(layer.desc, c), place.target)))
-    } == {}

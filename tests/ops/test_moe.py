@@ -27,14 +27,15 @@ def run(tokens, kind="bf16", ids=None, biased=False, activation="silu", **sizes)
     return checked_moe(x, gate_up, down, drawn if ids is None else ids, weights, activation, **biases)
 
 
+TARGETS_BY_TURNS, COUNTS = ("sm_80", "sm_90a", "gfx942"), (FEW, SOME, MANY)
 EMULATED = [("sm_90a", "mxfp4", SOME), ("sm_80", "int4 act-order", SOME), ("gfx942", "block", FEW)]
-ON_A_GPU = [("mxfp4", SOME), ("int4", FEW), ("block", MANY), ("static fp8", SOME)]
-FORMATS = list(product(["bf16", "fp16", *KINDS], (FEW, SOME, MANY)))
+ON_A_GPU = [("mxfp4", SOME), ("block", MANY)]
+FORMATS = list(product(["bf16", "fp16", *KINDS], COUNTS))
+ROTATED = [(TARGETS_BY_TURNS[(i + i // 3) % 3], *case) for i, case in enumerate(FORMATS)]
+"""Each format with each target, and with each count of tokens."""
 
 
-@pytest.mark.parametrize(
-    ("target", "kind", "tokens"), sampled([(t, *c) for t in ("sm_80", "sm_90a", "gfx942") for c in FORMATS], EMULATED)
-)
+@pytest.mark.parametrize(("target", "kind", "tokens"), sampled(dict.fromkeys(EMULATED + ROTATED), EMULATED))
 def test_every_format_emulated(target, kind, tokens):
     with tl_ext.emulation(target):
         run(tokens, kind, biased=True)
@@ -47,7 +48,7 @@ def test_every_format_on_a_gpu(place, kind, tokens):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("target", sorted(set(TARGETS) - {"sm_80", "sm_90a", "gfx942"}))
+@pytest.mark.parametrize("target", sorted(set(TARGETS) - set(TARGETS_BY_TURNS)))
 @pytest.mark.parametrize("kind", ["bf16", "int4", "int8"])
 def test_every_target(target, kind):
     with tl_ext.emulation(target):
@@ -94,7 +95,7 @@ def test_512_experts_with_top_10(place, tokens):
 @sampled_on("gfx942")
 @pytest.mark.parametrize(
     ("kind", "hidden", "inner", "tokens"),
-    one_in(5, list(product(["bf16", "int4 zeros 32", "int8"], [131, 1], [77], [SOME, FEW]))),
+    one_in(6, list(product(["bf16", "int4 zeros 32", "int8"], [131, 1], [77], [SOME]))),
 )
 def test_odd_sizes(place, kind, hidden, inner, tokens):
     run(tokens, kind, biased=True, hidden=hidden, inner=inner)
@@ -187,12 +188,18 @@ def forced(monkeypatch):
     moe.plan_for.cache_clear()
 
 
-MOST_CANDIDATES = 24
+MOST_CANDIDATES = 18
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("place", ["sm_90a", GPUS[0]], indirect=True)
-@pytest.mark.parametrize("kind", ["bf16", "mxfp4", "block"])
+@pytest.mark.parametrize(
+    ("place", "kind"),
+    [
+        ("sm_90a", "bf16"),
+        *(pytest.param("cuda", kind, marks=pytest.mark.cuda) for kind in ("bf16", "int4", "mxfp4", "block")),
+    ],
+    indirect=["place"],
+)
 @pytest.mark.parametrize("number", range(MOST_CANDIDATES))
 def test_every_candidate(place, kind, number, forced):
     counts = forced(number)

@@ -89,7 +89,8 @@ class GatedOps(FusedOps):
 
     def _factor(self, up: Expr) -> Expr:
         """An activation that changes up has kernels of its own."""
-        return self.choices[0].factor(up) if len(self.choices) == 1 else up
+        known = self.choices[0] if len(self.choices) == 1 else self.activation
+        return known.factor(up) if known else up
 
     def branches(self) -> Iterator[FusedOps]:
         """One for each choice that models gate with, which needs no bias, and one for all else."""

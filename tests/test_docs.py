@@ -40,8 +40,8 @@ def run(tmp_path, monkeypatch):
 
 
 def test_no_block_is_new_to_these_tests():
-    once = "checkpoints", "debugging", "emitters", "emulator", "passes", "porting", "quantised"
-    counts = dict.fromkeys(once, 1) | {"README": 2, "CONTRIBUTING": 2, "layouts": 2, "torch": 2, "models": 3}
+    once = "checkpoints", "debugging", "emitters", "emulator", "experts", "passes", "porting", "quantised"
+    counts = dict.fromkeys(once, 1) | {"README": 3, "CONTRIBUTING": 2, "layouts": 2, "torch": 2, "models": 3}
     assert {page: len(blocks(page)) for page in PAGES if blocks(page)} == counts
 
 
@@ -55,7 +55,7 @@ def test_links(page):
 
 
 def test_the_readme(run, capsys):
-    run("README", 1)
+    run("README", 2)
     assert "spill_bytes=0" in capsys.readouterr().out
 
 
@@ -64,9 +64,16 @@ def test_the_readme_on_a_gpu(run):
     assert run("README", 0)["y"].isfinite().all()
 
 
+@pytest.mark.cuda
+@pytest.mark.exhaustive
+def test_the_readmes_experts_on_a_gpu(run):
+    assert run("README", 0, 1)["y"].isfinite().all()
+
+
 def test_from_torch(run):
     assert run("torch", 0)["y"].shape == (2, 3, 256)
     assert run("torch", 0, 1)["y"].shape == (2, 3, 128)
+    assert run("experts", 0)["y"].shape == (2, 128)
     assert run("quantised", 0)["y"].shape == (4, 200)
 
 

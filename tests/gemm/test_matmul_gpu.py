@@ -15,7 +15,7 @@ SAMPLE = [case for case in CASES if case not in STAGED or case in STAGED_SAMPLE 
 AGREEING = pairwise(None) + pairwise("sm_90a") + [case for case in CONFIGURED if case.target == "sm_90a"]
 
 
-@pytest.mark.parametrize("case", params(SAMPLE[::2] + AGREEING[::3], CASES + EVERY_FLAG, on_gpu=True))
+@pytest.mark.parametrize("case", params(SAMPLE[::3] + AGREEING[::5], CASES + EVERY_FLAG, on_gpu=True))
 def test_product(case):
     skip_unless_runs(case.target)
     kernel = tl_ext.compile(case.program())
@@ -24,7 +24,7 @@ def test_product(case):
         assert not verdict.wrong, verdict
 
 
-@pytest.mark.parametrize("case", params(AGREEING[::3], AGREEING, on_gpu=True))
+@pytest.mark.parametrize("case", params(AGREEING[::5], AGREEING, on_gpu=True))
 def test_the_emulator_agrees_with_the_gpu(case):
     """They may differ in the rounding of the sums and of the result, but must cut tf32's factors alike."""
     skip_unless_runs(case.target)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from calls import bits, on_gpus, poisoned
 from cases import sampled, skip_unless_runs
-from schemes import DECODED, KINDS, ONE_OF_EACH, PLAIN, activations, assert_linear, quantizes_x, weight
+from schemes import KINDS, PLAIN, USUAL, activations, assert_linear, quantizes_x, weight
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
@@ -18,7 +18,7 @@ NARROW, WIDE, ODD = (256, 8192), (3000, 1040), (3001, 1040)
 EVERY_KIND = [*PLAIN, *KINDS]
 ALWAYS = [
     *product(["bf16", "plain int8", "int4", "block", "nvfp4", "w8 int8"], [NARROW]),
-    *product(["bf16", *ONE_OF_EACH, *DECODED], [WIDE]),
+    *product(["bf16", *USUAL], [WIDE]),
 ]
 """Each takes up to a dozen kernels."""
 

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from calls import BF16, K, activated, assert_product, on_gpus, on_one_target, poisoned, random
+from calls import BF16, K, assert_product, gated_output, on_gpus, on_one_target, poisoned, random
 from cases import gpu_mark, sampled, skip_unless_runs
 from schemes import KINDS, PLAIN, activations, assert_linear, weight
 
@@ -95,7 +95,7 @@ def test_each_activation_and_its_gradient(place, activation):
     assert_product(y.detach(), x.detach(), plain.T, bias.detach(), activation, gated=True)
     y.backward(seed)
     sums = (x.double() @ plain.double().T + bias).detach().requires_grad_()
-    (activated(sums[:, :44], activation) * sums[:, 44:]).backward(seed.double())
+    gated_output(sums, activation).backward(seed.double())
     assert (bias.grad - sums.grad.sum(0)).norm() <= 2**-8 * bias.grad.norm()
     assert (x.grad - sums.grad @ plain.double()).norm() <= 2**-7 * x.grad.float().norm()
 

@@ -120,8 +120,9 @@ def _multiply(tile: WorkTile, a: Loader, b: Loader, step: MainloopStep, k: Expr,
     """Asks for all of a tile before it waits for any.
 
     Past K, A's zeros meet repeated codes, which are finite. Under masks, ptxas would load those one after the other.
+    AMD keeps the masks, since clang spills without them.
     """
-    clamped = 1 if is_whole else 2 * step.format.decodes
+    clamped = 1 if is_whole else 2 * (step.format.decodes and not a.emitter.target.is_amd)
     a.fill(k, int(is_whole))  # It may synchronise the warp, which costs fp4 6% among the weight's loads.
     b.fill(k, clamped)
     step.load_scales(tile.scales(k, clamped))

@@ -188,6 +188,16 @@ def forced(monkeypatch):
     moe.plan_for.cache_clear()
 
 
+@on_one_target
+def test_the_order_of_the_slots_changes_no_bit(place, forced):
+    """Atomics decide it. The last candidate is a decode kernel, whose blocks start at different places along K."""
+    forced(-1)
+    (gate_up, down), (ids, weights) = experts("fp16", count=3, hidden=4096, inner=32), routing(40, count=3)
+    x, order = tokens_for(gate_up, 40), torch.randperm(40)
+    shuffled = tl_ext.moe(x[order], gate_up, down, ids[order], weights[order])
+    assert torch.equal(shuffled, tl_ext.moe(x, gate_up, down, ids, weights)[order])
+
+
 MOST_CANDIDATES = 18
 
 

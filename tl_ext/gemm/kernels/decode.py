@@ -98,10 +98,12 @@ class _KOrder:
 
     def __init__(self, scheduler: TileScheduler, tile: WorkTile) -> None:
         (m, _, k, _), a, warps = scheduler.shape, tile.a.operand, scheduler.kernel.config.stages
-        m = m if tile.a.rows is None else tile.a.rows
+        number = T.get_block_binding()
+        if scheduler.kernel.desc.grouping:  # A token's bits must not depend on the tile or the block that it falls to.
+            m, number = scheduler.kernel.config.tile[0], tile.b.start // tile.b.operand.extent
         self.tile, self.count = tile, held("whole", T.min(tile.k_tiles, k // a.depth - tile.a.first))
         is_small, rounds = k <= T.truncdiv(_SMALL_A_BYTES // a.dtype.itemsize, m), T.max(1, ceil_div(self.count, warps))
-        self.first = held("first", T.Select(is_small, T.truncmod(T.get_block_binding(), rounds) * warps, 0))
+        self.first = held("first", T.Select(is_small, T.truncmod(number, rounds) * warps, 0))
 
     def __getitem__(self, i: Expr) -> Expr:
         return held("k_tile", self.first + i - T.Select(self.first + i < self.count, 0, self.count))

@@ -13,6 +13,11 @@ TL_DEVICE float reciprocal(float x) {
   return x;
 }
 
+// Goes past L1, which may hold old lines until the kernel has waited for its predecessor.
+template <class Bits> TL_DEVICE void load_from_l2(void* registers, const void* global) {
+  *static_cast<Bits*>(registers) = __ldcg(static_cast<const Bits*>(global));
+}
+
 // The address of the same place in another block of the cluster.
 TL_DEVICE unsigned in_block(const void* shared, int rank) {
   unsigned address;

@@ -30,6 +30,7 @@ from ..intrinsics.layout import CORE_ROWS, ceil_div
 from ..runtime._tilelang.tracing import buffer_at
 from .config import GemmConfig
 from .desc import Shape
+from .pdl import early_element, read_early
 from .scheduler import Heights, Place, TileScheduler, WorkTile, share
 from .tiles import OperandTiles
 
@@ -48,7 +49,7 @@ class GroupedScheduler(TileScheduler):
     @property
     def count(self) -> Expr:
         self._await_routing()
-        return self._table[0, 0] * self.tile_counts[1]
+        return early_element(self.kernel.target, buffer_at(self.args.Tiles, (1,)), 0) * self.tile_counts[1]
 
     @property
     def grid(self) -> Expr:
@@ -96,16 +97,13 @@ class GroupedScheduler(TileScheduler):
         block = T.get_block_binding()
         return T.Select(wave % 2 == 0, block, self.grid - 1 - block)
 
-    @property
-    def _table(self) -> Buffer:
-        return buffer_at(self.args.Tiles, (1 + self.args.row_tiles, ENTRY))
-
     def _entry(self, number: Expr, entry: Buffer | None = None) -> Buffer:
         if entry is None:
             self._await_routing()
             entry = named("entry", T.alloc_local((ENTRY,), "int32"))
         row = held("at", T.min(1 + quotient(number, self.tile_counts[1]), self.args.row_tiles))
-        load_vector(entry, 0, View(self._table, (row, 0), (1, ENTRY), clamped=1), (0, 0), ENTRY)
+        table = View(buffer_at(self.args.Tiles, (1 + self.args.row_tiles, ENTRY)), (row, 0), (1, ENTRY), clamped=1)
+        load_vector(entry, 0, read_early(self.kernel.target, table), (0, 0), ENTRY)
         return entry
 
     def _place(self, number: Expr, entry: Buffer) -> Place:

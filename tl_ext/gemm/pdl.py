@@ -1,10 +1,11 @@
 """Programmatic dependent launch: a kernel starts while the one before it in the stream is still running."""
 
+from dataclasses import replace
 from math import prod
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Expr, View
+from ..intrinsics.emit import Buffer, Expr, View, import_header, load_vector, named
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import ceil_div
 from .pipeline import WARP
@@ -32,6 +33,20 @@ def outlast_predecessor(target: Target) -> None:
     """For a kernel that may not have waited. The next one waits for it alone."""
     if T.get_block_binding() == 0 if "pdl" in target.features else False:
         T.pdl_sync()
+
+
+def read_early(target: Target, tile: View) -> View:
+    """For what was written before the last kernel let this one start."""
+    if "pdl" in target.features:
+        import_header(target)
+    return replace(tile, is_read_early="pdl" in target.features)
+
+
+def early_element(target: Target, array: Buffer, at: Expr) -> Expr:
+    """Likewise."""
+    value = named("early", T.alloc_local((1,), array.dtype))
+    load_vector(value, 0, read_early(target, View(array, (at,), (1,), clamped=1)), (0,), 1)
+    return value[0]
 
 
 @T.macro

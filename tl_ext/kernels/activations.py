@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import tilelang.language as T
 
 from ..formats.rounding import LARGEST, SMALLEST_MAGNITUDE
-from ..gemm.pdl import follow_predecessor, outlast_predecessor
+from ..gemm.pdl import follow_predecessor, outlast_predecessor, read_early
 from ..intrinsics.emit import Buffer, Expr, View, divide, held, load_vector, store_vector
 from ..intrinsics.isa import E4M3FNUZ, INT8, DType, Target
 from ..intrinsics.layout import ceil_div, powers
@@ -181,7 +181,7 @@ def _quantise_groups(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, gi
         row, place = down * height + thread // _RUN, part * _RUN + thread % _RUN
         values, largest = T.alloc_local((_TWO_VECTORS,), x.dtype), _alloc_largest()
         follow_predecessor(how.target, waits=waits)
-        _load(values, largest, x, (row, place * _TWO_VECTORS))
+        _load(values, largest, read_early(how.target, x), (row, place * _TWO_VECTORS))
         _share(largest, lanes)
         if row < a.shape[0]:
             scale = _scale(how, largest, given, row)
@@ -201,7 +201,7 @@ def _quantise_rows(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, give
         follow_predecessor(how.target, waits=waits)
         for turn in T.serial(turns):
             at = row, _vector_in(turn) * _VECTOR
-            _load(values, largest, x, at)
+            _load(values, largest, read_early(how.target, x), at)
             if how.static:
                 _store(how, values, _scale(how, largest, given, row), a, at)
         _share(largest, lanes)
@@ -216,6 +216,6 @@ def _quantise_rows(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, give
         if not how.static:
             for turn in T.serial(turns):
                 at = row, _vector_in(turn) * _VECTOR
-                load_vector(values, 0, x, at, _VECTOR)
+                load_vector(values, 0, read_early(how.target, x), at, _VECTOR)
                 _store(how, values, scale, a, at)
         outlast_predecessor(how.target)

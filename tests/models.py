@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -206,7 +207,8 @@ def peak_of_loading(folder):
             print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
     """
     command = sys.executable, "-c", script, *(folder / name for name in ("small", "small", "large"))
-    *_, before, after = map(int, subprocess.check_output(command).split())
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Or glibc keeps some freed tensors, by chance.
+    *_, before, after = map(int, subprocess.check_output(command, env=environment).split())
     return 1024 * (after - before)
 
 

@@ -21,7 +21,12 @@ Layer = Callable[[Tensor, Tensor, Tensor], Callable[[], Tensor]]
 Enter = Callable[[Tensor, Tensor], Layer]
 """Takes the plain gate_up and down."""
 _FP8 = torch.float8_e4m3fn
-_compiled = cache(partial(torch.compile, dynamic=True))
+
+
+@cache
+def _compiled(step: Callable[..., Any]) -> Any:
+    """A sweep comes near torch's own limit of 8 variants, past which a step would run eagerly and slow the peers."""
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(step, dynamic=True))  # noqa: SLF001
 
 
 class _Sorted(NamedTuple):

@@ -84,15 +84,16 @@ def test_opcheck(place):
 def test_torch_compile_takes_every_count_of_tokens_in_one_graph(place, compiled):
     gate_up, down = experts()
 
-    def model(x, ids, weights):
-        offs = (ids[:, :1] <= torch.arange(E)).sum(0, dtype=torch.int32)
+    def model(x, ids, weights, offs):
         return tl_ext.moe(x, gate_up, down, ids, weights), tl_ext.grouped_linear(x[:, :INNER], down, offs)
 
     function = compiled(model)
     with torch.no_grad():
         for tokens in 21, 3, 300:
+            ids, weights = routing(tokens)
+            arguments = random(tokens, H), ids, weights, (ids[:, :1] <= torch.arange(E)).sum(0, dtype=torch.int32)
             with torch.compiler.set_stance("default" if tokens == 21 else "fail_on_recompile"):
-                got = function(*(arguments := (random(tokens, H), *routing(tokens))))
+                got = function(*arguments)
             torch.testing.assert_close(got, model(*arguments), rtol=0, atol=0)
 
 

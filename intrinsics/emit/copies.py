@@ -21,23 +21,16 @@ MOST_UNROLLED = 16
 """Turns of a tile's copy. Only an unrolled one can keep its vectors in registers."""
 LOAD_ONCE = "TL_DEVICE void load_once(void* to, const void* from) { *(uint4*)to = __ldcs((const uint4*)from); }"
 """The source that a kernel must import to load from a view that is read once."""
-_BITS = {2: "short", 4: "int", VECTOR_BYTES: "uint4"}
-
-
-def _load_function(source: View, width: int) -> str | None:
-    size = width * source.itemsize
-    if source.is_read_early:
-        return f"tl_ext::load_from_l2<{_BITS[size]}>"
-    return "load_once" if source.is_read_once and size == VECTOR_BYTES else None
 
 
 @T.macro
 def load_vector(registers: Buffer, first: Expr, source: View, at: Sequence[Expr], width: int) -> None:
     """Loads zeros from past an edge."""
     if source.contains(at):
-        if _load_function(source, width) is not None:
-            to = T.access_ptr(registers[first], "w", extent=width)
-            T.call_extern("handle", _load_function(source, width), to, source.pointer(at, "r", width))
+        if source.is_read_once and width * source.itemsize == VECTOR_BYTES:
+            T.call_extern(
+                "handle", "load_once", T.access_ptr(registers[first], "w", extent=width), source.pointer(at, "r", width)
+            )
         else:
             for v in T.vectorized(width):
                 registers[first + v] = source.buffer[source.index(at, v)]

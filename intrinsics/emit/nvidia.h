@@ -13,9 +13,13 @@ TL_DEVICE float reciprocal(float x) {
   return x;
 }
 
-// Goes past L1, which may hold old lines until the kernel has waited for its predecessor.
-template <class Bits> TL_DEVICE void load_from_l2(void* registers, const void* global) {
-  *static_cast<Bits*>(registers) = __ldcg(static_cast<const Bits*>(global));
+// Drops L1's lines. Before CUDA 12.8 it must also wait for the thread's own stores.
+TL_DEVICE void fence_acquire() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  __threadfence();
+#endif
 }
 
 // The address of the same place in another block of the cluster.

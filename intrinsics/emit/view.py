@@ -34,8 +34,6 @@ class View:
     shape: tuple[int, ...]
     is_read_once: bool = False
     """Then NVIDIA's loads ask L2 to drop it first."""
-    is_read_early: bool = False
-    """Before the wait for the last kernel. Then NVIDIA's loads go past L1, by a function from `import_header`."""
     clamped: int = 0
     """If not 0, only so many of its first axes can pass an edge. They repeat their last index, and need no mask."""
     rows: Expr | None = None

@@ -14,8 +14,11 @@ from experts import biases_for, experts, routing, stacked, tokens_for
 import tl_ext
 from tl_ext.diagnostics.check import Checker
 from tl_ext.diagnostics.wording import Wording
+from tl_ext.gemm import gemm_kernel
+from tl_ext.gemm.heuristics import candidates
 from tl_ext.intrinsics.isa.targets import TARGETS
 from tl_ext.kernels.routing import OffsetsKernel, SortKernel
+from tl_ext.ops.experts import GroupedGemm
 from tl_ext.ops.moe import combine_kernel
 from tl_ext.ops.prologue import prologue_kernel
 from tl_ext.runtime import context, context_of
@@ -88,3 +91,17 @@ def test_the_small_kernels_assemble(target):
     kernels.append(combine_kernel(place, BF16, torch.float32, 64))
     for kernel in kernels + [prologue_kernel(header, place, BF16) for header in headers]:
         assert slowdowns(Build(kernel, place.target)) == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+def test_what_may_read_before_its_wait_first_drops_l1s_lines(target):
+    with tl_ext.emulation(target):
+        place, header = context_of(torch.device("cpu"), target), parse(stacked("block", 2, 8, 256)._header)
+    layer = GroupedGemm(place, header, (BF16, BF16), None, "contiguous", 1, is_invariant=False).layer
+    schedules = {type(kernel := gemm_kernel(layer.desc, each)): kernel for each in candidates(layer.desc)}
+    early = [kernel for kernel in schedules.values() if kernel.starts_early]
+    assert early
+    for kernel in *early, combine_kernel(place, BF16, torch.float32, 64), prologue_kernel(header, place, BF16):
+        ptx = Build(kernel, place.target).assembly.text
+        assert ptx.index("fence.acquire.gpu") < ptx.index("ld.global") and "ld.global.nc" not in ptx, kernel.name

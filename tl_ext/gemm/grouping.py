@@ -30,7 +30,7 @@ from ..intrinsics.layout import CORE_ROWS, ceil_div
 from ..runtime._tilelang.tracing import buffer_at
 from .config import GemmConfig
 from .desc import Shape
-from .pdl import early_element, read_early
+from .pdl import acquire_early
 from .scheduler import Heights, Place, TileScheduler, WorkTile, share
 from .tiles import OperandTiles
 
@@ -49,7 +49,7 @@ class GroupedScheduler(TileScheduler):
     @property
     def count(self) -> Expr:
         self._await_routing()
-        return early_element(self.kernel.target, buffer_at(self.args.Tiles, (1,)), 0) * self.tile_counts[1]
+        return self._table[0, 0] * self.tile_counts[1]
 
     @property
     def grid(self) -> Expr:
@@ -67,6 +67,11 @@ class GroupedScheduler(TileScheduler):
 
     def passes(self, operand: Operand) -> Expr:
         return 1 if operand.name == "B" else 2
+
+    @macro_method
+    def start(self) -> None:
+        if self.args.waits == 0:
+            acquire_early(self.kernel.target)
 
     def tiles(self) -> Iterator[WorkTile]:
         """Each entry is asked for a tile ahead."""
@@ -97,13 +102,16 @@ class GroupedScheduler(TileScheduler):
         block = T.get_block_binding()
         return T.Select(wave % 2 == 0, block, self.grid - 1 - block)
 
+    @property
+    def _table(self) -> Buffer:
+        return buffer_at(self.args.Tiles, (1 + self.args.row_tiles, ENTRY))
+
     def _entry(self, number: Expr, entry: Buffer | None = None) -> Buffer:
         if entry is None:
             self._await_routing()
             entry = named("entry", T.alloc_local((ENTRY,), "int32"))
         row = held("at", T.min(1 + quotient(number, self.tile_counts[1]), self.args.row_tiles))
-        table = View(buffer_at(self.args.Tiles, (1 + self.args.row_tiles, ENTRY)), (row, 0), (1, ENTRY), clamped=1)
-        load_vector(entry, 0, read_early(self.kernel.target, table), (0, 0), ENTRY)
+        load_vector(entry, 0, View(self._table, (row, 0), (1, ENTRY), clamped=1), (0, 0), ENTRY)
         return entry
 
     def _place(self, number: Expr, entry: Buffer) -> Place:

@@ -1,11 +1,10 @@
 """Programmatic dependent launch: a kernel starts while the one before it in the stream is still running."""
 
-from dataclasses import replace
 from math import prod
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Expr, View, import_header, load_vector, named
+from ..intrinsics.emit import Expr, View, import_header
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import ceil_div
 from .pipeline import WARP
@@ -24,8 +23,21 @@ def follow_predecessor(target: Target, holds_next: bool = False, waits: Expr = 1
             T.pdl_trigger()
         if waits != 0:
             T.pdl_sync()
+        else:
+            acquire_early(target)
         if holds_next:
             T.pdl_trigger()
+
+
+@T.macro
+def acquire_early(target: Target) -> None:
+    """Then a thread may read, before the wait, what was written before the last kernel let this one start.
+
+    Without it, L1 may hold old lines of that.
+    """
+    if "pdl" in target.features:
+        import_header(target)
+        T.call_extern("handle", "tl_ext::fence_acquire")
 
 
 @T.macro
@@ -33,20 +45,6 @@ def outlast_predecessor(target: Target) -> None:
     """For a kernel that may not have waited. The next one waits for it alone."""
     if T.get_block_binding() == 0 if "pdl" in target.features else False:
         T.pdl_sync()
-
-
-def read_early(target: Target, tile: View) -> View:
-    """For what was written before the last kernel let this one start."""
-    if "pdl" in target.features:
-        import_header(target)
-    return replace(tile, is_read_early="pdl" in target.features)
-
-
-def early_element(target: Target, array: Buffer, at: Expr) -> Expr:
-    """Likewise."""
-    value = named("early", T.alloc_local((1,), array.dtype))
-    load_vector(value, 0, read_early(target, View(array, (at,), (1,), clamped=1)), (0,), 1)
-    return value[0]
 
 
 @T.macro

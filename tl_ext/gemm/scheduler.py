@@ -106,6 +106,9 @@ class TileScheduler:
         """1 if its tiles should leave L2 to the other operand's, and 2 if blocks will come back to them."""
         return 1 if operand.name == "B" and self.kernel.evicts_weight else 2
 
+    def start(self) -> None:
+        """Once in each thread of a kernel that starts early, before it asks for a tile."""
+
     def waves(self) -> Iterator[Expr]:
         """A loop, with a pass for each of the block's tiles."""
         return each(T.serial(self._waves))

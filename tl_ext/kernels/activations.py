@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import tilelang.language as T
 
 from ..formats.rounding import LARGEST, SMALLEST_MAGNITUDE
-from ..gemm.pdl import follow_predecessor, outlast_predecessor, read_early
+from ..gemm.pdl import follow_predecessor, outlast_predecessor
 from ..intrinsics.emit import Buffer, Expr, View, divide, held, load_vector, store_vector
 from ..intrinsics.isa import E4M3FNUZ, INT8, DType, Target
 from ..intrinsics.layout import ceil_div, powers
@@ -47,7 +47,7 @@ class PrologueKernel(Kernel):
     def signature(self) -> dict[str, str]:
         """X's rows are `x_row` vectors apart, and A's hold `vectors`. The weight gives the columns or the scale.
 
-        It need not wait to quantise groups if the kernel before it `holds_next`, and writes nothing that it reads.
+        It need not wait to quantise if the kernel before it `holds_next`, and writes nothing that it reads.
         By expert, those are `stride` vectors apart, and a row is made of X's row in `Tokens`, if it `gathers`.
         """
         experts = {"Owners": "*int32", "stride": "int64", "Tokens": "*int32", "gathers": "int32"}
@@ -78,7 +78,7 @@ class PrologueKernel(Kernel):
             scales = buffer_at(args["Scales"], (ceil_div(k, self.group), m), (T.cast(m, "int64"), 1))
             _quantise_groups(self, x, a, scales, given, args["waits"])
         else:
-            _quantise_rows(self, x, a, buffer_at(args["Scales"], (m,)), given)
+            _quantise_rows(self, x, a, buffer_at(args["Scales"], (m,)), given, args["waits"])
 
 
 def _whole(matrix: Buffer) -> View:
@@ -181,7 +181,7 @@ def _quantise_groups(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, gi
         row, place = down * height + thread // _RUN, part * _RUN + thread % _RUN
         values, largest = T.alloc_local((_TWO_VECTORS,), x.dtype), _alloc_largest()
         follow_predecessor(how.target, waits=waits)
-        _load(values, largest, read_early(how.target, x), (row, place * _TWO_VECTORS))
+        _load(values, largest, x, (row, place * _TWO_VECTORS))
         _share(largest, lanes)
         if row < a.shape[0]:
             scale = _scale(how, largest, given, row)
@@ -192,13 +192,13 @@ def _quantise_groups(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, gi
 
 
 @T.macro
-def _quantise_rows(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, given: Given) -> None:
-    """A block takes a row. Unless its scale is given, it reads it twice, so it waits and then goes through L1."""
+def _quantise_rows(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, given: Given, waits: Expr) -> None:
+    """A block takes a row. Unless its scale is given, it reads it twice."""
     lanes, turns = how.target.warp_size, _passes(a)
     with T.Kernel(a.shape[0], threads=_THREADS) as row:
         thread, values, largest = T.get_thread_binding(), T.alloc_local((_VECTOR,), x.dtype), _alloc_largest()
         of_warps = T.alloc_shared((_THREADS // lanes,), "int32")
-        follow_predecessor(how.target)
+        follow_predecessor(how.target, waits=waits)
         for turn in T.serial(turns):
             at = row, _vector_in(turn) * _VECTOR
             _load(values, largest, x, at)
@@ -218,3 +218,4 @@ def _quantise_rows(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, give
                 at = row, _vector_in(turn) * _VECTOR
                 load_vector(values, 0, x, at, _VECTOR)
                 _store(how, values, scale, a, at)
+        outlast_predecessor(how.target)

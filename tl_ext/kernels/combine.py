@@ -5,7 +5,7 @@ from itertools import product
 
 import tilelang.language as T
 
-from ..gemm.pdl import early_element, follow_predecessor
+from ..gemm.pdl import acquire_early, follow_predecessor
 from ..intrinsics.emit import Expr, View, branches, divide, held, load_vector, store_vector
 from ..intrinsics.isa import DType, Target
 from ..intrinsics.layout import ceil_div
@@ -61,6 +61,7 @@ def _combine(how: CombineKernel, y: View, out: View, args: dict[str, Expr]) -> N
     across = T.truncdiv(args["vectors"] - 1, _THREADS * columns) + 1
     with T.Kernel(args["tokens"] * across, threads=_THREADS) as block:
         token, part = divide(block, across)
+        acquire_early(how.target)
         for at_once in branches(top_k, (2, 4, _IN_FLIGHT)):
             _add_up(how, y, out, args, token, part, at_once)
 
@@ -76,7 +77,7 @@ def _add_up(
     for turn in T.unroll(ceil_div(args["top_k"], at_once) if columns == 1 else 1, unroll_factor=1):
         rows, weights = T.alloc_local((at_once,), "int32"), T.alloc_local((at_once,), "float32")
         values = T.alloc_local((_IN_FLIGHT * size,), y.dtype)
-        row, weight = _look_up(how.target, args, token, turn * at_once + T.get_thread_binding() % at_once)
+        row, weight = _look_up(args, token, turn * at_once + T.get_thread_binding() % at_once)
         for i in T.unroll(at_once):
             rows[i] = T.shfl_sync(row, i, at_once)
             weights[i] = T.shfl_sync(weight, i, at_once)
@@ -93,11 +94,11 @@ def _add_up(
             store_vector(rounded, 0, out, (token, cols[j]), size)
 
 
-def _look_up(target: Target, args: dict[str, Expr], token: Expr, choice: Expr) -> tuple[Expr, Expr]:
+def _look_up(args: dict[str, Expr], token: Expr, choice: Expr) -> tuple[Expr, Expr]:
     """Its row of Y, and its weight. One that adds nothing gets the row past the last, which reads as zeros."""
     pairs, top_k = args["tokens"] * args["top_k"], args["top_k"]
     pair = token * top_k + T.min(choice, top_k - 1)
-    slot, weight = (early_element(target, buffer_at(args[name], (pairs,)), pair) for name in ("Slots", "Weights"))
-    slot, weight = held("slot", T.Select(choice < top_k, slot, ELSEWHERE)), T.cast(weight, "float32")
+    slot = held("slot", T.Select(choice < top_k, buffer_at(args["Slots"], (pairs,))[pair], ELSEWHERE))
+    weight = held("given", T.cast(buffer_at(args["Weights"], (pairs,))[pair], "float32"))
     other = T.reinterpret(T.Select(slot == STRAY, _NAN, 0), "float32")
     return held("row", T.Select(slot >= 0, slot, pairs)), held("weight", T.Select(slot >= 0, weight, other))

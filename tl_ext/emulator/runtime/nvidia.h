@@ -20,9 +20,7 @@ namespace tl_ext {
 
 inline float exp2(float x) { return flushed(exp2f(x)); }
 inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
-template <class Bits> TL_DEVICE void load_from_l2(void* registers, const void* global) {
-  *static_cast<Bits*>(registers) = *static_cast<const Bits*>(global);
-}
+inline void fence_acquire() {}
 
 }  // namespace tl_ext
 

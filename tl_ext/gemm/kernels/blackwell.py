@@ -22,6 +22,7 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
     def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         emitter = self.emitter
         with T.Kernel(scheduler.grid, threads=emitter.threads + WARPGROUP + WARP):
+            scheduler.start()
             producer = Producer(scheduler, consumers=1)
             accs = Pipeline("accs", _TMEM_STAGES, producers=1, consumers=emitter.threads // WARP)
             tiles, acc = producer.pipeline, named("acc", emitter.alloc_stages(_TMEM_STAGES))

@@ -38,6 +38,7 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
             if self.evicts_weight:
                 T.annotate_min_blocks_per_sm(self.occupancy)
                 import_source(LOAD_ONCE)
+            scheduler.start()
             tile, warp = scheduler.only_tile(), T.get_thread_binding() // lanes
             order = _KOrder(scheduler, tile)
             if self.evicts_weight:

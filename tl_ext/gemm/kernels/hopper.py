@@ -60,6 +60,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         emitter, (kept, taken) = self.emitter, self._registers
         with T.Kernel(scheduler.grid, threads=self.threads, cluster_dims=cluster_of(scheduler.args.cluster)):
             T.annotate_min_blocks_per_sm(self.occupancy)
+            scheduler.start()
             producer = Producer(scheduler, consumers=emitter.threads // WARP)
             reduction = ClusterReduction(emitter, scheduler.args.splits, unchecked=True) if self.can_split else None
             if uniform("leader", T.get_thread_binding()) >= emitter.threads:

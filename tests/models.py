@@ -156,7 +156,9 @@ def as_twin(model, weights, scheme):
 def assert_as_close(got, rounded, exact):
     """Roundings compound through a model, so the measure is how far the same roundings take its twin."""
     assert got.shape == exact.shape
-    assert (got.double() - exact).norm() <= 1.5 * (rounded.double() - exact).norm() < exact.norm() / 16
+    bound = 1.5 * (rounded.double() - exact).norm()
+    assert bound < exact.norm() / 16, "the twin is too far off to judge by"
+    assert (got.double() - exact).norm() <= bound
 
 
 def only_experts(name, _):
@@ -186,13 +188,13 @@ def unpacked_twin(plain, ours):
 
 @torch.no_grad()
 def assert_its_logits(model, twin):
-    """Only its experts are ours. The exact twin takes the same routing, which a rounding might change."""
-    tokens, routing = torch.arange(8, 24, device=model.device)[None], []
-    hook = twin.get_submodule(EXPERTS).register_forward_pre_hook(lambda _, inputs: routing.extend(inputs[1:]))
+    """Only its experts are ours. The exact twin's get the same inputs, as a rounding may change a route or a code."""
+    tokens, given = torch.arange(8, 24, device=model.device)[None], []
+    hook = twin.get_submodule(EXPERTS).register_forward_pre_hook(lambda _, inputs: given.extend(inputs))
     rounded = twin(tokens, use_cache=False).logits
     hook.remove()
     exact = copy.deepcopy(twin).double()
-    exact.get_submodule(EXPERTS).register_forward_pre_hook(lambda _, inputs: (inputs[0], *routing))
+    exact.get_submodule(EXPERTS).register_forward_pre_hook(lambda *_: (given[0].double(), *given[1:]))
     assert_as_close(model(tokens, use_cache=False).logits, rounded, exact(tokens, use_cache=False).logits)
 
 

@@ -10,6 +10,8 @@ import tl_ext
 from tl_ext.ops.experts import GroupedGemm
 
 E, H, INNER = 6, 328, 136  # Whole vectors, but not whole tiles or blocks.
+WIDE = 2568
+"""An I for which the quantiser gathers many tokens."""
 
 
 def stacked(kind, count, n, k, gated=False):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from calls import BF16, random
 from cases import sampled, slowdowns
-from experts import biases_for, experts, routing, stacked, tokens_for
+from experts import WIDE, biases_for, experts, routing, stacked, tokens_for
 
 import tl_ext
 from tl_ext.diagnostics.check import Checker
@@ -70,6 +70,34 @@ def test_check_finds_no_fault_in_moe(target, kind, tokens, faults, monkeypatch):
         ids[::2, 0], ids[1::4, 1], ids[-1, 2] = -1, gate_up.shape[0], 2**40
         tl_ext.moe(tokens_for(gate_up, tokens), gate_up, down, ids, weights, **biases_for(gate_up, down))
     assert len(faults) >= 4 and not [each for each in faults if each[1]]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["block", "int8"])
+def test_check_finds_no_fault_where_the_quantiser_gathers(kind, faults, monkeypatch):
+    monkeypatch.setattr("tl_ext.ops.experts.gathers_first", lambda *_: True)
+    test_check_finds_no_fault_in_moe("sm_90a", kind, 150, faults, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "inner", "rows", "is_invariant", "grouping"),
+    [
+        ("sm_90a", "block", WIDE, 600, False, "contiguous"),
+        ("sm_90a", "block", WIDE, 600, True, "gathered"),
+        ("sm_90a", "block", WIDE, 64, False, "gathered"),
+        ("sm_90a", "block", 768, 600, False, "gathered"),
+        ("sm_90a", "bf16", WIDE, 600, False, "gathered"),
+        ("sm_89", "block", WIDE, 600, False, "gathered"),
+    ],
+)
+def test_only_a_wide_and_busy_gemm_with_tma_leaves_gathering_to_its_quantiser(
+    target, kind, inner, rows, is_invariant, grouping
+):
+    with tl_ext.emulation(target):
+        place, header = context_of(torch.device("cpu"), target), parse(stacked(kind, 3, 2 * inner, 128, True)._header)
+    assert (
+        GroupedGemm(place, header, (BF16, BF16), None, "gathered", rows, is_invariant).layer.desc.grouping == grouping
+    )
 
 
 @pytest.mark.exhaustive

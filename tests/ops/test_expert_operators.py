@@ -4,7 +4,7 @@ import pytest
 import torch
 from calls import BF16, gated_output, on_one_target, random, sampled_on
 from cases import sampled
-from experts import INNER, E, H, biases_for, experts, routing, stacked, tokens_for
+from experts import INNER, WIDE, E, H, biases_for, experts, routing, stacked, tokens_for
 
 import tl_ext
 from tl_ext.ops import grouped, moe, warmup
@@ -131,8 +131,8 @@ def test_a_weight_from_another_target_is_repacked(place):
         [("sm_90a", ("block", "block"))],
     ),
 )
-@pytest.mark.parametrize("is_invariant", [False, True])
-def test_warmup_covers_every_count_of_tokens(target, kinds, is_invariant, monkeypatch):
+@pytest.mark.parametrize(("is_invariant", "inner"), [(False, INNER), (False, WIDE), (True, WIDE)])
+def test_warmup_covers_every_count_of_tokens(target, kinds, is_invariant, inner, monkeypatch):
     """Nothing is built or run. It compares the kernels that are asked for."""
     warmed, used = set(), set()
     monkeypatch.setattr(warmup, "build_all", lambda jobs: warmed.update(kernel for kernel, _ in jobs))
@@ -142,13 +142,13 @@ def test_warmup_covers_every_count_of_tokens(target, kinds, is_invariant, monkey
     try:
         with tl_ext.emulation(target), tl_ext.set_batch_invariant(is_invariant):
             module = torch.nn.Module()
-            module.gate_up, module.down = experts(kinds[0])[0].to(BF16), experts(kinds[1])[1].to(BF16)
+            module.gate_up, module.down = (experts(kind, inner=inner)[i].to(BF16) for i, kind in enumerate(kinds))
             module.activation = "swiglu_oai"
             tl_ext.warmup([module, module.down])
             for tokens in *range(1, 20), 100, 300, 1000, 20000:
                 x, (ids, weights) = torch.empty(tokens, H, dtype=BF16), routing(tokens)
                 tl_ext.moe(x, module.gate_up, module.down, ids, weights, activation="swiglu_oai")
-                tl_ext.grouped_linear(x[:, :INNER], module.down, torch.zeros(E, dtype=torch.int32))
+                tl_ext.grouped_linear(x.new_empty(tokens, inner), module.down, torch.zeros(E, dtype=torch.int32))
     finally:
         moe.plan_for.cache_clear()
         grouped.gemm_for.cache_clear()

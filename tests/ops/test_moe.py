@@ -6,7 +6,7 @@ import pytest
 import torch
 from calls import BF16, GPUS, bits, on_gpus, on_one_target, random, sampled_on
 from cases import one_in, sampled
-from experts import INNER, E, H, biases_for, checked_moe, experts, routing, tokens_for
+from experts import INNER, WIDE, E, H, biases_for, checked_moe, experts, routing, tokens_for
 from schemes import KINDS
 
 import tl_ext
@@ -83,6 +83,18 @@ def test_routings(place, name, tokens):
 @sampled_on("gfx942")
 def test_more_tiles_than_a_panel_on_one_expert(place):
     run(1200, ids=torch.zeros(1200, 2, dtype=torch.int32), count=2, hidden=64, inner=32)
+
+
+@pytest.mark.parametrize("place", [pytest.param("sm_90a", marks=pytest.mark.exhaustive), *GPUS], indirect=True)
+@pytest.mark.parametrize("kind", one_in(3, ["block", "int8", "fp8"]))
+def test_the_quantiser_gathers_many_tokens_for_a_wide_layer(place, kind, monkeypatch):
+    monkeypatch.setattr(moe, "_refuse_strays", lambda ids, experts: None)
+    (gate_up, down), (ids, weights) = experts(kind, count=3, hidden=136, inner=WIDE), routing(MANY, count=3)
+    x, ids[::5, 0], ids[::7, 1] = tokens_for(gate_up, MANY), -1, 3
+    clean = checked_moe(x, gate_up, down, ids, weights, **(biases := biases_for(gate_up, down)))
+    x[1, -1], ids[2, 0] = torch.nan, 2**40
+    got = tl_ext.moe(x, gate_up, down, ids, weights, **biases)
+    assert got[1:3].isnan().all() and torch.equal(got[3:], clean[3:])
 
 
 @sampled_on("gfx942")

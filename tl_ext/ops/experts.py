@@ -8,6 +8,7 @@ from torch import Tensor
 from ..formats import Header
 from ..gemm import Activation, Grouping
 from ..gemm.grouping import ENTRY, row_tiles
+from ..gemm.heuristics import gathers_first
 from ..intrinsics.layout import VECTOR_BYTES
 from ..kernels.routing import MOST_EXPERTS, MOST_ROWS
 from ..runtime import DeviceContext
@@ -47,17 +48,18 @@ class GroupedGemm:
         require_dtypes(given, *dtypes)
         require_fit(given, x)
         self.header = w = given.on(context.target)
-        self.by_expert = is_by_expert(w)
-        """Then the prologue gathers x, as it gives each row its expert's form."""
+        may_gather = grouping == "gathered" and not is_invariant and prologue_kernel(w, context, x) is not None
+        self.by_expert = is_by_expert(w) or (may_gather and gathers_first(context.target, m, w.experts, w.n))
+        """Then the prologue gathers x: to give each row its expert's form, or so that TMA can load it."""
         desc = desc_of(w, context, *dtypes, activation, "contiguous" if self.by_expert else grouping)
         self.layer = layer = layer_for(context, desc, w.rows, w.depth, is_invariant, w.experts)
         layer.shape(m)._replace(batches=1).require_within_limits()
         self.config, self._rows = layer.choose(m), m if self.by_expert else m // top_k
         self.height, self.entries = self.config.tile[0], row_tiles(self.config, layer.shape(m))
-        self.prologue_kernel = prologue_kernel(w, context, x)
+        self.prologue_kernel = prologue_kernel(w, context, x, self.by_expert)
         number = desc.activations.index(activation) + 1 if activation else 0
         self._launch_for = cache(partial(layer.launch, self.config, m, w=w, activation=number, waits=int(waits)))
-        self._prologue_for = cache(partial(Prologue, w, context, self._rows, x))
+        self._prologue_for = cache(partial(Prologue, w, context, self._rows, x, self.by_expert))
         self._follows_sort = desc.grouping == "gathered"
         """Then x can be quantised while the ids are sorted."""
 

@@ -60,19 +60,29 @@ def is_by_expert(header: Header) -> bool:
     return bool(header.experts and (header.columns or header.static))
 
 
-def prologue_kernel(header: Header, context: DeviceContext, x: torch.dtype) -> PrologueKernel | None:
+def prologue_kernel(
+    header: Header, context: DeviceContext, x: torch.dtype, by_expert: bool = False
+) -> PrologueKernel | None:
     """The one that x must pass first, to be quantised or to have its columns gathered."""
     dtype, operand = as_dtype(x), header.format.operand_on(context.target, as_dtype(x))
     group = header.format.group * header.format.quantizes_x
-    kernel = PrologueKernel(context.target, dtype, operand, group, header.static, is_by_expert(header))
+    kernel = PrologueKernel(context.target, dtype, operand, group, header.static, by_expert or is_by_expert(header))
     return kernel if header.columns or operand is not dtype else None
 
 
 class Prologue:
     """For a quantised weight, and one shape and dtype of x."""
 
-    def __init__(self, header: Header, context: DeviceContext, m: int, x: torch.dtype, waits: bool = True) -> None:
-        self._context, self._m, kernel = context, m, prologue_kernel(header, context, x)
+    def __init__(
+        self,
+        header: Header,
+        context: DeviceContext,
+        m: int,
+        x: torch.dtype,
+        by_expert: bool = False,
+        waits: bool = True,
+    ) -> None:
+        self._context, self._m, kernel = context, m, prologue_kernel(header, context, x, by_expert)
         self._groups = ceil_div(header.k, header.format.group or header.k)
         self._gathers, section = bool(header.columns), "columns" if header.columns else "input_scale"
         self._in_weight = header.reach(section) if header.columns or header.static else None

@@ -1,11 +1,13 @@
 """Builds a weight's kernels ahead of its calls."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 
 import torch
 
 from ..formats import Header
 from ..gemm import Grouping, activation_named, gemm_kernel
+from ..gemm.heuristics import MANY_ROWS
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
 from ..kernels.routing import MOST_ROWS, OffsetsKernel, SortKernel, threads_for
@@ -46,17 +48,20 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         require_dtypes(header, dtype, out)
         require_fit(header, dtype)
         if weight.shape.numel():
-            for layer in _layers(header, context, dtype, out, module):
+            for layer, prologue in _layers(header, context, dtype, out, module):
+                quick += [(prologue, context)] if prologue else []
                 for config in layer.configs:
                     (slow if config.swaps else quick).append((gemm_kernel(layer.desc, config), context))
-            quick += [(kernel, context) for kernel in _other_kernels(header, context, dtype) if kernel]
+            quick += [(kernel, context) for kernel in _routing_kernels(header, context, dtype)]
     build_all(slow + quick)  # A kernel with several widths takes twice as long, so none should start last.
 
 
-def _layers(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, module: object) -> Iterator[Layer]:
-    """Experts in a module with an `activation` serve `moe`. Others may serve `grouped_linear` too."""
+def _layers(
+    w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, module: object
+) -> Iterator[tuple[Layer, Kernel | None]]:
+    """Each with its prologue. Experts in a module with an `activation` serve `moe`, and others `grouped_linear` too."""
     if not w.experts:
-        yield layer_of(w, context, x, out)
+        yield layer_of(w, context, x, out), prologue_kernel(w, context, x)
         return
     require_experts(w, "a weight")
     name = getattr(module, "activation", None)
@@ -64,11 +69,12 @@ def _layers(w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype,
     kinds: list[tuple[Grouping, torch.dtype]] = [] if isinstance(name, str) else [("contiguous", out)]
     if x.itemsize == 2:
         kinds.append(("gathered" if w.format.gated else "contiguous", x))
-    yield from (GroupedGemm(context, w, (x, dtype), op, kind, 1, mode.is_invariant).layer for kind, dtype in kinds)
+    for (kind, dtype), m in product(kinds, (1, MANY_ROWS * w.experts)):
+        gemm = GroupedGemm(context, w, (x, dtype), op, kind, m, mode.is_invariant)
+        yield gemm.layer, gemm.prologue_kernel
 
 
-def _other_kernels(w: Header, context: DeviceContext, x: torch.dtype) -> Iterator[Kernel | None]:
-    yield prologue_kernel(w, context, x)
+def _routing_kernels(w: Header, context: DeviceContext, x: torch.dtype) -> Iterator[Kernel]:
     if w.experts:
         for threads in threads_for(w.experts, 1), threads_for(w.experts, MOST_ROWS):
             yield from (OffsetsKernel(context.target, threads), SortKernel(context.target, threads))

@@ -4,11 +4,23 @@ from functools import lru_cache
 from math import exp, log, sqrt
 from statistics import NormalDist, fmean
 
+from ...intrinsics.isa import Target
 from ...intrinsics.layout import CORE_ROWS, ceil_div
 
 _SKEW = 0.4
 """The standard deviation of the logarithm of an expert's share."""
 _QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 24) for i in range(24)]
+MANY_ROWS = 192
+"""For each expert. They keep the tensor cores busy."""
+_WIDE = 5120
+
+
+def gathers_first(target: Target, rows: int, experts: int, n: int) -> bool:
+    """Whether the kernel that quantises x should gather it too, so that the GEMM can load it by TMA.
+
+    On the H200 that saves a tenth of a GEMM whose tensor cores are busy, and the copy's cost does not grow with N.
+    """
+    return "tma" in target.features and n >= _WIDE and rows >= MANY_ROWS * experts
 
 
 @lru_cache(maxsize=2**14)

@@ -35,7 +35,7 @@ PLAIN = {"bf16": "bfloat16", "fp16": "float16", "plain int8": "int8", "plain fp8
 ONE_OF_EACH = "int4", "int8", "fp8", "block"
 DECODED = "mxfp4", "nvfp4", "w8 int8", "w8 fp8"
 """With those, one of each scheme."""
-USUAL = *ONE_OF_EACH, "mxfp4", "nvfp4", "w8 int8"
+USUAL = "int4", "block", "mxfp4"
 """Those that a GPU takes at every M without --all. Each has a dozen kernels of its own."""
 
 

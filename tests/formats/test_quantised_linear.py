@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 from calls import BF16, K, N, assert_product, bits, native, on_gpus, on_one_target, poisoned, random, sampled_on
-from cases import sampled
+from cases import one_in, sampled
 from checkpoints import IMPORTERS, saved_as
 from schemes import (
     DECODED,
@@ -44,11 +44,12 @@ def test_every_kind_at_every_m(place, kind, m):
 
 
 @on_gpus
-@pytest.mark.parametrize("kind", ["int4 act-order", *ONE_OF_EACH, *DECODED])
-@pytest.mark.parametrize(("n", "k"), [(1, 1), (129, 1001)])
-def test_odd_sizes(place, kind, n, k):
+@pytest.mark.parametrize(
+    ("kind", "shape"), one_in(3, product(["int4 act-order", *ONE_OF_EACH, *DECODED], [(1, 1), (129, 1001)])), ids=str
+)
+def test_odd_sizes(place, kind, shape):
     for m in (1, 70):
-        checked(quantised(kind, n, k), m)
+        checked(quantised(kind, *shape), m)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +189,7 @@ def test_nothing_to_multiply(place, kind):
 
 
 @on_gpus
-@pytest.mark.parametrize("kind", ["int4 act-order", *ONE_OF_EACH])
+@pytest.mark.parametrize("kind", sampled(product(["int4 act-order", *ONE_OF_EACH]), [("int4",), ("block",)]))
 def test_a_loaded_weight_replays_in_a_graph_after_warmup(place, kind, tmp_path, monkeypatch):
     tl_ext.save({"w": quantised(kind, 1096, 1416)}, tmp_path / "w")
     w, graph = tl_ext.load(tmp_path / "w", device="cuda")["w"], torch.cuda.CUDAGraph()

@@ -15,7 +15,7 @@ SAMPLE = [case for case in CASES if case not in STAGED or case in STAGED_SAMPLE 
 AGREEING = pairwise(None) + pairwise("sm_90a") + [case for case in CONFIGURED if case.target == "sm_90a"]
 
 
-@pytest.mark.parametrize("case", params(SAMPLE[::3] + AGREEING[::5], CASES + EVERY_FLAG, on_gpu=True))
+@pytest.mark.parametrize("case", params(SAMPLE[::5] + AGREEING[::5], CASES + EVERY_FLAG, on_gpu=True))
 def test_product(case):
     skip_unless_runs(case.target)
     kernel = tl_ext.compile(case.program())

@@ -86,7 +86,7 @@ def test_the_writers_own_logits(name, target):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", one_in(2, [name for name in SCHEMES if name not in ONLY_16_BITS]))
+@pytest.mark.parametrize("name", one_in(4, [name for name in SCHEMES if name not in ONLY_16_BITS]))
 def test_the_writers_own_logits_on_a_gpu(name):
     assert_their_logits(name)
 

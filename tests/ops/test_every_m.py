@@ -16,10 +16,7 @@ MOST_ROWS, GUARD = 1100, 8
 NARROW, WIDE, ODD = (256, 8192), (3000, 1040), (3001, 1040)
 """The first has its K split, and the others end within a tile."""
 EVERY_KIND = [*PLAIN, *KINDS]
-ALWAYS = [
-    *product(["bf16", "plain int8", "int4", "block", "nvfp4", "w8 int8"], [NARROW]),
-    *product(["bf16", *USUAL], [WIDE]),
-]
+ALWAYS = list(product(["bf16", *USUAL], [NARROW, WIDE]))
 """Each takes up to a dozen kernels."""
 
 

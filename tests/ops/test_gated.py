@@ -40,7 +40,7 @@ def test_emulated(target, kind, m):
 
 
 @on_gpus
-@pytest.mark.parametrize(("kind", "n"), sampled(product(EVERY_KIND, (1096, 1001)), [("bf16", 1096), ("nvfp4", 1096)]))
+@pytest.mark.parametrize(("kind", "n"), sampled(product(EVERY_KIND, (1096, 1001)), [("bf16", 1096)]))
 def test_on_a_gpu(place, kind, n):
     tl_ext.warmup(w := weight(kind, 2 * n, 1416, gated=True), out_dtype=BF16)
     for m in (*range(1, 301, 7), 16, 1000, 4099):

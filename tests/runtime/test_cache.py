@@ -110,7 +110,7 @@ def test_a_kernel_is_built_again_only_when_something_changes(builds, monkeypatch
     assert builds(gemm_kernel(DESC, replace(CONFIG, splits=5))) and not builds(
         gemm_kernel(DESC, replace(CONFIG, splits=9))
     )
-    assert builds(kernel, target=replace(TARGET, processors=56))
+    assert not builds(kernel, target=replace(TARGET, processors=56))
     monkeypatch.setattr(build, "_SOURCE", "edited")
     assert builds(kernel)
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")

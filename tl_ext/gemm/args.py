@@ -28,6 +28,8 @@ class GemmArgs(NamedTuple):
     """The tiles along M, and the rows of the widest."""
     cluster: Int32 = 1
     """Its blocks, on Hopper's persistent schedule. They split K, or else multicast B."""
+    blocks: Int32 = 1
+    """The most in a persistent schedule's grid, which follows from the GPU's SMs."""
     a_batches: Int32 = 1
     """1 if one A serves every batch."""
     a_batch: Int64 = 1

@@ -53,7 +53,7 @@ class GroupedScheduler(TileScheduler):
 
     @property
     def grid(self) -> Expr:
-        return self.kernel.grid(self.shape, self.args.row_tiles * self.tile_counts[1])
+        return self.kernel.grid(self.shape, self.args.row_tiles * self.tile_counts[1], self.args.blocks)
 
     @property
     def gather(self) -> Callable[[Expr], Expr] | None:

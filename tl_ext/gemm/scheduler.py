@@ -82,7 +82,7 @@ class TileScheduler:
 
     @property
     def grid(self) -> Expr:
-        return self.kernel.grid(self.shape, self.count)
+        return self.kernel.grid(self.shape, self.count, self.args.blocks)
 
     @property
     def gather(self) -> Callable[[Expr], Expr] | None:

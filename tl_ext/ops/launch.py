@@ -33,7 +33,7 @@ class GemmLaunch:
     ) -> None:
         kernel = gemm_kernel(desc, config)
         self._context, self._run = context, launcher(kernel, context)
-        args = GemmArgs(**shape._asdict() | config.arguments(shape) | fixed)
+        args = GemmArgs(**shape._asdict() | config.arguments(shape) | fixed, blocks=kernel.blocks)
         self._args = [each or 0 for each in args[: len(kernel.signature)]]
         self._in_b, self._out = [(_place(name), part) for name, part in in_b.items()], getattr(torch, desc.out.storage)
         size, dtype = config.splits * shape.m * (shape.n + -shape.n % WIDTH), getattr(torch, desc.accum.storage)

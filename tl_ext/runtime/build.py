@@ -97,5 +97,5 @@ class Build:
 
     def _key(self) -> object:
         """Our own kernel's needs no trace. No compiler is in it, so that a machine without one finds the same."""
-        what = (self.source, self.target.processors, _SOURCE) if self._is_ours else self.program.script(show_meta=True)
+        what = (self.source, _SOURCE) if self._is_ours else self.program.script(show_meta=True)
         return what, self.target.name, _LOWERING, lowering.settings()

@@ -197,13 +197,13 @@ class GemmKernel(Kernel, Generic[E]):
     def blocks(self) -> int:
         return self.config.blocks or self.target.processors
 
-    def grid(self, shape: Shape, work_tiles: Expr) -> Expr:
+    def grid(self, shape: Shape, work_tiles: Expr, blocks: Expr) -> Expr:
         """The blocks that take them. Each resident operand's tiles, or each pair's, have the same number."""
         if not self.desc.resident_k:
             return work_tiles
         counts = zip(self.config.tile_counts(shape), self.desc.staging, strict=False)
         residents = prod(count for count, path in counts if path == "resident")
-        return min(work_tiles, max(1, self.blocks // residents) * residents)
+        return min(work_tiles, max(1, blocks // residents) * residents)
 
     @property
     def pass_configs(self) -> dict[str, Any]:
@@ -225,7 +225,7 @@ class GemmKernel(Kernel, Generic[E]):
             add_no_proxy_fences()
         nothing = FusedOps((), (), args, self.target)
         if desc.shape:
-            args = args._replace(**self.config.arguments(desc.shape))
+            args = args._replace(blocks=self.blocks, **self.config.arguments(desc.shape))
             self.mainloop(self.scheduler_type(self, desc.shape, args.A, args.B, args.C, {}, args), nothing)
             return
         shape, is_batched, scales = Shape(args.m, args.n, args.k), self.is_batched, self._scales(args)

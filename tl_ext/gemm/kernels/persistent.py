@@ -68,10 +68,8 @@ class PersistentKernel(GemmKernel[E]):
         rings += [size for each in scales if (size := self.config.stages * each) > BESIDE_BARRIERS]
         return ALIGNMENT + sum(size + -size % ALIGNMENT for size in rings)
 
-    def grid(self, shape: Shape, work_tiles: Expr) -> Expr:
-        if self.desc.resident_k:
-            return super().grid(shape, work_tiles)
-        return least(work_tiles, self.blocks)
+    def grid(self, shape: Shape, work_tiles: Expr, blocks: Expr) -> Expr:
+        return super().grid(shape, work_tiles, blocks) if self.desc.resident_k else least(work_tiles, blocks)
 
     @macro_method
     def prefetch_weight(self, scheduler: TileScheduler) -> None:

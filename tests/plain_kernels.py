@@ -9,7 +9,7 @@ def matmul(M=200, N=136, K=192):
     @T.prim_func
     def main(A: T.Tensor((M, K), F16), B: T.Tensor((K, N), F16), C: T.Tensor((M, N), F16)):
         with T.Kernel(T.ceildiv(N, 64), T.ceildiv(M, 64), threads=128) as (col, row):
-            a, b, out = (T.alloc_shared((64, 64), F16) for _ in range(3))
+            a, b, out = (T.alloc_shared((64, 64), F16) for _ in "123")
             sums = T.alloc_fragment((64, 64), F32)
             T.clear(sums)
             for k in T.Pipelined(T.ceildiv(K, 64), num_stages=2):
@@ -47,10 +47,10 @@ def attention(heads=2, length=192, width=64):
     @T.prim_func
     def main(Q: T.Tensor(shape, F16), K: T.Tensor(shape, F16), V: T.Tensor(shape, F16), Y: T.Tensor(shape, F16)):
         with T.Kernel(length // 64, heads, threads=128) as (block, head):
-            q, k, v = (T.alloc_shared((64, width), F16) for _ in range(3))
+            q, k, v = (T.alloc_shared((64, width), F16) for _ in "123")
             scores, y = T.alloc_fragment((64, 64), F32), T.alloc_fragment((64, width), F32)
             weights = T.alloc_shared((64, 64), F16)
-            most, before, part, total = (T.alloc_fragment((64,), F32) for _ in range(4))
+            most, before, part, total = (T.alloc_fragment((64,), F32) for _ in "1234")
             T.copy(Q[head, block * 64 : block * 64 + 64, :], q)
             T.clear(y)
             T.clear(total)

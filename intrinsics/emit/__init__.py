@@ -12,6 +12,7 @@ from ._tilelang import (
     least,
     macro_method,
     named,
+    python_range,
     quotient,
     select,
     set_pair,
@@ -24,7 +25,7 @@ from .copies import LOAD_ONCE, MOST_UNROLLED, TileCopy, load_vector, store_vecto
 from .descriptors import DescriptorEmitter
 from .emitter import Emitter, positive_ints
 from .epilogue import Epilogue, Op, Position, working_dtype
-from .instruction import exp2, import_header, keep_order, reciprocal
+from .instruction import NVIDIA_HEADER, exp2, import_header, keep_order, reciprocal
 from .operand import Operand, tile_layout
 from .ping_pong import PingPong
 from .tma import MAX_BOX

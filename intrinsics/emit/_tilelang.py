@@ -7,19 +7,71 @@ from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple, ParamSpec, TypeAlias
 
+import tilelang
 import tilelang.language as T
 from tilelang import tvm
 from tilelang.language.eager.builder import Builder
 from tilelang.language.frame import get_let_value, has_let_value
-from tilelang.rocm.language import tvm_mfma as tvm_mfma
 from tvm.script.ir_builder import IRBuilder
 
 Buffer: TypeAlias = Any
 Expr: TypeAlias = Any
 
+IS_OLDEST = tilelang.__version__.startswith("0.1.12")
+"""Whether this is the release that vLLM and SGLang pin."""
+
 _P = ParamSpec("_P")
 _tir = tvm.tirx
 _TARGET_NOTE = "tl_ext.target."
+_BASICS = """
+#ifdef __HIP__
+#include <tl_templates/hip/common.h>
+#else
+#include <tl_templates/cuda/common.h>
+#endif
+"""
+"""TileLang 0.1.12 puts imported sources ahead of its own includes, and no line break between them."""
+
+
+def _allow_python_loops() -> None:
+    """Lets a kernel's `for` run over a list, a tuple or an iterator, which TileLang 0.1.12 refuses.
+
+    It has to reach users' kernels, for `at_width`. Those that TileLang accepted are traced as before.
+    """
+    device_loop = Builder.ctx_for
+
+    def loop(builder: Any, over: Any) -> Iterator[Any]:
+        in_python = isinstance(over, list | tuple | Iterator)
+        (loops := vars(builder).setdefault("tl_ext_loops", [])).append((len(builder.frames), in_python))
+        if in_python:
+            names = dict(builder.name_inside_frame)
+            for value in over:
+                yield value
+                builder.name_inside_frame = dict(names)  # Or it warns of each name that the next turn assigns.
+        else:
+            yield from device_loop(builder, over)
+        loops.pop()
+
+    def guarded(leave: Callable[[Any], None]) -> Callable[[Any], None]:
+        def checked(builder: Any) -> None:
+            depth, in_python = (vars(builder).get("tl_ext_loops") or [(0, False)])[-1]
+            if in_python and not any(type(frame).__name__ == "WhileFrame" for frame in builder.frames[depth:]):
+                raise NotImplementedError("break and continue in a loop over Python's values need TileLang 0.1.16")
+            leave(builder)
+
+        return checked
+
+    Builder.ctx_for = loop
+    Builder.ctx_break, Builder.ctx_continue = guarded(Builder.ctx_break), guarded(Builder.ctx_continue)
+
+
+if IS_OLDEST:
+    _allow_python_loops()
+
+
+def python_range(*bounds: int) -> list[int]:
+    """Ints for a macro to repeat its code with. There TileLang 0.1.12 takes any `range` for a loop on the device."""
+    return list(range(*bounds))
 
 
 def macro_method(function: Callable[_P, None]) -> Callable[_P, None]:
@@ -56,6 +108,16 @@ def alloc_barriers(counts: Sequence[Expr]) -> Buffer:
 def call(name: str, *arguments: Expr) -> None:
     """Emits one of TileLang's intrinsics that has no function on `T`."""
     T.evaluate(T.call_intrin("handle", _tir.op.Op.get(f"tl.{name}"), *arguments))
+
+
+def tvm_mfma(*arguments: Expr, dtype: str) -> Expr:
+    """TileLang's function of this name, which moves between its modules."""
+    return T.call_intrin(dtype, _tir.op.Op.get("tl.tvm_mfma"), *arguments)
+
+
+def thread_extents() -> list[int]:
+    """Those of the kernel being built, along x, y and z."""
+    return list(map(int, T.KernelLaunchFrame.Current().get_thread_extents()))
 
 
 class Region(NamedTuple):
@@ -165,7 +227,7 @@ def keep_threads_in_place() -> None:
 
 def import_source(source: str) -> None:
     """As `T.import_source`, which a kernel can call only once, and that call is the user's."""
-    with T.attr(0, "pragma_import_c", source):
+    with T.attr(0, "pragma_import_c", f"{_BASICS}{source}\n" if IS_OLDEST else source):
         T.evaluate(T.call_extern("handle", "(void)", 0))  # An empty body would be dropped, and the source with it.
 
 
@@ -206,7 +268,7 @@ def active_warps(warp_size: int) -> list[int]:
             for condition, branch in branches
         )
 
-    return [first // warp_size for first in range(0, int(T.get_thread_extent()), warp_size) if reaches(first)]
+    return [first // warp_size for first in range(0, thread_extents()[0], warp_size) if reaches(first)]
 
 
 def in_a_loop() -> bool:

@@ -11,7 +11,7 @@ from ..isa.rows import MatrixCopy
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import ceil_div
 from ..layout.moves import Moves
-from ._tilelang import Buffer, Expr, as_vectors, call, macro_method, named, set_word, unravel, word
+from ._tilelang import Buffer, Expr, as_vectors, call, macro_method, named, python_range, set_word, unravel, word
 from .view import View
 
 Locate = Callable[[Expr, Expr], Sequence[Expr]]
@@ -36,7 +36,7 @@ def load_vector(registers: Buffer, first: Expr, source: View, at: Sequence[Expr]
                 registers[first + v] = source.buffer[source.index(at, v)]
     elif width * source.itemsize >= 4:  # TileLang's HIP cannot spell an 8-bit zero, so these are integers' bits.
         for i in T.unroll(width * source.itemsize // 4):
-            set_word(registers, first + i * (4 // source.itemsize), T.int32(0))
+            set_word(registers, first + i * (4 // source.itemsize), T.uint32(0))
     else:
         for v in T.unroll(width):
             registers[first + v] = T.reinterpret(T.cast(0, f"uint{8 * source.itemsize}"), registers.dtype)
@@ -75,7 +75,7 @@ def store_fragment(registers: Buffer, target: View, locate: Locate, moves: Moves
         (reg,) = moves.registers(move=move)
         if moves.instruction is not None:
             row = moves.instruction
-            words = [word(registers, reg + i) for i in range(0, moves.elements, 4 // target.itemsize)]
+            words = [word(registers, reg + i) for i in python_range(0, moves.elements, 4 // target.itemsize)]
             call("ptx_stmatrix", int(row.transposed), row.count, target.pointer(at, "w", moves.width), *words)
         elif target.contains(at):
             for v in T.vectorized(moves.width):

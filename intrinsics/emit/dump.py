@@ -6,7 +6,7 @@ from math import prod
 import tilelang.language as T
 
 from ..isa.rows import Mma
-from ._tilelang import Buffer, Expr, annotated_registers, constant, is_buffer, unravel
+from ._tilelang import Buffer, Expr, annotated_registers, constant, is_buffer, thread_extents, unravel
 from .emitter import Emitter
 from .matrix_core import MatrixCoreIntrinEmitter
 from .view import View
@@ -23,7 +23,7 @@ def dump_fragment(registers: Buffer, out: object) -> None:
     `registers` is a local array, or a fragment whose layout is annotated, as an emitter's accumulator
     is. `out` is a tile of the same dtype, and of the shape (the block's threads, one thread's elements).
     """
-    threads = prod(map(int, T.get_thread_extents()))
+    threads = prod(thread_extents())
     holders, count, element = _elements(registers, threads)
     what, shape = "the debug buffer, with a row of registers for each thread,", (threads, count)
     view = View.of(out, shape, what)
@@ -80,7 +80,7 @@ def _elements(registers: Buffer, threads: int) -> tuple[int, int, Element]:
 
 
 def _thread() -> Expr:
-    (x, y, z), (width, height, _) = T.get_thread_bindings(), T.get_thread_extents()
+    (x, y, z), (width, height, _) = T.get_thread_bindings(), thread_extents()
     return x + width * (y + height * z)
 
 

@@ -32,12 +32,12 @@ TL_DEVICE void {name}(const void* a, int i, const void* b, int j, void* c, int i
 #endif"""
 
 
-_HEADERS = [Path(__file__).with_name(name).read_text() for name in ("nvidia.h", "amd.h")]
+NVIDIA_HEADER, _AMD_HEADER = (Path(__file__).with_name(name).read_text() for name in ("nvidia.h", "amd.h"))
 
 
 def import_header(target: Target) -> None:
     """That of the instructions which TileLang has no call for."""
-    import_source(_HEADERS[target.is_amd])
+    import_source(_AMD_HEADER if target.is_amd else NVIDIA_HEADER)
 
 
 def exp2(x: Expr) -> Expr:

@@ -22,6 +22,10 @@ TL_DEVICE void fence_acquire() {
 #endif
 }
 
+TL_DEVICE void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)) : "memory");
+}
+
 // The address of the same place in another block of the cluster.
 TL_DEVICE unsigned in_block(const void* shared, int rank) {
   unsigned address;

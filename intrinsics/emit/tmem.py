@@ -8,7 +8,17 @@ import tilelang.language as T
 from ..isa.dtypes import BF16, E4M3, E5M2, FP16, FP32, INT8, INT32, TF32
 from ..layout.banks import VECTOR_BYTES
 from ..layout.partition import Partition
-from ._tilelang import Buffer, Expr, call, in_a_loop, keep_threads_in_place, macro_method, named, note_target
+from ._tilelang import (
+    Buffer,
+    Expr,
+    call,
+    in_a_loop,
+    keep_threads_in_place,
+    macro_method,
+    named,
+    note_target,
+    thread_extents,
+)
 from .descriptors import DescriptorEmitter, Matrix
 from .epilogue import Corner, Epilogue, Op, Transform
 
@@ -149,7 +159,7 @@ class TmemEmitter(DescriptorEmitter):
 
     def _sync(self) -> None:
         """Of the emitter's threads, with the fences that order their use of TMEM."""
-        whole_block = T.get_thread_extent() == self.threads
+        whole_block = thread_extents()[0] == self.threads
         T.evaluate(T.tcgen05_before_thread_sync())
         T.evaluate(T.sync_threads() if whole_block else T.sync_threads(_NAMED_BARRIER, self.threads))
         T.evaluate(T.tcgen05_after_thread_sync())

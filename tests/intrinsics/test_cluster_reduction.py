@@ -59,7 +59,7 @@ def program(body, emitter=None, cluster=2, waits=True):
     def main(
         X: T.Tensor((rows, 256), dtype), W: T.Tensor((64, 256), dtype), Y: T.Tensor((rows, 64), "float32"), m: T.int32
     ):
-        with T.Kernel(2, threads=emitter.threads, cluster_dims=cluster) as rank:
+        with T.ClusterKernel(2, threads=emitter.threads, cluster_dims=cluster) as rank:
             x, w, acc = T.alloc_shared((rows, 128), dtype), T.alloc_shared((64, 128), dtype), emitter.alloc_acc()
             if waits:
                 T.pdl_sync()
@@ -195,7 +195,7 @@ def reducing(scratch=None, rows=lambda m: None, ranks=lambda m: 2):
         (reducing(ranks=lambda m: 4), {}, "cluster_dims, 2, not 4"),
         (reducing(ranks=lambda m: 1), {}, "cluster_dims, 2, not 1"),
         (reducing(ranks=lambda m: m), {}, "cluster_dims, 2, not m"),
-        (reducing(), {"cluster": None}, "cluster_dims, 1, not 2"),
+        (reducing(), {"cluster": 1}, "cluster_dims, 1, not 2"),
         (reducing(ranks=lambda m: 9), {}, "from 1 to 8"),
         (reducing(8176), {}, "need 8192 bytes"),
         (reducing(4096, lambda m: m * 8), {}, "up to 32 rows on 2 ranks need 8192 bytes"),

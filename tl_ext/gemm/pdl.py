@@ -4,7 +4,7 @@ from math import prod
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Expr, View, import_header
+from ..intrinsics.emit import NVIDIA_HEADER, Expr, View, import_header, import_source
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import ceil_div
 from .pipeline import WARP
@@ -53,10 +53,11 @@ def prefetch(tile: View) -> None:
 
     That is safe before the wait: L2 also gets what is written later.
     """
+    import_source(NVIDIA_HEADER)
     rows, size = tile.shape[0], tile.shape[-1]
     lines, stride = ceil_div(prod(tile.shape[1:]) * tile.itemsize, _LINE), _LINE // tile.itemsize
     for turn in T.unroll(ceil_div(rows * lines, WARP)):
         i = turn * WARP + T.get_thread_binding() % WARP
         at = i // lines, *[i % lines * stride // size] * (len(tile.shape) - 2), i % lines * stride % size
         if i < rows * lines and tile.contains(at):
-            T.prefetch_l2(tile.buffer[tile.index(at)])
+            T.call_extern("handle", "tl_ext::prefetch_l2", T.address_of(tile.buffer[tile.index(at)]))

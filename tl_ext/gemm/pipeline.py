@@ -73,5 +73,5 @@ class Pipeline:
     def advance(self) -> None:
         self._stage[0] += 1
         if self.stage == self.stages:
-            self._stage[0] = 0
             self._phase[0] ^= 1
+            self._stage[0] = 0  # Last, since TileLang 0.1.12 may test the condition again before each statement.

@@ -3,7 +3,18 @@
 import tilelang.language as T
 
 from ..formats.interleave import stored_row
-from ..intrinsics.emit import Buffer, Expr, Op, View, WarpEmitter, divide, load_vector, store_vector, working_dtype
+from ..intrinsics.emit import (
+    Buffer,
+    Expr,
+    Op,
+    View,
+    WarpEmitter,
+    divide,
+    load_vector,
+    python_range,
+    store_vector,
+    working_dtype,
+)
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import ceil_div
 from .pdl import follow_predecessor
@@ -30,7 +41,7 @@ def _add_partials(partials: Buffer, out: View, at: tuple[Expr, Expr], op: Op | N
         loaded = T.alloc_local((at_once * WIDTH,), partials.dtype)
         for i in T.unroll(at_once):
             source = View(partials, (turn * at_once + i, 0, 0), out.shape)
-            for half in list(range(WIDTH // count)):
+            for half in python_range(WIDTH // count):
                 col = stored_row(half, at[1], gated) if gated > 0 else at[1]
                 load_vector(loaded, i * WIDTH + half * count, source, (at[0], col), count)
         for i in T.unroll(at_once * WIDTH):

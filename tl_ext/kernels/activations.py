@@ -1,5 +1,6 @@
 """The kernels that prepare an activation for a quantised weight: they quantise it, or put its columns in order."""
 
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ _THREADS, _VECTOR = 256, 8
 """A thread takes a vector of the 16-bit activation at a time."""
 _RUN, _TWO_VECTORS = 16, 2 * _VECTOR
 """Where a row is quantised in groups: the threads that keep to it, and what each takes."""
+_SMALLEST_BITS = int.from_bytes(struct.pack(">f", SMALLEST_MAGNITUDE))
 _INFINITY = 0x7F800000
 Given = Callable[[Expr, Expr], Expr]
 """What the weight holds for a row and a column of A."""
@@ -124,7 +126,7 @@ def _load(values: Buffer, largest: Buffer, x: View, at: tuple[Expr, Expr]) -> No
 
 def _alloc_largest() -> Buffer:
     largest = T.alloc_local((1,), "int32")
-    T.buffer_store(largest, T.reinterpret(T.float32(SMALLEST_MAGNITUDE), "int32"), [0])
+    T.buffer_store(largest, _SMALLEST_BITS, [0])
     return largest
 
 

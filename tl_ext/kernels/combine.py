@@ -6,7 +6,7 @@ from itertools import product
 import tilelang.language as T
 
 from ..gemm.pdl import acquire_early, follow_predecessor
-from ..intrinsics.emit import Expr, View, branches, divide, held, load_vector, store_vector
+from ..intrinsics.emit import Expr, View, branches, divide, held, load_vector, python_range, store_vector
 from ..intrinsics.isa import DType, Target
 from ..intrinsics.layout import ceil_div
 from ..runtime import Kernel
@@ -71,7 +71,7 @@ def _add_up(
     how: CombineKernel, y: View, out: View, args: dict[str, Expr], token: Expr, part: Expr, at_once: int
 ) -> None:
     size, columns = how.vector, _IN_FLIGHT // at_once
-    cols = [((part * columns + j) * _THREADS + T.get_thread_binding()) * size for j in range(columns)]
+    cols = [((part * columns + j) * _THREADS + T.get_thread_binding()) * size for j in python_range(columns)]
     sums, rounded = T.alloc_local((columns * size,), "float32"), T.alloc_local((size,), out.dtype)
     T.clear(sums)
     for turn in T.unroll(ceil_div(args["top_k"], at_once) if columns == 1 else 1, unroll_factor=1):
@@ -82,12 +82,12 @@ def _add_up(
             rows[i] = T.shfl_sync(row, i, at_once)
             weights[i] = T.shfl_sync(weight, i, at_once)
         follow_predecessor(how.target)
-        for i, j in list(product(range(at_once), range(columns))):
+        for i, j in product(python_range(at_once), python_range(columns)):
             load_vector(values, (i * columns + j) * size, y, (rows[i], cols[j]), size)
         for i in T.unroll(at_once):
             for v in T.unroll(columns * size):
                 sums[v] += weights[i] * T.cast(values[i * columns * size + v], "float32")
-    for j in list(range(columns)):
+    for j in python_range(columns):
         for v in T.unroll(size):
             rounded[v] = T.cast(sums[j * size + v], out.dtype)
         if out.contains((token, cols[j])):

@@ -14,7 +14,7 @@ import tilelang.language as T
 from ..gemm.loaders import DirectLoader, PerWarpLoader
 from ..gemm.pdl import follow_predecessor, prefetch
 from ..gemm.tiles import OperandTiles
-from ..intrinsics.emit import Buffer, Expr, TileCopy, View, WarpEmitter, divide
+from ..intrinsics.emit import Buffer, Expr, TileCopy, View, WarpEmitter, divide, python_range
 from ..intrinsics.isa import FP32, DType, Target
 from ..intrinsics.layout import ceil_div
 from ..runtime import Kernel
@@ -130,7 +130,7 @@ class _WorkTile:
 def _multiply(stage: Stage, x: Buffer, w: Buffer, y: Buffer, batch: Expr) -> None:
     """The first stage lets the second start only once all earlier kernels have ended. So that may read w at once."""
     emitter, target, is_second = stage.emitter, stage.target, stage.role == "second"
-    loader, steps = PerWarpLoader if _is_staged(target, stage.r) else DirectLoader, list(range(emitter.k_steps))
+    loader, steps = PerWarpLoader if _is_staged(target, stage.r) else DirectLoader, python_range(emitter.k_steps)
     with T.Kernel(stage.blocks(batch), threads=stage.warps * target.warp_size) as block:
         tile = _WorkTile(stage, block, x, w, y)
         count = ceil_div(stage.r, stage.tile[2])

@@ -8,7 +8,20 @@ import tilelang.language as T
 from ..gemm.grouping import ENTRY, PANEL
 from ..gemm.pdl import follow_predecessor
 from ..gemm.scheduler import share
-from ..intrinsics.emit import MAX_BOX, Buffer, Expr, View, branches, divide, each, held, named, quotient, store_vector
+from ..intrinsics.emit import (
+    MAX_BOX,
+    Buffer,
+    Expr,
+    View,
+    branches,
+    divide,
+    each,
+    held,
+    named,
+    python_range,
+    quotient,
+    store_vector,
+)
 from ..intrinsics.isa import Target
 from ..intrinsics.layout import CORE_ROWS, ceil_div, powers
 from ..runtime import Kernel
@@ -266,6 +279,6 @@ def _write_table(runs: _Runs, start: Expr, count: Expr, address: Expr, height: E
 @T.macro
 def _write_entry(table: View, row: Expr, fields: tuple[Expr, ...]) -> None:
     entry = T.alloc_local((ENTRY,), "int32")
-    for i in list(range(ENTRY)):
+    for i in python_range(ENTRY):
         entry[i] = fields[i]
     store_vector(entry, 0, table, (row, 0), ENTRY)

@@ -8,7 +8,7 @@ from typing import Any
 import tilelang.language as T
 
 from ...formats import MainloopStep
-from ...intrinsics.emit import LOAD_ONCE, Buffer, Expr, WarpEmitter, held, import_source, macro_method
+from ...intrinsics.emit import LOAD_ONCE, Buffer, Expr, WarpEmitter, held, import_source, macro_method, python_range
 from ...intrinsics.layout import ceil_div
 from ..epilogue import FusedOps
 from ..loaders import DirectLoader, Loader, PerWarpLoader
@@ -130,5 +130,5 @@ def _multiply(tile: WorkTile, a: Loader, b: Loader, step: MainloopStep, k: Expr,
     b.fill(k, clamped)
     step.load_scales(tile.scales(k, clamped))
     a.complete(k)
-    for i in list(range(a.emitter.k_steps)):
+    for i in python_range(a.emitter.k_steps):
         step.mma(a.load(k, i), b.load(k, i), acc, i)

@@ -58,7 +58,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
     @macro_method
     def mainloop(self, scheduler: TileScheduler, op: FusedOps) -> None:
         emitter, (kept, taken) = self.emitter, self._registers
-        with T.Kernel(scheduler.grid, threads=self.threads, cluster_dims=cluster_of(scheduler.args.cluster)):
+        with T.ClusterKernel(scheduler.grid, threads=self.threads, cluster_dims=cluster_of(scheduler.args.cluster)):
             T.annotate_min_blocks_per_sm(self.occupancy)
             scheduler.start()
             producer = Producer(scheduler, consumers=emitter.threads // WARP)

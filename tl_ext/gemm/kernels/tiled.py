@@ -7,7 +7,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from ...intrinsics.emit import Expr, WarpEmitter, keep_order, macro_method
+from ...intrinsics.emit import Expr, WarpEmitter, keep_order, macro_method, python_range
 from ..epilogue import FusedOps
 from ..loaders import LOADERS, Loader
 from ..scheduler import TileScheduler, WorkTile
@@ -50,7 +50,7 @@ class TiledKernel(GemmKernel[WarpEmitter]):
                     T.ptx_wait_group(ahead - 1)
                 T.sync_threads()  # Tile k has landed, and every warp has left the stage before it.
             self._issue(a, b, k + ahead)
-            for i in list(range(self.emitter.k_steps)):
+            for i in python_range(self.emitter.k_steps):
                 step.mma(a.load(k, i), b.load(k, i), acc, i)
                 a.refill(k + 1, i)
                 b.refill(k + 1, i)

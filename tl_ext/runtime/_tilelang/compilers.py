@@ -1,13 +1,17 @@
 """The device compilers that TileLang builds with, and its options for them."""
 
+import shlex
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from tilelang import env
 from tilelang.contrib import nvcc, rocm
-from tilelang.env import TILELANG_TEMPLATE_PATH
-from tilelang.rocm.backend import hip_compile_flags
 
+from ...intrinsics.emit._tilelang import IS_OLDEST
 from .lowering import Lowered
+
+_FOR_NVCC_ALONE = "use_fast_math", "extra-device-vectorization"
 
 
 def nvcc_options(lowered: Lowered) -> list[str]:
@@ -18,7 +22,9 @@ def nvcc_options(lowered: Lowered) -> list[str]:
 
 
 def hipcc_options(lowered: Lowered) -> list[str]:
-    return ["-std=c++17", f"-I{TILELANG_TEMPLATE_PATH}", *hip_compile_flags(lowered.flags)]
+    folders = [env.TILELANG_TEMPLATE_PATH, *([env.COMPOSABLE_KERNEL_INCLUDE_DIR] if IS_OLDEST else [])]
+    words = [word for flag in lowered.flags for word in shlex.split(flag) if word.lstrip("-") not in _FOR_NVCC_ALONE]
+    return ["-std=c++17", *(f"-I{folder}" for folder in folders), *words]
 
 
 def find_nvcc() -> str | None:
@@ -28,7 +34,7 @@ def find_nvcc() -> str | None:
 
 def find_hipcc() -> str | None:
     """Likewise."""
-    return _found(rocm.find_hipcc)
+    return shutil.which("hipcc") if IS_OLDEST else _found(rocm.find_hipcc)
 
 
 def _found(find: Callable[[], str]) -> str | None:

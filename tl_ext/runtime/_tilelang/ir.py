@@ -8,7 +8,6 @@ import tilelang
 import tilelang.language as T
 import torch
 from tilelang import tvm
-from tilelang.jit import _merge_func_compile_args
 from tilelang.transform.pass_config import normalize_pass_configs
 
 PrimFunc: TypeAlias = Any
@@ -20,6 +19,8 @@ Analyzer = tvm.arith.Analyzer
 Range = tvm.ir.Range
 IRModule = tvm.IRModule
 FLAGS = "tl.device_compile_flags"
+OWN_CONFIGS, OWN_FLAGS, RESULTS = "tilelang_pass_configs", "tilelang_compile_flags", "tilelang_out_idx"
+"""The attributes in which a program carries its settings."""
 
 
 class ModulePass(tvm.transform.ModulePass):  # type: ignore[misc]
@@ -82,9 +83,8 @@ def with_layout(program: PrimFunc, buffer: Any, layout: Any) -> PrimFunc:
 
 def configs_of(program: PrimFunc) -> dict[str, Any]:
     """As a JITKernel lowers with them: its compile flags follow those among its configs."""
-    _, configs, flags = _merge_func_compile_args(program, None, None, None)
-    configs = normalize_pass_configs(configs)
-    flags = listed(configs.get(FLAGS)) + listed(flags)
+    configs = normalize_pass_configs(dict(program.attrs.get(OWN_CONFIGS, {})))
+    flags = listed(configs.get(FLAGS)) + listed(program.attrs.get(OWN_FLAGS))
     return {**configs, FLAGS: flags} if flags else dict(configs)
 
 
@@ -103,7 +103,7 @@ def indexes_from_the_end(program: PrimFunc, buffer: Any) -> bool:
     def reads(module: Any) -> list[Node]:
         return [n for n in nodes(module["main"].body) if isinstance(n, tir.BufferLoad) and n.buffer.same_as(buffer)]
 
-    launched = tilelang.transform.MaterializeKernelLaunch(default_threads=128)(IRModule({"main": program}))
+    launched = tilelang.transform.MaterializeKernelLaunch()(IRModule({"main": program}))
     return set(map(str, reads(launched))) != set(map(str, reads(tilelang.transform.LegalizeNegativeIndex()(launched))))
 
 
@@ -146,5 +146,5 @@ def parameters(program: PrimFunc) -> tuple[list[Parameter], list[Parameter]]:
             found.append(Parameter(variable.name if buffer is None else buffer.name, None, None))
         else:
             found.append(Parameter(buffer.name, torch_dtype(buffer.dtype), plain(buffer.shape), plain(buffer.strides)))
-    returned = [found[int(index)] for index in program.attrs.get("tilelang_out_idx", ())]
+    returned = [found[int(index)] for index in program.attrs.get(RESULTS, ())]
     return [parameter for parameter in found if parameter not in returned], returned

@@ -11,12 +11,12 @@ from zlib import crc32
 import tilelang
 from tilelang import tvm
 from tilelang.engine.lower import extrac_params
-from tilelang.jit.abi import prepare_tvm_ffi_callee_allocated_outputs
 from tilelang.jit.adapter import TVMFFIKernelAdapter
 from tilelang.transform.pass_config import normalize_pass_configs
 
+from ...intrinsics.emit._tilelang import IS_OLDEST
 from ...intrinsics.isa import Target
-from .ir import FLAGS, PrimFunc, configs_of, listed
+from .ir import FLAGS, OWN_FLAGS, RESULTS, PrimFunc, configs_of, listed
 from .targets import tvm_target
 from .tracing import AddressesAsInts, instruments_for, is_ours
 
@@ -53,9 +53,9 @@ def _before_guards(rewrite: Callable[[PrimFunc], PrimFunc]) -> Any:
 
     @tvm.instrument.pass_instrument
     class Instrument:
-        def run_before_pass(self, module: Any, info: Any) -> None:
+        def run_after_pass(self, module: Any, info: Any) -> None:
             is_on = not tvm.transform.PassContext.current().config.get("tl.disable_safe_memory_legalize", False)
-            if info.name == "tl.DecoupleTypeCast" and is_on:  # It parts a copy's load from its mask.
+            if info.name == "tl.LowerTileOp" and is_on:  # DecoupleTypeCast then parts a copy's load from its mask.
                 for name, function in list(module.functions.items()):
                     module[name] = rewrite(function)
 
@@ -64,12 +64,14 @@ def _before_guards(rewrite: Callable[[PrimFunc], PrimFunc]) -> Any:
 
 def export(program: PrimFunc, target: Target, arch: str, path: Path) -> None:
     """Builds the program, with the host code that launches it, into a shared library."""
+    if IS_OLDEST and target.is_amd and configs_of(program).get(FLAGS):
+        raise ValueError("TileLang 0.1.12 gives hipcc no flags; install 0.1.16, or set HIPCC_COMPILE_FLAGS_APPEND")
     program, _ = _with_results(program, target)
     unused = f"-DTL_EXT_SETTINGS={crc32(repr(settings()).encode())}"  # TileLang's cache of binaries ignores them.
-    flags = [*listed(program.attrs.get("tilelang_compile_flags")), unused]
+    flags = [*listed(program.attrs.get(OWN_FLAGS)), unused]
     if is_ours(program) and not target.is_amd:  # Line tables would be three quarters of the file.
         flags.append("--ptxas-options=--suppress-debug-info")
-    program = program.with_attr("tilelang_compile_flags", flags)
+    program = program.with_attr(OWN_FLAGS, flags)
     options = {"enable_host_codegen": True, "enable_device_compile": True}
     _artifact(program, tvm_target(target, arch), [AddressesAsInts()], **options).rt_mod.export_library(str(path))
 
@@ -87,9 +89,11 @@ def returning_results(function: Callable[..., Any], program: PrimFunc, target: T
     return adapter.func  # type: ignore[no-any-return]
 
 
-def _with_results(program: PrimFunc, target: Target) -> Any:
-    """As TileLang builds it, and the indices of the tensors that it returns."""
-    return prepare_tvm_ffi_callee_allocated_outputs(program, None, supports_callee_allocated_outputs=not target.is_amd)
+def _with_results(program: PrimFunc, target: Target) -> tuple[PrimFunc, list[int]]:
+    """As TileLang builds it, and the indices of the tensors that it returns. Host code allocates those if it can."""
+    results = list(map(int, program.attrs.get(RESULTS, ())))
+    is_able = not (target.is_amd or IS_OLDEST)
+    return program.with_attr("tilelang_callee_allocated_outputs", 1) if results and is_able else program, results
 
 
 def is_cacheable(ours: bool) -> bool:

@@ -9,8 +9,11 @@ from tilelang import tvm
 from tilelang.language.eager.builder import Builder, _patch_prim_func_attrs
 from tvm.script.ir_builder import IRBuilder
 
+from ...intrinsics.emit._tilelang import IS_OLDEST
 from .ir import Node, PrimFunc, dtype_bytes, intrinsic, rewritten, tir
 
+_MISSING_CONFIGS = ["arith.z3_rlimit"] if IS_OLDEST else []
+"""They only shorten a build."""
 _CLUSTER = "tl_ext.cluster"
 _OURS, _FENCED = "tl_ext.kernel", "tl_ext.fenced"
 
@@ -26,7 +29,7 @@ def prim_func(name: str, signature: Mapping[str, Any], body: Callable[..., None]
     with (builder := Builder()).prim_func(re.sub(r"\W", "_", name, flags=re.ASCII)):
         if any(isinstance(kind, str) for kind in signature.values()):
             builder.arg("Device", T.Tensor((T.dynamic("size"),), "uint8"))
-        T.annotate_pass_configs(configs)
+        T.annotate_pass_configs({key: value for key, value in configs.items() if key not in _MISSING_CONFIGS})
         body(**(arguments := {name: builder.arg(name, declared(kind)) for name, kind in signature.items()}))
         for argument in arguments.items():  # A macro renames what it assigns, and the emulator finds them by name.
             IRBuilder.name(*argument)
@@ -64,6 +67,8 @@ def instruments_for(program: PrimFunc) -> Iterator[Any]:
     """Those that every lowering of it needs."""
     if is_ours(program):
         yield _Skip("tl.PlanAndUpdateBufferAllocationLocation")  # It takes up to a third of the time.
+    if is_ours(program) and IS_OLDEST:
+        yield _CopyFp8AsBytes()
     if _FENCED in program.attrs:
         yield _Skip("tl.InjectFenceProxy")
     if _CLUSTER in program.attrs:
@@ -102,6 +107,27 @@ class _RunTimeCluster:
             for name, function in functions.items():
                 if name.name_hint not in counts:
                     module[name] = rewritten(function, launch)
+
+
+@tvm.instrument.pass_instrument
+class _CopyFp8AsBytes:
+    """TileLang 0.1.12 copies a vector of fp8 member by member, so nvcc takes each word apart and joins it again."""
+
+    def run_after_pass(self, module: Any, info: Any) -> None:
+        def as_bytes(buffer: Any) -> Any:
+            dtype = re.sub(r"float8_[^x]+", "uint8", str(buffer.dtype))
+            return tir.decl_buffer(buffer.shape, dtype, buffer.name, data=buffer.data, scope=buffer.scope())
+
+        def copy(node: Node) -> Node | None:
+            is_copy = isinstance(node, tir.BufferStore) and isinstance(node.value, tir.BufferLoad)
+            if not (is_copy and re.fullmatch(r"float8_e[45]\w+x\d+", str(node.value.dtype))):
+                return None
+            value = tir.BufferLoad(as_bytes(node.value.buffer), node.value.indices)
+            return tir.BufferStore(as_bytes(node.buffer), value, node.indices)
+
+        for name, function in list(module.functions.items()) if info.name == "tl.LowerDeviceKernelLaunch" else ():
+            if function.attrs["target"].kind.name == "cuda":
+                module[name] = rewritten(function, copy)
 
 
 @tvm.instrument.pass_instrument

@@ -1,6 +1,6 @@
 """The backward pass of a product with a packed weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import wraps
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from ..formats import Header
+from ..formats.rounding import chunk_rows
 from ..gemm import Activation, activation_named
 from ..intrinsics.device import EMULATED
 from ..runtime import emulation
-from ..weights.encoding import decoded, encoded, unpacked
+from ..weights.encoding import decoded, encoded, matrices_in, unpacked
 from ..weights.header import parse
 from . import tensors
 from .matmul import matmul
@@ -24,13 +25,59 @@ Backward = Callable[[Any, Tensor], tuple[Tensor | None, ...]]
 
 @torch.library.custom_op("tl_ext::unpack", mutates_args=())
 def _unpack(weight: Tensor, header: str, dtype: torch.dtype | None = None) -> Tensor:
-    return unpacked(weight, parse(header), dtype)
+    """A band of rows at a time, so that it needs little more memory than its result."""
+    whole = parse(header)
+    if not whole.experts and whole.n <= chunk_rows(whole.k):
+        return unpacked(weight, whole, dtype)
+    plain = weight.new_empty(whole.shape, dtype=dtype or getattr(torch, whole.dtype))
+    for rows, data, band in _bands(weight, whole):
+        plain.flatten(0, -2)[rows] = unpacked(data, band, dtype)
+    return plain
 
 
 @_unpack.register_fake
 def _(weight: Tensor, header: str, dtype: torch.dtype | None = None) -> Tensor:
     fields = parse(header)
     return weight.new_empty(fields.shape, dtype=dtype or getattr(torch, fields.dtype))
+
+
+@torch.library.custom_op("tl_ext::unpack_in_float16", mutates_args=())
+def _unpack_in_float16(weight: Tensor, header: str) -> tuple[Tensor, Tensor]:
+    """Each row over a power of two, and those powers."""
+    whole, (plain, units) = parse(header), _room_in_float16(weight, header)
+    dtype = torch.float32 if whole.format.has_fp32_scales else None
+    for rows, data, band in _bands(weight, whole):
+        plain.flatten(0, -2)[rows], units.view(-1, 1)[rows] = tensors.in_float16(unpacked(data, band, dtype))
+    return plain, units
+
+
+def _room_in_float16(weight: Tensor, header: str) -> tuple[Tensor, Tensor]:
+    shape = parse(header).shape
+    return weight.new_empty(shape, dtype=torch.float16), weight.new_empty(shape[:-1], dtype=torch.float32)
+
+
+_unpack_in_float16.register_fake(_room_in_float16)
+
+
+def _bands(weight: Tensor, whole: Header) -> Iterator[tuple[slice, Tensor, Header]]:
+    """Runs of rows, counted through all the experts, each with its bytes and header as a weight of its own."""
+    one, scales = replace(whole, experts=0), whole.format.scales_shape
+    count = chunk_rows(one.k)
+    if one.format.gated or not one.order.k_major or scales(count, one.depth)[1:] != scales(2 * count, one.depth)[1:]:
+        count = max(1, one.n)  # N is not the outermost axis of all that it stores.
+    for expert, matrix in enumerate(matrices_in(weight, whole)):
+        for top in range(0, one.n, count):
+            band, first = replace(one, n=min(count, one.n - top)), expert * one.n + top
+            yield slice(first, first + band.n), matrix if band == one else _cut(matrix, one, top, band), band
+
+
+def _cut(matrix: Tensor, whole: Header, top: int, band: Header) -> Tensor:
+    data = matrix.new_empty(band.nbytes)
+    for section, above, place in zip(whole.sections, replace(whole, n=top).sections, band.sections, strict=True):
+        size = place.stop - place.start
+        skipped = 0 if size == section.stop - section.start else above.stop - above.start  # Some hold for all rows.
+        data[place] = matrix.narrow(0, section.start + skipped, size)
+    return data
 
 
 @torch.library.custom_op("tl_ext::halves", mutates_args=())
@@ -100,8 +147,8 @@ class Product:
         if dtype != torch.float16 or not (is_wide or gradient.dtype != dtype) or is_empty:
             plain = _unpack(self.weight, text, dtype if is_wide else None)
             return self.times_plain(gradient.to(dtype), plain.to(dtype), dtype)
-        plain, units = tensors.in_float16(_unpack(self.weight, text, torch.float32 if is_wide else None))
-        gradient, units = tensors.in_float16(gradient * self.for_each_row(units[..., 0], gradient))
+        plain, units = _unpack_in_float16(self.weight, text)
+        gradient, units = tensors.in_float16(gradient * self.for_each_row(units, gradient))
         return self.times_plain(gradient, plain, torch.float32) * units
 
     def forward(self, x: Tensor, weight: Tensor, header: str, bias: Tensor | None) -> Tensor:

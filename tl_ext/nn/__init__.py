@@ -1,5 +1,6 @@
 """Modules on packed weights, and whole models of them."""
 
+from .adapters.hook import watch_for_peft
 from .conversion import convert
 from .experts import Experts
 from .module import Linear
@@ -20,3 +21,5 @@ __all__ = [
 # Pickles name a class by its public path, which outlasts its module's.
 Linear.__module__ = ColumnParallelLinear.__module__ = RowParallelLinear.__module__ = __name__
 Experts.__module__ = TensorParallelExperts.__module__ = ExpertParallelExperts.__module__ = __name__
+
+watch_for_peft()

@@ -13,6 +13,7 @@ from ..progress import progress
 from ..weights.packed import pack
 from ..weights.quantize import quantize
 from . import fused
+from .adapters.owners import adopt_adapters
 from .experts import PackedExperts
 from .layers import Filter, Packer, is_linear, reason_to_leave, replace_layers, require_filter, tied_layers, weight_of
 from .module import PackedModule
@@ -42,6 +43,7 @@ def convert(
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     require_filter(filter)
     convert_with(model, packer(scheme, group_size, symmetric, target, device), scheme, filter)
+    adopt_adapters(model)
     if hasattr(sys.modules.get("transformers.core_model_loading"), "PrefixChange"):  # A recent one is in use.
         from .hf.saving import prepare_for_saving
 

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 
 from ..ops.moe import moe
-from ..weights.header import parse
-from ..weights.packed import PackedWeight, pack
-from .module import as_bias, autocast, is_notice, notice
+from ..weights.packed import PackedWeight
+from .module import PackedHolder, as_bias, autocast, is_notice, narrow_dtype, notice, packed_like
 from .training import guarded
 
 Tensor = torch.Tensor
@@ -44,13 +43,11 @@ class Layout(NamedTuple):
         return self.by_row(torch.stack(parts, 1).flatten(0, 1) if self.is_interleaved else rows)
 
 
-class PackedExperts(torch.nn.Module):
+class PackedExperts(PackedHolder):
     """The experts' packed weights, with their biases and activation."""
 
     gate_up: PackedWeight
     down: PackedWeight
-    _layout: tuple[bool, ...] = ()
-    """Of the module that this replaced."""
 
     def _hold(
         self, gate_up: PackedWeight, down: PackedWeight, activation: str, *biases: torch.nn.Parameter | None
@@ -60,10 +57,11 @@ class PackedExperts(torch.nn.Module):
         self.num_experts, self.hidden_size, self.intermediate_size = down.shape
 
     def _mixed(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-        x = autocast(x, self.down if self.gate_up.scheme else self.gate_up)
+        dtype = narrow_dtype(x, weight := self.down if self.gate_up.scheme else self.gate_up)
+        x = x.to(dtype) if dtype else autocast(x, weight)
         biases = {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
         y = moe(x, self.gate_up, self.down, expert_ids, expert_weights, activation=self.activation, **biases)
-        return guarded(guarded(y, self.gate_up), self.down)
+        return guarded(guarded(y.float() if dtype else y, self.gate_up), self.down)
 
     def extra_repr(self) -> str:
         biases = f"gate_up_bias={self.gate_up_bias is not None}, down_bias={self.down_bias is not None}"
@@ -82,7 +80,7 @@ class PackedExperts(torch.nn.Module):
                 state[f"{prefix}{name}_bias"] = torch.stack([layout.ours(projection, each) for each in bias])
             if _has_axes(plain := state.get(prefix + projection), 3):
                 plain = torch.stack([layout.ours(projection, each) for each in plain])
-                weight = _packed_like(getattr(self, name), plain, bool(metadata.get("assign_to_params_buffers")))
+                weight = packed_like(getattr(self, name), plain, bool(metadata.get("assign_to_params_buffers")))
                 state.update(weight.state_dict(prefix=f"{prefix}{name}."))
             if _has_axes(plain, 3) or is_notice(plain):
                 del state[prefix + projection]
@@ -118,13 +116,6 @@ def _require_layer(gate_up: PackedWeight, down: PackedWeight, activation: str) -
     dtype = next((each.dtype for each in (gate_up, down) if not each.scheme), torch.bfloat16)
     x, ids = torch.empty(0, gate_up.shape[-1], dtype=dtype, device="meta"), torch.empty(0, 1, device="meta")
     moe(x, gate_up.to("meta"), down.to("meta"), ids.int(), ids.float(), activation=activation)
-
-
-def _packed_like(like: PackedWeight, plain: Tensor, is_assigned: bool) -> PackedWeight:
-    if not (is_assigned and plain.itemsize == 2):
-        return like._like(plain)
-    header = parse(like._header)
-    return pack(plain, gated=like.gated, target=header.format.layouts(header.stored)[header.layout].name)
 
 
 def _has_axes(value: object, count: int) -> TypeGuard[Tensor]:

@@ -8,6 +8,7 @@ import torch
 from ..gemm import ACTIVATIONS
 from ..weights.joining import stack_of
 from ..weights.packed import PackedWeight
+from .adapters.owners import reason_in_adapter
 from .experts import PROJECTIONS, Experts, Layout
 from .layers import Filter, Packer, address, holders, is_hooked, reason_in_dtype
 from .module import additions
@@ -65,6 +66,8 @@ def reasons_to_leave(model: Module, filter: Filter | None) -> dict[str, str | No
             activation_of(module)
         except ValueError as error:
             return str(error)
+        if adapted := reason_in_adapter(model, name):
+            return adapted
         block = vars(model.get_submodule(name.rpartition(".")[0]))
         if "forward" in block and "_hf_hook" not in block:
             return "its block's forward is replaced, as by a kernel from the hub, and may read the weights"

@@ -8,7 +8,8 @@ from itertools import chain
 import torch
 
 from ..weights.packed import PackedWeight
-from .experts import PackedExperts
+from .adapters.owners import reason_in_adapter
+from .experts import Layout, PackedExperts
 from .module import Linear, additions
 
 Tensor = torch.Tensor
@@ -70,7 +71,10 @@ def reason_to_leave(model: Module, names: list[str], others: list[str], filter: 
     layers = [model.get_submodule(name) for name in names]
     if filter and not all(filter(name, layer) for name, layer in zip(names, layers, strict=True)):
         return "the filter leaves it out" + ", or a layer that it is tied to" * (len(names) > 1)
-    if any(name.endswith(".dt_proj") for name in names):
+    for name in names:
+        if reason := reason_in_adapter(model, name):
+            return reason
+    if any(name.removesuffix(".base_layer").endswith(".dt_proj") for name in names):
         return "Mamba's layers read its weight themselves"
     if any(is_router(model, name) for name in names):
         return "it is a router's, which keeps its precision"
@@ -116,4 +120,5 @@ def replace_layers(model: Module, names: list[str], weight: PackedWeight) -> Non
     weight._stand_for(max((old.get_parameter("weight") for old in layers.values()), key=lambda x: x.requires_grad))
     new = {old: Linear.from_packed(weight, old.bias).train(old.training) for old in layers.values()}  # type: ignore[arg-type]
     for name, old in layers.items():
+        new[old]._layout = tuple(Layout(is_transposed(old)))
         model.set_submodule(name, new[old])

@@ -1,13 +1,14 @@
 """`torch.nn.Linear`, on a packed weight."""
 
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, Self
 
 import torch
 
 from ..gemm import activation_named
 from ..ops.linear import linear
 from ..ops.tensors import require_tensor
+from ..weights.header import parse
 from ..weights.packed import PackedWeight, pack
 from .training import guarded
 
@@ -17,7 +18,23 @@ _NOTICE = b"packed by tl-ext"
 only warn of a missing key, and go on with a random weight."""
 
 
-class PackedModule(torch.nn.Module):
+class PackedHolder(torch.nn.Module):
+    """A module whose children are packed weights."""
+
+    _layout: tuple[bool, ...] = ()
+    """The `Layout` of the module that this replaced."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """A weight that `is_widened` stays so when it moves."""
+        widened = [each for each in self.children() if isinstance(each, PackedWeight) and is_widened(each)]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for plain in (each._plain for each in widened if each._plain is not None):
+            if fn(plain.detach().float()).dtype == torch.float32:
+                plain.data = plain.data.float()
+        return self
+
+
+class PackedModule(PackedHolder):
     """A packed weight, with its bias and activation."""
 
     weight: PackedWeight
@@ -26,6 +43,15 @@ class PackedModule(torch.nn.Module):
         activation_named(activation)
         self.weight, self.bias, self.activation = weight, bias, activation
         self.out_features, self.in_features = weight.shape[0] // (1 + weight.gated), weight.shape[1]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """transformers would assign the head that was saved with an adapter, after casting it to the notice's dtype."""
+        if name == "weight" and isinstance(value, torch.Tensor):
+            raise TypeError(
+                "cannot assign a tensor to a packed layer's weight; use load_state_dict, or keep the layer plain with "
+                "the filter. Open an adapter that was saved with its lm_head by PeftModel.from_pretrained"
+            )
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, activation={self.activation}"
@@ -99,9 +125,30 @@ class Linear(PackedModule):
         return module
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return guarded(
-            linear(autocast(x, self.weight), self.weight, self.bias, activation=self.activation), self.weight
+        dtype = narrow_dtype(x, self.weight)
+        y = linear(
+            x.to(dtype) if dtype else autocast(x, self.weight), self.weight, self.bias, activation=self.activation
         )
+        return guarded(y.float() if dtype else y, self.weight)
+
+
+def packed_like(like: PackedWeight, plain: torch.Tensor, is_assigned: bool) -> PackedWeight:
+    """In its layout. One of 16 bits that is assigned keeps them, whatever the other's scheme."""
+    if not (is_assigned and plain.itemsize == 2):
+        return like._like(plain)
+    header = parse(like._header)
+    return pack(plain, gated=like.gated, target=header.format.layouts(header.stored)[header.layout].name)
+
+
+def is_widened(weight: PackedWeight) -> bool:
+    """Whether a loop has cast the model's parameters to float32, as PEFT's `prepare_model_for_kbit_training` does."""
+    return weight._plain is not None and weight._plain.dtype == torch.float32 != weight.dtype
+
+
+def narrow_dtype(x: torch.Tensor, weight: PackedWeight) -> torch.dtype | None:
+    """In which such a model's float32 x is multiplied, unless autocast says. The result is then float32 again."""
+    is_wide = x.dtype == torch.float32 and is_widened(weight) and not torch.is_autocast_enabled(x.device.type)
+    return weight.dtype if is_wide else None
 
 
 def autocast(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:

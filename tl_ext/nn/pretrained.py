@@ -27,10 +27,12 @@ def from_pretrained(
 ) -> Any:
     """A transformers model, with quantised layers imported as they are, and plain ones converted as by `convert`.
 
+    A LoRA adapter in the folder is added to it.
     `dtype=None` is the config's if that has 16 bits, and else bfloat16. `device=None` is the current GPU, if any.
     """
     if not find_spec("transformers"):
         raise RuntimeError("from_pretrained needs transformers: run `pip install 'tl-ext[transformers]'`")
+    from .hf.adapter import Adapter
     from .hf.checkpoint import Checkpoint
     from .hf.hub import Source
     from .hf.quantizer import OpenedConfig
@@ -41,6 +43,8 @@ def from_pretrained(
     device = torch.device(device or ("cuda" if gpu_arch() and not EMULATED.get() else "cpu"))
     packer(scheme, group_size, symmetric, target, device)
     source = Source(os.fspath(name_or_folder), revision)
+    if adapter := Adapter.of(source):
+        source = adapter.base()
     if (values := source.json("config.json")) is None:
         raise ValueError(f"cannot find a config.json for {source.name}")
     if (declared := _take_quantization_config(values)) is not None:
@@ -67,6 +71,8 @@ def from_pretrained(
     if model.can_generate():
         kind, saved = type(model.generation_config), source.json("generation_config.json")
         model.generation_config = kind.from_dict(saved) if saved else kind.from_model_config(values)
+    if adapter:
+        adapter.add_to(model)
     return model
 
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from ...weights.configs import MARKS
 
 Tensor = torch.Tensor
-ADAPTER = "adapter_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HEADER = "weight.header"
 """Of a layer that we packed."""
 KV_CACHE = (
@@ -49,9 +50,12 @@ class Checkpoint:
         if not paths or any(path.suffix != ".safetensors" for path in paths):
             raise ValueError("tl-ext reads weights only from safetensors files")
         folder = paths[0].parent
-        if adapter := next(filter(Path.exists, [folder / ADAPTER, *folder.glob("adapter_model.*")]), None):
-            raise ValueError(f"{adapter} is an adapter's, which tl-ext does not apply; merge it first, or move it away")
-        beside = [path for path in sorted(folder.glob("[!.]*.safetensors")) if path not in paths]
+        if (folder / ADAPTER).exists():
+            require_peft(folder)
+        elif adapter := next(folder.glob("adapter_model.*"), None):
+            raise ValueError(f"{adapter} is an adapter's, and has no {ADAPTER} beside it; add that, or move it away")
+        known = {*paths, folder / ADAPTER_WEIGHTS}
+        beside = [path for path in sorted(folder.glob("[!.]*.safetensors")) if path not in known]
         found = _opened([*paths, *(path for path in beside if _variant(path) == _variant(paths[0]))])
         self.tensors = {key: stored for key, stored in found.items() if stored.file in paths}
         self.strays = {key: stored for key, stored in found.items() if stored.file not in paths}
@@ -70,6 +74,12 @@ class Checkpoint:
             if member != "bias" and not re.search(KV_CACHE, key):
                 layers[layer][member] = stored
         return {layer: members for layer, members in layers.items() if members.keys() & {*MARKS, HEADER}}
+
+
+def require_peft(folder: str | Path) -> None:
+    """Without it, transformers would silently leave the adapter out."""
+    if not find_spec("peft"):
+        raise ValueError(f"{folder} holds an adapter, which needs PEFT: run `pip install peft`, or move it away")
 
 
 def _variant(path: Path) -> str:

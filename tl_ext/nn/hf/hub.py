@@ -9,8 +9,6 @@ from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
-from .checkpoint import ADAPTER
-
 MOST_JSON_BYTES = 64 * 2**20
 _WEIGHTS = "model.safetensors"
 
@@ -45,8 +43,7 @@ class Source:
         return found
 
     def weight_files(self) -> list[Path]:
-        """The single one, or else the shards. An adapter's config comes too, so that it is seen beside them."""
-        self.file(ADAPTER)
+        """The single one, or else the shards."""
         for name in self._weight_names():
             if single := self.file(name):
                 return [single]

@@ -80,8 +80,12 @@ class TlExtQuantizer(HfQuantizer):
         self._loading.place(self._device_map)
         self.pre_quantized = False  # Or transformers would read ahead, and keep the weights from us.
         self._ignored, model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_unexpected, {"."}
-        self._renaming = WeightRenaming(r"\.(qweight|weight_packed|weight\.header)$", ".weight")
-        return [self._renaming, *matching.conversions]
+        self._renamings = [
+            WeightRenaming(r"\.(qweight|weight_packed|weight\.header)$", ".weight"),
+            # An adapter in the folder is read with these too, and transformers would skip DoRA's magnitudes.
+            WeightRenaming(r"(lora_magnitude_vector\.[^.]+)$", r"\1.weight"),
+        ]
+        return [*self._renamings, *matching.conversions]
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return self._loading.bytes_for(param_name, param) / max(1, param.numel()) if self._loading else param.itemsize
@@ -97,7 +101,9 @@ class TlExtQuantizer(HfQuantizer):
         assert self._loading
         self._loading.finish()
         model._keys_to_ignore_on_load_unexpected = self._ignored
-        model._weight_conversions = [each for each in model._weight_conversions if each is not self._renaming]
+        model._weight_conversions = [
+            each for each in model._weight_conversions if all(each is not ours for ours in self._renamings)
+        ]
         model.config.quantization_config = self.quantization_config = TlExtConfig(self.quantization_config.scheme)
         self._loading = None
         prepare_for_saving(model)

@@ -29,7 +29,7 @@ def _packed_keys(model: torch.nn.Module) -> Iterator[str]:
     """Those of the plain weights that packed ones replace."""
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, PackedModule):
-            yield f"{name}.weight"
+            yield f"{name.removesuffix('.base_layer')}.weight"
         elif isinstance(module, PackedExperts):
             yield from (f"{name}.{projection}" for projection in PROJECTIONS)
 

@@ -44,10 +44,10 @@ def _allow_python_loops() -> None:
         in_python = isinstance(over, list | tuple | Iterator)
         (loops := vars(builder).setdefault("tl_ext_loops", [])).append((len(builder.frames), in_python))
         if in_python:
-            names = dict(builder.name_inside_frame)
+            live = {name: frame for name, frame in builder.name_inside_frame.items() if frame in builder.frames}
             for value in over:
+                builder.name_inside_frame = dict(live)  # Or it objects to names that an earlier loop or turn assigned.
                 yield value
-                builder.name_inside_frame = dict(names)  # Or it warns of each name that the next turn assigns.
         else:
             yield from device_loop(builder, over)
         loops.pop()

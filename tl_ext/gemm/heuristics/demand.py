@@ -86,7 +86,7 @@ def _staged(kernel: GemmKernel[Any], config: GemmConfig, shape: Shape, tiles: in
     if isinstance(kernel, HopperKernel) and config.cluster > 1:
         cluster, at_once = config.cluster, kernel.clusters_at_once(config.cluster) * config.cluster
     if kernel.desc.resident_k:
-        at_once = min(at_once, kernel.grid(shape, tiles))
+        at_once = min(at_once, kernel.grid(shape, tiles, kernel.blocks))
     waves, own_steps = ceil_div(tiles, at_once), ceil_div(tiles * occupancy, at_once) * steps
     is_split = cluster > 1 and not config.multicast
     if is_split and tiles // cluster > target.clusters[0][cluster + cluster % 2 - 1]:

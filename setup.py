@@ -2,4 +2,4 @@
 
 from setuptools import find_packages, setup
 
-setup(packages=find_packages(include=["tl_ext*"]))
+setup(packages=find_packages(include=["tl_ext*"]), py_modules=["tl_ext_vllm"])

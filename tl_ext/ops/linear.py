@@ -169,8 +169,13 @@ def forget_choices() -> None:
     _prepare.cache_clear()
 
 
-@torch.library.custom_op("tl_ext::linear", mutates_args=())
-def _operator(
+def linear_by_bytes(x: Tensor, weight: Tensor, header: str, bias: Tensor | None) -> Tensor:
+    """For a server that holds a packed weight's bytes as a parameter of its own."""
+    run = _run if is_eager(x) and (bias is None or is_plain(bias)) else _operator
+    return run(x, weight, header, bias, None, x.dtype)
+
+
+def _run(
     x: Tensor,
     weight: Tensor,
     header: str,
@@ -183,6 +188,9 @@ def _operator(
         header, x.shape, x.stride(), x.dtype, x.device, activation, out_dtype, EMULATED.get(), mode.is_invariant
     )
     return call.run(x, operands.weight_for(weight, parse(header), call.header), bias, x_scale, None)
+
+
+_operator = torch.library.custom_op("tl_ext::linear", _run, mutates_args=())
 
 
 @_operator.register_fake

@@ -55,6 +55,12 @@ def moe(
     return run(x, *weights, expert_ids, expert_weights, activation, gate_up_bias, down_bias)
 
 
+def moe_by_bytes(x: Tensor, *rest: Any) -> Tensor:
+    """With the operator's arguments, for a server that holds the packed weights' bytes as parameters of its own."""
+    is_eager = tensors.is_eager(x) and all(tensors.is_plain(each) for each in rest if isinstance(each, Tensor))
+    return (_run if is_eager else _operator)(x, *rest)
+
+
 def _check(x: Tensor, up: Header, down: Header, ids: Tensor, weights: Tensor, *biases: Tensor | None) -> None:
     require_experts(up, "gate_up")
     require_experts(down, "down")

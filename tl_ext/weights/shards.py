@@ -1,5 +1,6 @@
 """Cuts a packed weight into equal shards, without requantising it."""
 
+from ..formats import Header, Parts
 from .encoding import decoded, encoded
 from .header import parse
 from .joining import cat, stack_of
@@ -18,9 +19,19 @@ def shard(weight: PackedWeight, axis: int, rank: int, ranks: int) -> PackedWeigh
     size = part.shape[axis] // ranks
     for parts in decoded(weight._data, header):
         require_even("NK"[axis], part.shape[axis], ranks, part.format.slice_unit(parts, part, axis))
-        parts, cut = part.format.sliced(parts, part, axis, slice(rank * size, (rank + 1) * size))
-        cuts.append(PackedWeight(encoded([parts], cut), cut.text))
+        cuts.append(_cut(parts, part, axis, slice(rank * size, (rank + 1) * size)))
     return cat(cuts, gated=True) if header.format.gated else cuts[0]
+
+
+def columns(weight: PackedWeight, run: slice) -> PackedWeight:
+    """Of one matrix of integers, whose groups may be cut anywhere."""
+    header = parse(weight._header)
+    return _cut(next(decoded(weight._data, header)), header, 1, run)
+
+
+def _cut(parts: Parts, header: Header, axis: int, run: slice) -> PackedWeight:
+    parts, cut = header.format.sliced(parts, header, axis, run)
+    return PackedWeight(encoded([parts], cut), cut.text)
 
 
 def require_even(name: str, extent: int, ranks: int, unit: int = 1) -> None:

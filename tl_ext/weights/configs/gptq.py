@@ -12,8 +12,8 @@ Tensor = torch.Tensor
 
 
 def importers(config: Section) -> Importers:
-    version, quantizer = _version(config), _quantizer(config)
-    settings = LayerSettings(config, BITS, lambda section: _version(section, FORMATS[version]))
+    version, quantizer = version_of(config), _quantizer(config)
+    settings = LayerSettings(config, BITS, lambda section: version_of(section, FORMATS[version]))
 
     def imported(
         layer: str, target: str | None, /, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None = None
@@ -39,7 +39,7 @@ def importers(config: Section) -> Importers:
     return {"qweight": imported}
 
 
-def _version(config: Section, *only: str) -> int:
+def version_of(config: Section, *only: str) -> int:
     config.without("is_marlin_format")
     forms = only or FORMATS.values()
     form = config.one_of("checkpoint_format", *forms, default=config.values.get("format") or "gptq")

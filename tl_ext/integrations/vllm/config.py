@@ -1,0 +1,126 @@
+"""The checkpoint's own quantisation config, with our methods for the layers that we serve."""
+
+from collections import Counter
+from functools import cache, partial
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, QuantizationConfig, get_quantization_config
+from vllm.model_executor.layers.quantization.online.requantization import (
+    is_requantization_source,
+    skip_checkpoint_backend_selection,
+)
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import WeightsMapper
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from ...ops.mode import set_batch_invariant
+from ...weights.configs import settings_of
+from ...weights.configs.members import Settings
+from .experts import TlExtMoEMethod
+from .kinds import as_vllm_takes, has_act_order, is_quantised, kind_of
+from .linear import TlExtLinearMethod
+
+_logger = init_logger("vllm.tl_ext")
+
+
+def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> None:
+    """Makes it an instance of the class that vLLM would have chosen, which model code asks for by type and by name."""
+    settings = settings_of(config.settings, partial(get_hf_file_to_dict, model=model, revision=revision))
+    if settings is None:
+        own = config
+    elif (method := settings.get("quant_method")) == config.get_name():
+        raise ValueError(
+            f"{model} holds packed weights, which vLLM cannot shard; serve the model that it was made from"
+        )
+    else:
+        names = (get_quantization_config(name) for name in reversed(QUANTIZATION_METHODS))  # The special ones are last.
+        chosen = next(
+            filter(None, (each.override_quantization_method(settings, None, hf_config) for each in names)), None
+        )
+        own = get_quantization_config(chosen or str(method).lower()).from_config(as_vllm_takes(settings))
+        own.maybe_update_config(model, hf_config=hf_config, revision=revision)
+    vars(config).update(vars(own) | {"tl_ext_settings": settings, "tl_ext_counts": Counter()})
+    config.__class__ = _serving(own.__class__)
+
+
+class _Serving(QuantizationConfig):
+    tl_ext_settings: Settings | None
+    tl_ext_counts: Counter[str]
+    """Of the layers that are not logged yet."""
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if is_requantization_source() or not isinstance(layer, LinearBase | RoutedExperts):
+            return self._own_method(layer, prefix, "it is no linear layer")
+        is_plain = self._is_plain(layer, prefix)
+        try:
+            kind = None if is_plain else kind_of(self, self.tl_ext_settings, layer, prefix)
+            method = (TlExtLinearMethod if isinstance(layer, LinearBase) else TlExtMoEMethod)(layer, kind)
+        except ValueError as obstacle:
+            self._count(layer, f"keep vLLM's method, as {obstacle}")
+            return self._own_method(layer, prefix, str(obstacle))
+        if envs.VLLM_BATCH_INVARIANT:
+            set_batch_invariant(True)
+        self._count(layer, f"are packed, from {kind['quant_method'] if kind else 'plain'} weights")
+        return method
+
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:
+        """vLLM's drops g_idx, and does not know transformers' names for the scales of a whole tensor."""
+        settings, mapper = self.tl_ext_settings or {}, super().get_checkpoint_weight_mapper()
+        if settings.get("quant_method") == "fp8" and not settings.get("weight_block_size"):
+            names = {".weight_scale_inv": ".weight_scale", ".activation_scale": ".input_scale"}
+            return mapper | WeightsMapper(orig_to_new_suffix=names)
+        return WeightsMapper() if has_act_order(settings) else mapper
+
+    def maybe_update_config(self, *_: object, **__: object) -> None:
+        """It has had its model."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _blank, (type(self).__bases__[1],), vars(self)
+
+    def _is_plain(self, layer: torch.nn.Module, prefix: str) -> bool:
+        """Only vLLM's choice of a method tells. Though told to seek no kernel, some fail for want of one."""
+        try:
+            with skip_checkpoint_backend_selection():
+                return not is_quantised(super().get_quant_method(layer, prefix))
+        except (ValueError, AssertionError) as error:
+            if isinstance(error, ValueError) and "capability" not in str(error):
+                raise
+            return False
+
+    def _own_method(self, layer: torch.nn.Module, prefix: str, obstacle: str) -> Any:
+        method, settings = super().get_quant_method(layer, prefix), self.tl_ext_settings
+        has_weight = isinstance(layer, LinearBase | RoutedExperts | VocabParallelEmbedding)
+        if settings and has_weight and is_quantised(method) and as_vllm_takes(settings) != settings:
+            raise ValueError(
+                f"tl_ext cannot serve {prefix}, as {obstacle}, and vLLM has no act-order or asymmetric GPTQ"
+            )
+        return method
+
+    def _count(self, layer: Any, outcome: str) -> None:
+        """vLLM calls a module's own hook once every layer is loaded."""
+        self.tl_ext_counts[
+            f"{'linear layers' if isinstance(layer, LinearBase) else 'layers of experts'} {outcome}"
+        ] += 1
+        if not hasattr(layer, "process_weights_after_loading"):
+            layer.process_weights_after_loading = partial(_log, self.tl_ext_counts)
+
+
+def _log(counts: Counter[str]) -> None:
+    if counts:
+        _logger.info("tl_ext: %s", "; ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+        counts.clear()
+
+
+@cache
+def _serving(own: type) -> type:
+    return type(own.__name__, (_Serving, own), {})
+
+
+def _blank(own: type) -> object:
+    """A pickle cannot name a class that was made at run time."""
+    return object.__new__(_serving(own))

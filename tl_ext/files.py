@@ -107,9 +107,13 @@ def _is_abandoned(folder: Path) -> bool:
     )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("TL_EXT_CACHE_DIR") or user_folder("XDG_CACHE_HOME", ".cache")).absolute()
+
+
 def cached(kind: str, key: object, make: Callable[[Path], None], suffix: str = "") -> Path:
     """The ELF file that `make` writes to the path it gets. It is made again if its last bytes are not its digest."""
-    folder = Path(os.environ.get("TL_EXT_CACHE_DIR") or user_folder("XDG_CACHE_HOME", ".cache"), kind).absolute()
+    folder = cache_folder() / kind
     path = folder / (hashlib.sha256(repr(key).encode()).hexdigest() + suffix)
     if _is_whole(path):
         return path
@@ -123,7 +127,8 @@ def cached(kind: str, key: object, make: Callable[[Path], None], suffix: str = "
                     with draft.open("ab") as file:
                         file.write(digest)
     except OSError as error:
-        raise RuntimeError(f"cannot write to the cache ({error}); set TL_EXT_CACHE_DIR to another folder") from None
+        remedy = "set TL_EXT_CACHE_DIR to another folder, or fill this one with `tl-ext warmup`"
+        raise RuntimeError(f"the cache lacks a build, and cannot take it ({error}); {remedy}") from None
     return path
 
 

@@ -12,6 +12,7 @@ from .layout import layout
 from .report import quiet_tilelang
 from .run import run
 from .tune import tune
+from .warmup import warmup
 
 _app = typer.Typer(
     help="Build, read, check and time tensor-core matmuls.",
@@ -19,7 +20,7 @@ _app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (dump, run, bench, tune, check, doctor):
+for _command in (dump, run, bench, tune, warmup, check, doctor):
     _app.command()(_command)
 _app.add_typer(layout, name="layout")
 

@@ -44,7 +44,7 @@ _OMITTED = (
     ("num_key_value_heads", 32, "dots1 exaone4 qwen2 qwen3 qwen3_vl_text stablelm"),
 )
 """transformers' defaults for fields that configs leave out, each with its families."""
-_EXPERT_COUNTS = "n_routed_experts", "num_experts", "num_local_experts"
+_EXPERT_COUNTS = "n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"
 _UNLIKE_LLAMA = re.compile(r"expert|moe|mamba|ssm|state_size|^linear_|^conv_|block_configs")
 
 
@@ -52,17 +52,33 @@ def layers_of(path: Path, ranks: int) -> Layers:
     """Without the routed experts, their router and the output head."""
     with _fields_in(path) as fields:
         model = _Model(fields, ranks)
-        layers = (model.latent_attention() if fields.get("kv_lora_rank") else model.attention()) | model.mlps()
+        layers = model.layers()
     if model.family not in FAMILIES:
         print(f"warning: {path}: model_type {model.family!r:.80} is unknown, and is read as a Llama", file=sys.stderr)
     return layers
+
+
+def every_layer_of(path: Path, ranks: int) -> Layers:
+    """Also those that a model may hold apart or whole. An unknown family is read as a Llama, whatever else it has."""
+    with _fields_in(path) as fields:
+        model = _Model(fields, ranks, guesses=True)
+        layers = model.layers()
+        rows = {name[:-3]: n // 2 for name, (n, _) in layers.items() if name.endswith("gate_up")}
+        rows |= {"head": model.size("vocab_size", default=0), "router": model.size(*_EXPERT_COUNTS, default=0)}
+        rows["shared_router"] = int(bool(fields.get("shared_expert_intermediate_size")))
+    return layers | {name: (n, model.hidden) for name, n in rows.items() if n}
+
+
+def has_experts(path: Path) -> bool:
+    with _fields_in(path) as fields:
+        return any(map(fields.get, _EXPERT_COUNTS))
 
 
 def experts_of(path: Path, ranks: int) -> Experts:
     """The routed ones. Each rank has a part of every expert."""
     with _fields_in(path) as fields:
         config = _Config(fields, ranks)
-        if not (count := config.size(*_EXPERT_COUNTS, "moe_num_experts", default=0)):
+        if not (count := config.size(*_EXPERT_COUNTS, default=0)):
             raise ValueError("it has no experts, or counts them in no field named num_experts or the like")
         top_k = config.size("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "moe_k")
         if count > MOST_EXPERTS or top_k > count:
@@ -71,18 +87,24 @@ def experts_of(path: Path, ranks: int) -> Experts:
         return Experts(count, top_k, config.size("hidden_size"), inner)
 
 
+def nested_in(path: Path) -> list[dict[str, Any]]:
+    """A JSON file's object and, if it is the config of a model with several parts, those down to its text model's."""
+    text = text_of(path)
+    try:
+        found = [json.loads(text)]
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is no JSON: {error}") from None
+    while isinstance(found[-1], dict) and (inner := found[-1].get("text_config") or found[-1].get("llm_config")):
+        found.append(inner)
+    if not isinstance(found[-1], dict):
+        raise ValueError(f"{path} must hold a JSON object, as a model's config.json does")
+    return found
+
+
 @contextmanager
 def _fields_in(path: Path) -> Iterator[dict[str, Any]]:
     """An error in the block gets the file's name."""
-    text = text_of(path)
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is no JSON: {error}") from None
-    while isinstance(fields, dict) and (inner := fields.get("text_config") or fields.get("llm_config")):
-        fields = inner
-    if not isinstance(fields, dict):
-        raise ValueError(f"{path} must hold a JSON object, as a model's config.json does")
+    fields = nested_in(path)[-1]
     try:
         yield fields
     except ValueError as error:
@@ -113,10 +135,10 @@ class _Config:
 
 
 class _Model(_Config):
-    def __init__(self, fields: dict[str, Any], ranks: int) -> None:
+    def __init__(self, fields: dict[str, Any], ranks: int, guesses: bool = False) -> None:
         super().__init__(fields, ranks)
         unlike = [key for key in fields if fields[key] and _UNLIKE_LLAMA.search(key)]
-        if self.family not in FAMILIES and unlike:
+        if self.family not in FAMILIES and unlike and not guesses:
             raise ValueError(
                 f"model_type {self.family!r:.80} is unknown, and {unlike[0]:.80} shows that it is no Llama; "
                 "list its layers for --shapes"
@@ -124,6 +146,9 @@ class _Model(_Config):
         self.hidden = self.size("hidden_size", "n_embd", "n_embed")
         self.heads = self.size("num_attention_heads", "n_head")
         self.own_heads = self.shard(self.heads, "attention heads")
+
+    def layers(self) -> Layers:
+        return (self.latent_attention() if self.fields.get("kv_lora_rank") else self.attention()) | self.mlps()
 
     def attention(self) -> Layers:
         head = self.size("head_dim", default=None if self.hidden % self.heads else self.hidden // self.heads)

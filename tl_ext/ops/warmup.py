@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
+from math import prod
 
 import torch
 
 from ..formats import Header
 from ..gemm import Grouping, activation_named, gemm_kernel
-from ..gemm.heuristics import MANY_ROWS
+from ..gemm.heuristics import MANY_ROWS, candidates
+from ..gemm.kernels.base import GemmKernel
 from ..intrinsics.device import EMULATED, gpu_arch
 from ..intrinsics.isa import as_dtype
 from ..kernels.routing import MOST_ROWS, OffsetsKernel, SortKernel, threads_for
@@ -30,8 +32,7 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
     found = list(_packed_in(weights))
     if not found and isinstance(weights, torch.nn.Module):
         raise ValueError(f"this {type(weights).__name__} holds no packed weight")
-    slow: list[tuple[Kernel, DeviceContext]] = []
-    quick: list[tuple[Kernel, DeviceContext]] = []
+    jobs: list[tuple[Kernel, DeviceContext]] = []
     for weight, module in found:
         dtype = weight.dtype if weight.dtype != torch.float32 else torch.bfloat16
         if x_dtype is not None:
@@ -44,29 +45,45 @@ def warmup(weights: object, *, x_dtype: object = None, out_dtype: object = None)
         context, wanted = context_of(device, emulated), getattr(module, "_warm_out_dtype", None)
         out = output_dtype(dtype, wanted or out_dtype, weight.dtype if weight.scheme else None)
         weight._repack(context.target)
-        header = parse(weight._header)
-        require_dtypes(header, dtype, out)
-        require_fit(header, dtype)
-        if weight.shape.numel():
-            for layer, prologue in _layers(header, context, dtype, out, module):
-                quick += [(prologue, context)] if prologue else []
-                for config in layer.configs:
-                    (slow if config.swaps else quick).append((gemm_kernel(layer.desc, config), context))
-            quick += [(kernel, context) for kernel in _routing_kernels(header, context, dtype)]
-    build_all(slow + quick)  # A kernel with several widths takes twice as long, so none should start last.
+        name = getattr(module, "activation", None)
+        kernels = kernels_for(parse(weight._header), context, dtype, out, name if isinstance(name, str) else None)
+        jobs += [(kernel, context) for kernel in kernels]
+    build_all(sorted(jobs, key=lambda job: is_quick(job[0])))
+
+
+def kernels_for(
+    w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, activation: str | None, any_card: bool = False
+) -> Iterator[Kernel]:
+    """Experts with an `activation` serve `moe`, and others `grouped_linear` too.
+
+    A shortlist follows from the card's own figures, so `any_card` of the target may choose any candidate.
+    """
+    require_dtypes(w, x, out)
+    require_fit(w, x)
+    if prod(w.shape):
+        for layer, prologue in _layers(w, context, x, out, activation):
+            yield from filter(None, [prologue])
+            yield from (
+                gemm_kernel(layer.desc, each) for each in (candidates(layer.desc) if any_card else layer.configs)
+            )
+        yield from _routing_kernels(w, context, x)
+
+
+def is_quick(kernel: Kernel) -> bool:
+    """One with several widths takes twice as long to build, so none should start last."""
+    return not (isinstance(kernel, GemmKernel) and kernel.config.swaps)
 
 
 def _layers(
-    w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, module: object
+    w: Header, context: DeviceContext, x: torch.dtype, out: torch.dtype, name: str | None
 ) -> Iterator[tuple[Layer, Kernel | None]]:
-    """Each with its prologue. Experts in a module with an `activation` serve `moe`, and others `grouped_linear` too."""
+    """Each with its prologue."""
     if not w.experts:
         yield layer_of(w, context, x, out), prologue_kernel(w, context, x)
         return
     require_experts(w, "a weight")
-    name = getattr(module, "activation", None)
-    op = activation_named(name) if w.format.gated and isinstance(name, str) else None
-    kinds: list[tuple[Grouping, torch.dtype]] = [] if isinstance(name, str) else [("contiguous", out)]
+    op = activation_named(name) if w.format.gated else None
+    kinds: list[tuple[Grouping, torch.dtype]] = [] if name else [("contiguous", out)]
     if x.itemsize == 2:
         kinds.append(("gathered" if w.format.gated else "contiguous", x))
     for (kind, dtype), m in product(kinds, (1, MANY_ROWS * w.experts)):

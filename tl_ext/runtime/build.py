@@ -5,7 +5,7 @@ import pickle
 import platform
 import threading
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -81,16 +81,19 @@ class Build:
 
     def function(self, arch: str) -> Callable[..., Any]:
         """The launch on a GPU of this architecture, with no checks. Building it needs no GPU."""
-
-        def export(path: Path) -> None:
-            toolchain.require_for_launch(self.target)
-            lowering.export(self.program, self.target, arch, path)
-
         if lowering.is_cacheable(self._is_ours):
-            return lowering.load(cached("kernels", (self._key(), arch), export, ".so"))
+            return lowering.load(self.library(arch))
         with TemporaryDirectory(prefix="tl-ext-") as folder:
-            export(path := Path(folder, "kernel.so"))
+            self._export(arch, path := Path(folder, "kernel.so"))
             return lowering.load(path)
+
+    def library(self, arch: str) -> Path:
+        """That launch's file, in the cache."""
+        return cached("kernels", (self._key(), arch), partial(self._export, arch), ".so")
+
+    def _export(self, arch: str, path: Path) -> None:
+        toolchain.require_for_launch(self.target)
+        lowering.export(self.program, self.target, arch, path)
 
     def _write_lowered(self, path: Path) -> None:
         path.write_bytes(pickle.dumps(lowering.lower(self.program, self.target)))

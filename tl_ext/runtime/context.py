@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
+from typing import TypeVar
 
 import torch
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
@@ -18,6 +19,7 @@ from ..progress import progress
 from .build import Build
 from .kernel import Kernel
 
+Job = TypeVar("Job")
 Launcher = Callable[..., object]
 """Takes the arguments of a kernel's signature, with each tensor as `DeviceContext.address` gives it, or 0."""
 
@@ -106,10 +108,14 @@ def launcher(kernel: Kernel, context: DeviceContext) -> Launcher:
 
 
 def build_all(jobs: Iterable[tuple[Kernel, DeviceContext]]) -> None:
-    """In parallel, with a progress bar on a terminal."""
+    in_parallel(lambda job: launcher(*job), jobs)
+
+
+def in_parallel(build: Callable[[Job], object], jobs: Iterable[Job]) -> None:
+    """Each distinct job, with a progress bar on a terminal."""
     distinct = list(dict.fromkeys(jobs))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for _ in progress(pool.map(lambda job: launcher(*job), distinct), "Building kernels", len(distinct)):
+        for _ in progress(pool.map(build, distinct), "Building kernels", len(distinct)):
             pass
 
 

@@ -33,7 +33,10 @@ def environment():
 
 
 def _call(module, function, *arguments, **options):
-    return getattr(import_module(module), function)(*arguments, **options)
+    try:
+        return getattr(import_module(module), function)(*arguments, **options)
+    except ValueError as error:  # pydantic's cannot be pickled.
+        raise ValueError(str(error)) from error
 
 
 class Ranks:

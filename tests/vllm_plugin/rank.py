@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.model_loader import get_model, get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 import tl_ext
 from tl_ext.ops import mode
@@ -134,7 +135,12 @@ def check_layers(folder, **options):
 
 def methods(path, **options):
     """Each layer's, before any weight is loaded, and the log."""
-    with loaded(path, build=initialize_model, **options) as (model, _, lines):
+
+    def build(vllm_config):
+        with set_default_torch_dtype(vllm_config.model_config.dtype):
+            return initialize_model(vllm_config)
+
+    with loaded(path, build=build, **options) as (model, _, lines):
         layers = {name: each for name, each in model.named_modules() if isinstance(each, LinearBase | RoutedExperts)}
         next(iter(layers.values())).process_weights_after_loading()
         return {name: type(each.quant_method).__name__ for name, each in layers.items()}, list(lines)

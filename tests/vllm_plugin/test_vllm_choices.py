@@ -38,10 +38,17 @@ def test_without_the_flag_nothing_changes_and_nothing_is_imported(folder_of, env
 
 
 def test_a_layer_that_we_cannot_serve_keeps_vllms_method_and_one_line_counts_each_kind(ranks, folder_of):
-    ((methods, lines),) = ranks()("rank.methods", folder_of("plain").path, enable_lora=True)
+    many = {"num_experts": 1032, "moe_intermediate_size": 32}
+    ((methods, lines),) = ranks()("rank.methods", folder_of("plain").path, hf_overrides=many)
     assert methods["model.layers.1.mlp.experts.routed_experts"] == "UnquantizedFusedMoEMethod"
     assert methods["model.layers.1.self_attn.qkv_proj"] == "TlExtLinearMethod"
-    assert lines == ["tl_ext: 6 linear layers are packed, from plain weights; "]
+    assert [line.split("; ") for line in lines] == [
+        [
+            "tl_ext: 6 linear layers are packed, from plain weights",
+            "1 linear layers keep vLLM's method, as they are routers",
+            "1 layers of experts keep vLLM's method, as a rank must have from 1 to 1024",
+        ]
+    ]
 
 
 def test_a_layer_that_neither_can_serve_is_refused(ranks, folder_of):
@@ -92,5 +99,5 @@ def test_settings_may_stand_in_the_quantisers_own_file(ranks, folder_of, tmp_pat
 @pytest.mark.parametrize("quantization", ["tl_ext", None])
 def test_a_folder_of_packed_weights_is_refused(quantization, ranks, tmp_path):
     tl_ext.nn.convert(llama(), target="sm_90a").save_pretrained(tmp_path)
-    with pytest.raises(Exception, match="holds packed weights"):
+    with pytest.raises(ValueError, match="holds packed weights"):
         ranks()("rank.methods", str(tmp_path), quantization=quantization)

@@ -9,7 +9,8 @@ from folders import KINDS
 import tl_ext
 
 WRITTEN = Path(__file__).parents[1] / "checkpoints" / "models"
-NOT_FOR_VLLM = set()
+NOT_FOR_VLLM = {"compressed-mixed", "gptq-8", "gptq-mixtral", "modelopt-nvfp4", "compressed-gpt-oss"}
+"""It merges layers that the first two quantise differently, and does not know some of the next two's tensors."""
 SPLITS = {"one rank": (1, False), "tensor": (2, False), "expert": (2, True)}
 every_split = pytest.mark.parametrize(("count", "by_expert"), SPLITS.values(), ids=SPLITS)
 
@@ -56,7 +57,8 @@ def test_new_weights_take_the_place_of_the_old(kind, ranks, folder_of):
 def test_other_packages_models_get_the_weights_that_from_pretrained_gives(name, ranks):
     model = tl_ext.nn.from_pretrained(WRITTEN / name, target="sm_90a", device="cpu")
     ours = [each.unpack(torch.float32) for each in model.model.modules() if isinstance(each, tl_ext.PackedWeight)]
-    (theirs,) = ranks()("rank.unpacked", str(WRITTEN / name))
+    routing = {"topk_method": "noaux_tc"}  # vLLM's DeepSeek has no default for it.
+    (theirs,) = ranks()("rank.unpacked", str(WRITTEN / name), hf_overrides=routing)
     assert len(theirs) >= 3
     for weight in (each for weights in theirs.values() for each in weights):
         rows = torch.cat([each.flatten(0, -2) for each in ours if each.shape[-1] == weight.shape[-1]])

@@ -1,5 +1,6 @@
 """The checkpoint's own quantisation config, with our methods for the layers that we serve."""
 
+import os
 from collections import Counter
 from functools import cache, partial
 from typing import Any
@@ -55,18 +56,19 @@ class _Serving(QuantizationConfig):
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if is_requantization_source() or not isinstance(layer, LinearBase | RoutedExperts):
-            return self._own_method(layer, prefix, "it is no linear layer")
+            return self._own_method(layer, prefix, "it is left to vLLM")
         is_plain = self._is_plain(layer, prefix)
         try:
             kind = None if is_plain else kind_of(self, self.tl_ext_settings, layer, prefix)
             method = (TlExtLinearMethod if isinstance(layer, LinearBase) else TlExtMoEMethod)(layer, kind)
-        except ValueError as obstacle:
-            self._count(layer, f"keep vLLM's method, as {obstacle}")
-            return self._own_method(layer, prefix, str(obstacle))
-        if envs.VLLM_BATCH_INVARIANT:
-            set_batch_invariant(True)
-        self._count(layer, f"are packed, from {kind['quant_method'] if kind else 'plain'} weights")
-        return method
+        except ValueError as error:
+            obstacle = str(error)
+        else:
+            _prepare_worker()
+            self._count(layer, f"are packed, from {kind['quant_method'] if kind else 'plain'} weights")
+            return method
+        self._count(layer, f"keep vLLM's method, as {obstacle}")
+        return self._own_method(layer, prefix, obstacle)
 
     def get_checkpoint_weight_mapper(self) -> WeightsMapper:
         """vLLM's drops g_idx, and does not know transformers' names for the scales of a whole tensor."""
@@ -93,13 +95,13 @@ class _Serving(QuantizationConfig):
             return False
 
     def _own_method(self, layer: torch.nn.Module, prefix: str, obstacle: str) -> Any:
-        method, settings = super().get_quant_method(layer, prefix), self.tl_ext_settings
+        settings = self.tl_ext_settings
         has_weight = isinstance(layer, LinearBase | RoutedExperts | VocabParallelEmbedding)
-        if settings and has_weight and is_quantised(method) and as_vllm_takes(settings) != settings:
+        if settings and has_weight and as_vllm_takes(settings) != settings and not self._is_plain(layer, prefix):
             raise ValueError(
                 f"tl_ext cannot serve {prefix}, as {obstacle}, and vLLM has no act-order or asymmetric GPTQ"
             )
-        return method
+        return super().get_quant_method(layer, prefix)
 
     def _count(self, layer: Any, outcome: str) -> None:
         """vLLM calls a module's own hook once every layer is loaded."""
@@ -108,6 +110,13 @@ class _Serving(QuantizationConfig):
         ] += 1
         if not hasattr(layer, "process_weights_after_loading"):
             layer.process_weights_after_loading = partial(_log, self.tl_ext_counts)
+
+
+def _prepare_worker() -> None:
+    """By default vLLM would reload weights into the tensors that it loaded first, which packing frees."""
+    os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+    if envs.VLLM_BATCH_INVARIANT:
+        set_batch_invariant(True)
 
 
 def _log(counts: Counter[str]) -> None:

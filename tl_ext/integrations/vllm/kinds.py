@@ -3,12 +3,14 @@
 from copy import deepcopy
 from typing import Any
 
+from pydantic import BaseModel
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.utils.gptq_utils import match_dynamic_override
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
+from ...weights.configs.compressed import ACT_ORDERS
 from ...weights.configs.members import Settings
 
 _PLAIN = UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod
@@ -38,30 +40,40 @@ def kind_of(config: Any, settings: Settings | None, layer: Any, prefix: str) -> 
         case "compressed-tensors":
             names = [f"{prefix}{each}.{layer.ckpt_down_proj_name}" for each in (".0", "")] if is_experts else [prefix]
             scheme = next(filter(None, (config.get_scheme_dict(layer, name) for name in names)))
-            group = {
-                key: each.model_dump(mode="json") if hasattr(each, "model_dump") else each
-                for key, each in scheme.items()
-            }
-            return settings | {"config_groups": {"group": group}}
+            return settings | {"config_groups": {"group": _group_of(scheme, settings)}}
     raise ValueError(f"tl-ext does not read {name} weights")
 
 
+def _group_of(scheme: Settings, settings: Settings) -> Settings:
+    """As compressed-tensors writes it, with the act-order that vLLM was not told of."""
+    group = {key: each.model_dump(mode="json") if isinstance(each, BaseModel) else each for key, each in scheme.items()}
+    for section in filter(_is_act_order, _sections(settings)):
+        if all(section.get(key) == group["weights"][key] for key in ("num_bits", "group_size")):
+            group["weights"]["actorder"] = "group"
+    return group
+
+
 def has_act_order(settings: Settings) -> bool:
-    return any(each.get("desc_act") and each.get("group_size") != -1 for each in _gptq_sections(settings))
+    return any(map(_is_act_order, _sections(settings)))
 
 
 def as_vllm_takes(settings: Settings) -> Settings:
-    """A copy without GPTQ's act-order and zero points, which it refuses, though it still tells plain layers apart."""
+    """A copy without act-order and GPTQ's zero points, which it refuses. It still tells which layers are plain."""
     copy = deepcopy(settings)
-    for section in _gptq_sections(copy):
-        if section.get("desc_act") and section.get("group_size") != -1:
-            section["desc_act"] = False
+    for section in _sections(copy):
+        if _is_act_order(section):
+            section |= {"desc_act": False} if "desc_act" in section else {"actorder": None}
         if section.get("sym") is False:
             section["sym"] = True
     return copy
 
 
-def _gptq_sections(settings: Settings) -> list[Settings]:
-    if str(settings.get("quant_method")).lower() != "gptq":
-        return []
-    return [settings, *filter(None, (settings.get("dynamic") or {}).values())]
+def _is_act_order(section: Settings) -> bool:
+    return bool(section.get("desc_act") or section.get("actorder") in ACT_ORDERS) and section.get("group_size") != -1
+
+
+def _sections(settings: Settings) -> list[Settings]:
+    """Those that may say so."""
+    if str(settings.get("quant_method")).lower() == "gptq":
+        return [settings, *filter(None, (settings.get("dynamic") or {}).values())]
+    return [group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")]

@@ -1,5 +1,6 @@
 """The method for vLLM's linear layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ class TlExtLinearMethod(LinearMethodBase):
         member, shape = self.shard.members[name], self.shard.shape(name, sum(self.rows))
         if "n" not in member.axes:
             data = parameters.blank(member, (len(self.rows), *shape))
-            return vllm.PerTensorScaleParameter(data=data, weight_loader=_load_columns if shape else loader)
+            load = _load_columns if shape else partial(_load_scalar, loader)
+            return vllm.PerTensorScaleParameter(data=data, weight_loader=load)
         options = {"data": parameters.blank(member, shape), "weight_loader": loader, "output_dim": member.dim("n")}
         if is_cut := self.shard.is_cut(name):
             options["input_dim"] = member.dim("k")
@@ -72,6 +74,11 @@ class TlExtLinearMethod(LinearMethodBase):
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear_by_bytes(x, layer.packed_weight, str(self.header), bias)
+
+
+def _load_scalar(loader: Any, parameter: Any, scale: Tensor, *part: object, **options: object) -> None:
+    """transformers stores one as [1, 1]."""
+    loader(parameter, scale.squeeze(), *part, **options)
 
 
 def _load_columns(parameter: Any, g_idx: Tensor, part: int | str | tuple[int, ...] | None = None) -> None:

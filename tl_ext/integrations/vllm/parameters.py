@@ -1,6 +1,7 @@
 """A layer's parameters: those that vLLM's loader fills, and the packed bytes that take their place."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ...intrinsics.device import EMULATED
 from ...ops.prologue import HALVES
 from ...ops.warmup import warmup
 from ...weights.configs.members import Member
+from ...weights.header import parse
 from ...weights.packed import PackedWeight
 
 
@@ -38,12 +40,13 @@ def unneeded() -> Parameter:
 
 def hold(layer: Any, name: str, weight: PackedWeight, loaded: Iterable[str], old_header: str | None) -> str:
     """Frees what was loaded, and gives the header. As a parameter, the bytes follow vLLM's reloading and sleep."""
-    if old_header not in (None, weight._header):
+    header = replace(parse(weight._header), excess="").text  # The weight fits the one dtype that it will meet.
+    if old_header not in (None, header):
         raise ValueError("the new weights need another kernel than the old, which graphs hold; restart the server")
     for each in loaded:
         delattr(layer, each)
     layer.register_parameter(name, Parameter(weight._data, requires_grad=False))
-    return weight._header
+    return header
 
 
 def warm_up(weights: object, dtype: torch.dtype) -> None:

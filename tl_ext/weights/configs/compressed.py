@@ -14,6 +14,8 @@ from .section import Importers, Section
 
 Tensor = torch.Tensor
 _PACKED, _UNPACKED = "pack-quantized", ("int-quantized", "float-quantized", "naive-quantized")
+ACT_ORDERS = True, "group", "dynamic"
+"""The values of `actorder` with which a layer has a g_idx."""
 _FP4 = {NV_BLOCK: ("tensor_group", "nvfp4-pack-quantized"), MX_BLOCK: ("group", "mxfp4-pack-quantized")}
 """Each group size's strategy and format."""
 
@@ -128,8 +130,8 @@ def _integers(group: Section, weights: Section) -> tuple[int, bool, bool]:
     group.one_of("format", None, _PACKED)
     group.without("input_activations")
     size = weights.group_size() if weights.one_of("strategy", "group", "channel", "tensor") == "group" else -1
-    is_act_order = weights.one_of("actorder", None, False, "weight", "static", True, "group", "dynamic")
-    return size, not weights.one_of("symmetric", True, False, default=True), is_act_order in (True, "group", "dynamic")
+    is_act_order = weights.one_of("actorder", None, False, "weight", "static", *ACT_ORDERS)
+    return size, not weights.one_of("symmetric", True, False, default=True), is_act_order in ACT_ORDERS
 
 
 def _fp4(group: Section, weights: Section) -> int:

@@ -10,6 +10,7 @@ from ...formats.blocks import BLOCK
 from ...intrinsics.layout import ceil_div
 from ..importers.fp4 import MX_BLOCK, NV_BLOCK
 from ..importers.integers import BITS
+from .compressed import ACT_ORDERS
 from .dynamic import LayerSettings
 from .gptq import version_of
 from .section import Section
@@ -109,7 +110,7 @@ def _compressed(weights: Settings, inputs: Settings | None, dtype: torch.dtype) 
     found: Members = {"weight_packed": Member(_WORD, {"n": 1, "k": 32 // bits}, 0), "weight_scale": Member(dtype, axes)}
     if weights.get("symmetric") is False:
         found["weight_zero_point"] = Member(_WORD, axes | {"n": 32 // bits}, 0) if axes else Member(torch.int8, {}, 0)
-    if weights.get("actorder") in (True, "group", "dynamic"):
+    if weights.get("actorder") in ACT_ORDERS:
         found["weight_g_idx"] = Member(_WORD, {"k": 1}, -1)
     return found | {"weight_shape": None}
 

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all test-hip-headers memcheck lint setup clang
+.PHONY: demo test test-all test-oldest test-hip-headers memcheck lint setup clang
 
 demo: $(READY)
 	$(BIN)/python -m tl_ext.cli.demo
@@ -13,6 +13,13 @@ test: $(READY) clang
 
 test-all: $(READY) clang
 	$(BIN)/pytest --all
+
+# With the TileLang that vLLM and SGLang pin, laid over the environment's.
+test-oldest: $(READY) clang build/oldest
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/pytest
+
+build/oldest: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ tilelang==0.1.12 apache-tvm-ffi==0.1.11
 
 # Builds AMD's kernels against HIP's real headers and TileLang's, as a ROCm user's hipcc will. Needs micromamba.
 test-hip-headers: $(READY) clang build/rocm/bin/hipcc

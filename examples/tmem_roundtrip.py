@@ -27,6 +27,7 @@ def roundtrip(lanes=32, lane_offset=0):
     def main(Pattern: T.Tensor((lanes, COLUMNS), "float32"), Out: T.Tensor((lanes, COLUMNS), "float32")):
         with T.Kernel(1, threads=lanes):
             tmem = T.alloc_tmem((128, COLUMNS), "float32")
+            T.annotate_layout({tmem: T.Layout((128, COLUMNS), lambda lane, column: [lane, column])})
             written, read = T.alloc_local((COLUMNS,), "float32"), T.alloc_local((COLUMNS,), "float32")
             lane = T.get_thread_binding()
             first = lane // 32 * 32  # A warp gives one address: that of its first lane.

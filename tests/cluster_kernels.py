@@ -31,6 +31,7 @@ TL_DEVICE void multicast(void* shared, const void* global, Barrier& barrier, int
 """
 LOAD_REMOTE = """
 #include <cooperative_groups.h>
+#include <tl_templates/cuda/common.h>
 TL_DEVICE float load_remote(float* shared, int rank) {
   return *cooperative_groups::this_cluster().map_shared_rank(shared, rank);
 }

@@ -28,6 +28,7 @@ inline void prefetch_l2(const void*) {}
 TL_DEVICE uint __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) { return __pack_bfloat162(low, high); }
 TL_DEVICE half2 __float22half2_rn(float2 v) { return {v.x, v.y}; }
 TL_DEVICE __nv_bfloat162 __float22bfloat162_rn(float2 v) { return {v.x, v.y}; }
+TL_DEVICE float2 __bfloat1622float2(__nv_bfloat162 v) { return {v.x, v.y}; }
 TL_DEVICE float2 __half22float2(half2 v) { return {v.x, v.y}; }
 TL_DEVICE ushort __nv_cvt_float2_to_fp8x2(float2 v, int, int format) {
   return format == __NV_E4M3 ? portable::packed<ushort>(fp8_e4_t(v.x), v.y)

@@ -67,8 +67,8 @@ def instruments_for(program: PrimFunc) -> Iterator[Any]:
     """Those that every lowering of it needs."""
     if is_ours(program):
         yield _Skip("tl.PlanAndUpdateBufferAllocationLocation")  # It takes up to a third of the time.
-    if is_ours(program) and IS_OLDEST:
-        yield _CopyFp8AsBytes()
+    if IS_OLDEST:
+        yield _CopyFp8AsBytes() if is_ours(program) else _BoundSwizzles()
     if _FENCED in program.attrs:
         yield _Skip("tl.InjectFenceProxy")
     if _CLUSTER in program.attrs:
@@ -128,6 +128,36 @@ class _CopyFp8AsBytes:
         for name, function in list(module.functions.items()) if info.name == "tl.LowerDeviceKernelLaunch" else ():
             if function.attrs["target"].kind.name == "cuda":
                 module[name] = rewritten(function, copy)
+
+
+@tvm.instrument.pass_instrument
+class _BoundSwizzles:
+    """While TileLang 0.1.12 places barriers, clamps each XOR in a pointer. Over a loop it finds no range, and fails."""
+
+    most = 2**20
+
+    def run_before_pass(self, module: Any, info: Any) -> None:
+        def clamp(node: Node) -> Node | None:
+            is_swizzle = intrinsic(node) == "bitwise_xor" and node.dtype == "int32"
+            return tir.Min(tir.Max(node, 0), self.most) if is_swizzle else None
+
+        def pointer(node: Node) -> Node | None:
+            is_pointer = intrinsic(node) == "tvm_access_ptr"
+            return tir.stmt_functor.ir_transform(tir.Evaluate(node), None, clamp).value if is_pointer else None
+
+        self._rewrite(module, info, pointer)
+
+    def run_after_pass(self, module: Any, info: Any) -> None:
+        def unclamp(node: Node) -> Node | None:
+            if not (isinstance(node, tir.Min) and isinstance(node.a, tir.Max) and isinstance(node.b, tir.IntImm)):
+                return None
+            return node.a.a if node.b.value == self.most and intrinsic(node.a.a) == "bitwise_xor" else None
+
+        self._rewrite(module, info, unclamp)
+
+    def _rewrite(self, module: Any, info: Any, change: Callable[[Node], Node | None]) -> None:
+        for name, function in list(module.functions.items()) if info.name == "tl.ThreadSync" else ():
+            module[name] = rewritten(function, change)
 
 
 @tvm.instrument.pass_instrument

@@ -68,7 +68,7 @@ def instruments_for(program: PrimFunc) -> Iterator[Any]:
     if is_ours(program):
         yield _Skip("tl.PlanAndUpdateBufferAllocationLocation")  # It takes up to a third of the time.
     if IS_OLDEST:
-        yield _CopyFp8AsBytes() if is_ours(program) else _BoundSwizzles()
+        yield _KeepWordsWhole() if is_ours(program) else _BoundSwizzles()
     if _FENCED in program.attrs:
         yield _Skip("tl.InjectFenceProxy")
     if _CLUSTER in program.attrs:
@@ -110,24 +110,36 @@ class _RunTimeCluster:
 
 
 @tvm.instrument.pass_instrument
-class _CopyFp8AsBytes:
-    """TileLang 0.1.12 copies a vector of fp8 member by member, so nvcc takes each word apart and joins it again."""
+class _KeepWordsWhole:
+    """Spells as integers what nvcc would take apart and join again with TileLang 0.1.12's vectors of fp8 and bf16."""
 
     def run_after_pass(self, module: Any, info: Any) -> None:
-        def as_bytes(buffer: Any) -> Any:
-            dtype = re.sub(r"float8_[^x]+", "uint8", str(buffer.dtype))
-            return tir.decl_buffer(buffer.shape, dtype, buffer.name, data=buffer.data, scope=buffer.scope())
-
-        def copy(node: Node) -> Node | None:
-            is_copy = isinstance(node, tir.BufferStore) and isinstance(node.value, tir.BufferLoad)
-            if not (is_copy and re.fullmatch(r"float8_e[45]\w+x\d+", str(node.value.dtype))):
-                return None
-            value = tir.BufferLoad(as_bytes(node.value.buffer), node.value.indices)
-            return tir.BufferStore(as_bytes(node.buffer), value, node.indices)
-
         for name, function in list(module.functions.items()) if info.name == "tl.LowerDeviceKernelLaunch" else ():
             if function.attrs["target"].kind.name == "cuda":
-                module[name] = rewritten(function, copy)
+                module[name] = rewritten(function, _in_words)
+
+
+def _in_words(node: Node) -> Node | None:
+    def of(dtype: str, buffer: Any) -> Any:
+        return tir.decl_buffer(buffer.shape, dtype, buffer.name, data=buffer.data, scope=buffer.scope())
+
+    if isinstance(node, tir.Cast) and (node.value.dtype, node.dtype) == ("bfloat16x2", "float32x2"):
+        bits = T.reinterpret(node.value, "uint32")
+        return tir.Shuffle([T.reinterpret(x, "float32") for x in (bits << 16, bits & T.uint32(0xFFFF0000))], [0, 1])
+    if not (isinstance(node, tir.BufferStore) and _is_run_of_fp8(node)):
+        return None
+    if isinstance(node.value, tir.BufferLoad) and _is_run_of_fp8(node.value):
+        value = tir.BufferLoad(of("uint8", node.value.buffer), node.value.indices)
+        return tir.BufferStore(of("uint8", node.buffer), value, node.indices)
+    if isinstance(node.value, tir.Cast) and node.value.dtype.lanes == 2:
+        pair = T.reinterpret(node.value, "uint16")
+        return tir.BufferStore(of("uint16", node.buffer), pair, [node.indices[0].base // 2])
+    return None
+
+
+def _is_run_of_fp8(access: Node) -> bool:
+    index, dtype = access.indices[0], access.buffer.dtype
+    return str(dtype).startswith("float8") and dtype.lanes == 1 and isinstance(index, tir.Ramp) and index.stride == 1
 
 
 @tvm.instrument.pass_instrument

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all test-oldest test-hip-headers memcheck lint setup clang
+.PHONY: demo test test-all test-oldest test-integrations test-hip-headers memcheck lint setup clang
 
 demo: $(READY)
 	$(BIN)/python -m tl_ext.cli.demo
@@ -20,6 +20,15 @@ test-oldest: $(READY) clang build/oldest
 
 build/oldest: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@ tilelang==0.1.12 apache-tvm-ffi==0.1.11
+
+# vLLM pins its own torch and TileLang, so it gets an environment of its own. That takes about 10 GB.
+test-integrations: build/integrations/.ready
+	build/integrations/bin/pytest --all -n0 tests/vllm_plugin tests/integrations
+
+build/integrations/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[nvcc,transformers,vllm]' hypothesis peft pytest pytest-xdist
+	touch $@
 
 # Builds AMD's kernels against HIP's real headers and TileLang's, as a ROCm user's hipcc will. Needs micromamba.
 test-hip-headers: $(READY) clang build/rocm/bin/hipcc

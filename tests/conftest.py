@@ -12,6 +12,8 @@ from tl_ext.cli import main
 from tl_ext.gemm import Shape
 from tl_ext.ops.layer import Layer
 from tl_ext.ops.linear import forget_choices
+from tl_ext.runtime import Kernel, toolchain
+from tl_ext.runtime._tilelang import lowering
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
@@ -105,6 +107,24 @@ def command(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def warm(command, tmp_path, monkeypatch):
+    """Runs `tl-ext warmup` with builds that are not real. After it, a build fails."""
+    monkeypatch.setenv("TL_EXT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(Kernel, "trace", lambda _: None)
+    monkeypatch.setattr(toolchain, "require_for_launch", lambda _: None)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+    def warm(line):
+        monkeypatch.setattr(lowering, "export", lambda *given: given[-1].write_bytes(b"library"))
+        status, out, errors = command(f"warmup {line}")
+        assert status == 0, errors
+        monkeypatch.setattr(lowering, "export", lambda *_: pytest.fail("a kernel is not in the cache"))
+        return out
+
+    return warm
 
 
 @pytest.fixture

@@ -41,7 +41,14 @@ def run(tmp_path, monkeypatch):
 
 def test_no_block_is_new_to_these_tests():
     once = "checkpoints", "debugging", "emitters", "emulator", "experts", "passes", "porting", "quantised"
-    counts = dict.fromkeys(once, 1) | {"README": 3, "CONTRIBUTING": 2, "layouts": 2, "torch": 2, "models": 3}
+    counts = dict.fromkeys(once, 1) | {
+        "README": 4,
+        "integrations": 2,
+        "CONTRIBUTING": 2,
+        "layouts": 2,
+        "torch": 2,
+        "models": 3,
+    }
     assert {page: len(blocks(page)) for page in PAGES if blocks(page)} == counts
 
 
@@ -55,19 +62,19 @@ def test_links(page):
 
 
 def test_the_readme(run, capsys):
-    run("README", 2)
+    run("README", 3)
     assert "spill_bytes=0" in capsys.readouterr().out
 
 
 @pytest.mark.cuda
 def test_the_readme_on_a_gpu(run):
-    assert run("README", 0)["y"].isfinite().all()
+    assert run("README", 1)["y"].isfinite().all()
 
 
 @pytest.mark.cuda
 @pytest.mark.exhaustive
 def test_the_readmes_experts_on_a_gpu(run):
-    assert run("README", 0, 1)["y"].isfinite().all()
+    assert run("README", 1, 2)["y"].isfinite().all()
 
 
 def test_from_torch(run):
@@ -94,6 +101,20 @@ def test_a_whole_model(place, run):
     shutil.rmtree("my-llama-packed")
     theirs = run("models", 1)["model"].to(again.device)
     assert torch.equal(theirs.generate(names["tokens"][:, :3], max_new_tokens=2), names["tokens"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:these linear layers are left")
+def test_transformers_and_peft(run):
+    write(Path("my-llama"), *checkpoint(None)[:2])
+    with tl_ext.emulation("gfx942"):
+        assert run("README", 0)["model"].model.layers[0].mlp.up_proj.weight.scheme == "w4a16"
+        names = run("integrations", 0, 1)
+        with torch.no_grad():
+            trained, again = (names[each].eval()(names["tokens"]).logits for each in ("tuned", "again"))
+            with names["tuned"].disable_adapter():
+                base = names["tuned"](names["tokens"]).logits
+    assert (again - trained).norm() < (base - trained).norm() / 2
 
 
 @pytest.mark.exhaustive

@@ -10,58 +10,23 @@ from pathlib import Path
 
 import pytest
 import torch
+from cards import CARDS, assert_cached
 from cases import one_in
 from mixtures import mixture
 from models import CONFIGS, checkpoint, llama, write
 
 import tl_ext
 from tl_ext.intrinsics.isa import TARGETS
-from tl_ext.ops.warmup import kernels_for
-from tl_ext.runtime import DeviceContext, Kernel, toolchain
-from tl_ext.runtime._tilelang import lowering
-from tl_ext.runtime.build import Build
-from tl_ext.weights.header import parse
 
 WRITTEN = Path(__file__).parents[1] / "checkpoints" / "models"
-HOPPER = TARGETS["sm_90a"]
-CARDS = [
-    HOPPER,
-    replace(HOPPER, processors=78, bandwidth=52, mma_slowdown=4, clusters=((78, 39, 22, 16, 14, 9, 8, 7),) * 2),
-    replace(HOPPER, processors=16, bandwidth=26, clusters=((16, *[0] * 7), (32, *[0] * 7))),
-]
-"""An H200, an H20, and a slice of an H100."""
 
 pytestmark = pytest.mark.filterwarnings("ignore:these linear layers are left")
 
 
-@pytest.fixture
-def warm(command, tmp_path, monkeypatch):
-    """Runs the command with builds that are not real. After it, a build fails."""
-    monkeypatch.setenv("TL_EXT_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(Kernel, "trace", lambda _: None)
-    monkeypatch.setattr(toolchain, "require_for_launch", lambda _: None)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-
-    def warm(line):
-        monkeypatch.setattr(lowering, "export", lambda *given: given[-1].write_bytes(b"library"))
-        status, out, errors = command(f"warmup {line}")
-        assert status == 0, errors
-        monkeypatch.setattr(lowering, "export", lambda *_: pytest.fail("a kernel is not in the cache"))
-        return out
-
-    return warm
-
-
 def assert_served(model, cards=CARDS, arch="sm_90"):
-    """Each card asks for the kernels of its own shortlists."""
     held = [(child, each) for each in model.modules() for child in each.children()]
     weights = {(w._header, getattr(each, "activation", None)) for w, each in held if isinstance(w, tl_ext.PackedWeight)}
-    assert weights
-    for card in cards:
-        context = DeviceContext(card, torch.device("cpu"), "a card")
-        for header, activation in weights:
-            for kernel in kernels_for(parse(header), context, model.dtype, model.dtype, activation):
-                Build(kernel, card).library(arch)
+    assert_cached(weights, model.dtype, cards, arch)
 
 
 @pytest.mark.parametrize("name", one_in(6, sorted(each.name for each in WRITTEN.iterdir() if each.is_dir())))

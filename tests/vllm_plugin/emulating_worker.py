@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import torch
 from vllm.v1.attention.backends import cpu_attn
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker import cpu_worker
 
 import tl_ext
 
@@ -34,9 +34,10 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
         output[start:end] = (scores.softmax(2)[..., :length] @ values.float()).transpose(0, 1)
 
 
-class EmulatingWorker(CPUWorker):
+class EmulatingWorker(cpu_worker.CPUWorker):
     def __init__(self, *arguments, **options):
         torch.ops._C.init_cpu_memory_env = lambda _: None  # noqa: SLF001
+        cpu_worker.get_worker_memory_nodes = lambda _: [0]  # Or data parallelism needs a NUMA node for each.
         cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         cpu_attn.ops.cpu_attn_reshape_and_cache, cpu_attn.ops.cpu_attention_with_kv_cache = store, attend
         self.emulation = ExitStack()

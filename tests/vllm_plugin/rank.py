@@ -198,3 +198,11 @@ def check_reloaded(first, second):
         assert addresses == [x.data_ptr() for x in model.parameters()]
         for name, layer in served(model).items():
             (_check_experts if isinstance(layer, RoutedExperts) else _check_linear)(name, layer, second)
+
+
+def headers(path, **options):
+    with loaded(path, **options) as (model, _, _):
+        layers = served(model).values()
+        return {
+            (w._header, getattr(each.quant_method, "activation", None)) for each in layers for w in weights_of(each)
+        }

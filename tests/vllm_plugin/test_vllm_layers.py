@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cards import CARDS, assert_cached
 from folders import KINDS
 
 import tl_ext
@@ -29,6 +30,14 @@ def test_each_rank_has_its_share_and_multiplies_it(kind, count, by_expert, ranks
 def test_gpt_oss(kind, count, by_expert, ranks, folder_of):
     for (line,) in ranks(count)("rank.check_layers", folder_of(kind, "gpt_oss"), enable_expert_parallel=by_expert):
         assert f"2 layers of experts are packed, from {kind} weights" in line
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_rank_finds_its_kernels_in_a_shipped_cache(kind, ranks, folder_of, warm):
+    folder = folder_of(kind, "gpt_oss" if kind == "mxfp4" else "qwen3_moe")
+    found = [ranks(2)("rank.headers", folder.path, enable_expert_parallel=each) for each in (False, True)]
+    warm(f"{folder.path} --target sm_90a --tensor-parallel 2")
+    assert_cached(set().union(*found[0], *found[1]), folder.model.dtype, CARDS[1:2])
 
 
 @pytest.mark.cuda

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -17,7 +17,7 @@ PROMPTS = [[3, 17, 60, 41, 8, 22, 5], [9, 33]]
 LENGTH = 6
 _SMALL = "--skip-tokenizer-init --max-model-len 32 --max-num-seqs 4 --max-num-batched-tokens 32"
 _OPTIONS = {
-    "cpu": "--worker-cls emulating_worker.EmulatingWorker --enforce-eager --kernel-config.enable_jit_warmup false "
+    "cpu": "--worker-cls emulating_worker.EmulatingWorker --kernel-config.enable_jit_warmup false "
     "--compilation-config.custom_ops+ none --kv-cache-memory-bytes 8388608",
     "cuda": "--attention-backend TRITON_ATTN --kv-cache-memory-bytes 8388608 --gpu-memory-utilization 0.05",
 }
@@ -40,7 +40,7 @@ def server(path, options, environment, log):
         with closing(HTTPConnection("127.0.0.1", port, timeout=900)) as connection:
             yield connection
     finally:
-        if process.poll() is None:
+        with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
@@ -61,10 +61,11 @@ def assert_transformers_tokens(folder, device, options, environment, log):
     ("kind", "family", "options"),
     [
         ("gptq-1", "llama", ""),
-        ("plain", "llama", "--pipeline-parallel-size 2"),
-        ("awq", "qwen3_moe", "--tensor-parallel-size 2"),
-        ("modelopt nvfp4", "qwen3_moe", "--tensor-parallel-size 2 --enable-expert-parallel"),
-        ("mxfp4", "gpt_oss", "--tensor-parallel-size 2"),
+        ("plain", "llama", "--pipeline-parallel-size 2 --enforce-eager"),
+        ("awq", "qwen3_moe", "--tensor-parallel-size 2 --enforce-eager"),
+        ("modelopt nvfp4", "qwen3_moe", "--tensor-parallel-size 2 --enable-expert-parallel --enforce-eager"),
+        ("mxfp4", "gpt_oss", "--tensor-parallel-size 2 --enforce-eager"),
+        ("compressed", "qwen3_moe", "-dp 2 --api-server-count 1 --enable-expert-parallel --enforce-eager"),
     ],
 )
 def test_emulated(kind, family, options, folder_of, environment, tmp_path):

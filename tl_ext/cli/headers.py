@@ -83,9 +83,11 @@ class Headers:
 
 
 def _blank(shard: ShardedLayer, name: str, member: Member) -> torch.Tensor:
-    """Scales are 1, and act-order is a shuffle."""
-    shape = shard.shape(name, _ROWS)
+    """Act-order is a shuffle. Scales differ, or they would be taken for one group's."""
+    shape, seeded = shard.shape(name, _ROWS), torch.Generator().manual_seed(0)
     if list(member.axes) == ["k"]:
         size = max(each.axes.get("k", 0) for each in shard.members.values())
-        return torch.randperm(*shape, generator=torch.Generator().manual_seed(0)).int() // size
-    return torch.full(shape, 1 if member.dtype.is_floating_point else member.blank, dtype=member.dtype)
+        return torch.randperm(*shape, generator=seeded).int() // size
+    if member.dtype.is_floating_point:
+        return (1 + torch.rand(shape, generator=seeded)).to(member.dtype)
+    return torch.full(shape, member.blank, dtype=member.dtype)

@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
+import tilelang
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,9 +40,8 @@ def test_run_works_once_installed(form, tmp_path):
         (package,) = (source / "dist").iterdir()
     venv.create(home)
     (packages,) = home.glob("lib/*/site-packages")
-    (packages / "needs.pth").write_text(
-        sysconfig.get_path("purelib")
-    )  # Its own .pth files, an editable one too, stay unread.
+    folders = Path(tilelang.__file__).parents[1], sysconfig.get_path("purelib")  # They differ in `make test-oldest`.
+    (packages / "needs.pth").write_text("\n".join(map(str, folders)))  # Their own .pth files stay unread.
     run(
         home / "bin/python",
         "-m",

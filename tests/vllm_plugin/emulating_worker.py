@@ -1,8 +1,9 @@
-"""vLLM's CPU worker, with our kernels emulated. The CUDA wheel lacks its attention, so that is torch's here."""
+"""vLLM's CPU worker, with our kernels emulated. It lacks attention and two collectives, which are torch's here."""
 
 from contextlib import ExitStack
 
 import torch
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.worker import cpu_worker
 
@@ -34,12 +35,22 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
         output[start:end] = (scores.softmax(2)[..., :length] @ values.float()).transpose(0, 1)
 
 
+def all_gatherv(self, tensors, dim=0, sizes=None):
+    torch.distributed.all_gather_object(found := [None] * self.world_size, tensors, self.cpu_group)
+    return [torch.cat(each, dim) for each in zip(*found, strict=True)]
+
+
+def reduce_scatterv(self, x, dim=-1, sizes=None):
+    return self.all_reduce(x.clone()).split(sizes, dim)[self.rank_in_group]
+
+
 class EmulatingWorker(cpu_worker.CPUWorker):
     def __init__(self, *arguments, **options):
         torch.ops._C.init_cpu_memory_env = lambda _: None  # noqa: SLF001
         cpu_worker.get_worker_memory_nodes = lambda _: [0]  # Or data parallelism needs a NUMA node for each.
         cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         cpu_attn.ops.cpu_attn_reshape_and_cache, cpu_attn.ops.cpu_attention_with_kv_cache = store, attend
+        CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
         self.emulation = ExitStack()
         self.emulation.enter_context(tl_ext.emulation("sm_90a"))
         super().__init__(*arguments, **options)

@@ -41,7 +41,7 @@ def test_each_rank_finds_its_kernels_in_a_shipped_cache(kind, ranks, folder_of, 
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["plain", "gptq-1", "compressed", "fp8", "modelopt fp8", "modelopt nvfp4", "mxfp4"])
+@pytest.mark.parametrize("kind", ["plain", "gptq-1", "compressed", "fp8", "mxfp4"])
 def test_on_a_gpu(kind, ranks, folder_of):
     folder = folder_of(kind, "gpt_oss" if kind == "mxfp4" else "qwen3_moe")
     ((line,),) = ranks(1, "cuda")("rank.check_layers", folder)

@@ -27,7 +27,7 @@ def assert_example_is_right(run, device):
 RANKS = 1, 2, 3, 8
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(each, marks=pytest.mark.exhaustive) for each in RANKS])
+@pytest.mark.parametrize("ranks", sampled([(each,) for each in RANKS], [(2,)]))
 def test_the_example_emulated(ranks):
     assert_example_is_right(tl_ext.compile(split_k(N, K, ranks)).emulate, "cpu")
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 collect_ignore_glob = [] if find_spec("vllm") else ["*.py"]
 
@@ -85,4 +86,9 @@ def ranks(tmp_path_factory):
 def folder_of(tmp_path_factory):
     from folders import written
 
-    return cache(lambda *kind: written(tmp_path_factory.mktemp("model"), *kind))
+    @cache
+    def folder_of(*kind):
+        with torch.device("cpu"):
+            return written(tmp_path_factory.mktemp("model"), *kind)
+
+    return folder_of

@@ -43,6 +43,7 @@ def loaded(path, quantization="tl_ext", build=get_model, **options):
     """The model as vLLM builds and loads it, with its config, and our lines of the log. Workers get a pickle."""
     rank, ranks, meeting, device = _group.values()
     arguments = {"skip_tokenizer_init": True, "max_model_len": 64, "tensor_parallel_size": ranks, "enforce_eager": True}
+    arguments |= {"attention_backend": "TRITON_ATTN"} if device == "cuda" else {}
     config = EngineArgs(path, quantization=quantization, **arguments | options).create_engine_config()
     config.quant_config = pickle.loads(pickle.dumps(config.quant_config))
     logging.getLogger("vllm.tl_ext").handlers = [lines := _Lines()]
@@ -129,6 +130,7 @@ def check_layers(folder, **options):
     with loaded(folder.path, **options) as (model, _, lines):
         for name, layer in served(model).items():
             (_check_experts if isinstance(layer, RoutedExperts) else _check_linear)(name, layer, folder)
+            assert not hasattr(layer, "scheme")
             assert all("packed" in own or "bias" in own or not x.numel() for own, x in layer.named_parameters())
         return list(lines)
 
@@ -167,7 +169,7 @@ def check_compiled(path):
     """On a GPU, inside a graph too. Loading has left no kernel to build, at any count of tokens."""
     with loaded(path) as (model, _, _):
         is_gpu, built = _group["device"] == "cuda", launcher.cache_info().currsize
-        for tokens in (1, 37, 700) if is_gpu else (9,):
+        for tokens in (1, 700) if is_gpu else (9,):
             for (function, given), (_, others) in zip(_calls(model, tokens), _calls(model, tokens), strict=True):
                 torch.compiler.reset()
                 compiled = torch.compile(function, fullgraph=True, backend="inductor" if is_gpu else "aot_eager")

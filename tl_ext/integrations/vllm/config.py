@@ -64,6 +64,7 @@ class _Serving(QuantizationConfig):
         except ValueError as error:
             obstacle = str(error)
         else:
+            vars(layer).pop("scheme", None)  # compressed-tensors' method leaves it, and vLLM would report it as in use.
             _prepare_worker()
             self._count(layer, f"are packed, from {kind['quant_method'] if kind else 'plain'} weights")
             return method

@@ -50,7 +50,7 @@ class TlExtMoEMethod(FusedMoEMethodBase):
         for (side, shard), n in zip(self.shards.items(), (2 * self.inner, self.moe.hidden_dim), strict=True):
             for name, member in shard.stored.items():
                 if member is None:
-                    layer.register_parameter(self._name(side, name), parameters.unneeded())
+                    layer.register_parameter(self._name(side, name), parameters.unneeded(name))
                     continue
                 parts = (2,) if side == "w13" and "n" not in member.axes else ()
                 data = parameters.blank(member, (num_experts, *parts, *shard.shape(name, n)))

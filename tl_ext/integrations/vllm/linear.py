@@ -38,7 +38,7 @@ class TlExtLinearMethod(LinearMethodBase):
     def create_weights(self, layer: Any, *_: object, weight_loader: Any, **__: object) -> None:
         for name, member in self.shard.stored.items():
             if member is None:
-                layer.register_parameter(name, parameters.unneeded())
+                layer.register_parameter(name, parameters.unneeded(name))
             else:
                 parameters.register(layer, name, self._parameter(layer, name, weight_loader), member)
 

@@ -31,9 +31,10 @@ def register(layer: Any, name: str, parameter: Any, member: Member) -> None:
     layer.register_parameter(name, parameter)
 
 
-def unneeded() -> Parameter:
-    """It takes a tensor of the checkpoint, and keeps nothing."""
-    parameter: Any = Parameter(torch.empty(0), requires_grad=False)
+def unneeded(name: str) -> Parameter:
+    """It takes a tensor of the checkpoint, and keeps nothing. vLLM warns if their dtypes differ."""
+    dtype = torch.int64 if name == "weight_shape" else torch.int32 if name == "g_idx" else torch.float32
+    parameter: Any = Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
     parameter.weight_loader = lambda *_, **__: True
     return parameter  # type: ignore[no-any-return]
 

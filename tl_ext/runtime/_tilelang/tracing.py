@@ -10,7 +10,7 @@ from tilelang.language.eager.builder import Builder, _patch_prim_func_attrs
 from tvm.script.ir_builder import IRBuilder
 
 from ...intrinsics.emit._tilelang import IS_OLDEST
-from .ir import Node, PrimFunc, dtype_bytes, intrinsic, rewritten, tir
+from .ir import Node, PrimFunc, dtype_bytes, intrinsic, nodes, rewritten, tir
 
 _MISSING_CONFIGS = ["arith.z3_rlimit"] if IS_OLDEST else []
 """They only shorten a build."""
@@ -68,7 +68,7 @@ def instruments_for(program: PrimFunc) -> Iterator[Any]:
     if is_ours(program):
         yield _Skip("tl.PlanAndUpdateBufferAllocationLocation")  # It takes up to a third of the time.
     if IS_OLDEST:
-        yield _KeepWordsWhole() if is_ours(program) else _BoundSwizzles()
+        yield from [_KeepWordsWhole()] if is_ours(program) else (_BoundSwizzles(), _PointAtFirstStage())
     if _FENCED in program.attrs:
         yield _Skip("tl.InjectFenceProxy")
     if _CLUSTER in program.attrs:
@@ -170,6 +170,25 @@ class _BoundSwizzles:
     def _rewrite(self, module: Any, info: Any, change: Callable[[Node], Node | None]) -> None:
         for name, function in list(module.functions.items()) if info.name == "tl.ThreadSync" else ():
             module[name] = rewritten(function, change)
+
+
+@tvm.instrument.pass_instrument
+class _PointAtFirstStage:
+    """When TileLang 0.1.12 gives a pipelined tile its stages, a pointer to it outside the loop keeps the old shape."""
+
+    def run_after_pass(self, module: Any, info: Any) -> None:
+        def pointer(node: Node) -> Node | None:
+            if intrinsic(node) != "access_ptr" or not isinstance(load := node.args[0], tir.BufferLoad):
+                return None
+            staged, old = allocated.get(load.buffer.data), load.buffer
+            if staged is None or staged.dtype != old.dtype or list(staged.shape)[1:] != list(old.shape):
+                return None
+            return tir.Call(node.dtype, node.op, [tir.BufferLoad(staged, [0, *load.indices]), *list(node.args)[1:]])
+
+        for name, function in list(module.functions.items()) if info.name == "tl.InjectSoftwarePipeline" else ():
+            blocks = (node for node in nodes(function.body) if isinstance(node, tir.SBlock))
+            allocated = {buffer.data: buffer for block in blocks for buffer in block.alloc_buffers}
+            module[name] = rewritten(function, pointer)
 
 
 @tvm.instrument.pass_instrument

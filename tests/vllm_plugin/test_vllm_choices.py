@@ -26,7 +26,7 @@ print(type(config.quant_config).__module__, config.model_config.quantization)
 
 def changed(folder, path, **settings):
     config = json.loads((shutil.copytree(folder.path, path / "model") / "config.json").read_text())
-    config["quantization_config"] |= settings
+    config.get("quantization_config", {}).update(settings)
     (path / "model/config.json").write_text(json.dumps(config))
     return path / "model"
 
@@ -61,6 +61,8 @@ def test_a_layer_that_neither_can_serve_is_refused(ranks, folder_of):
 @pytest.mark.parametrize(
     ("kind", "lost", "cause"),
     [
+        ("plain", "model.layers.0.self_attn.k_proj.", r"layers.0.self_attn.qkv_proj: its weight, or a part"),
+        ("plain", "model.layers.1.mlp.experts.3.gate_proj.", r"layers.1.mlp.experts: its weight, or a part"),
         ("awq", "model.layers.0.self_attn.k_proj.", r"layers.0.self_attn.qkv_proj: scales is not finite"),
         ("fp8", "model.layers.1.mlp.experts.2.up_proj.", r"layers.1.mlp.experts: it has a weight, which"),
         ("gptq-1", "model.layers.0.mlp.down_proj.g_idx", r"down_proj: g_idx runs from -1"),

@@ -64,6 +64,7 @@ def assert_transformers_tokens(folder, device, options, environment, log):
         ("plain", "llama", "--pipeline-parallel-size 2 --enforce-eager"),
         ("awq", "qwen3_moe", "--tensor-parallel-size 2 --enforce-eager"),
         ("modelopt nvfp4", "qwen3_moe", "--tensor-parallel-size 2 --enable-expert-parallel --enforce-eager"),
+        ("plain", "qwen3_moe", "--model-impl transformers --enforce-eager"),
         ("mxfp4", "gpt_oss", "--tensor-parallel-size 2 --enforce-eager"),
         ("compressed", "qwen3_moe", "-dp 2 --api-server-count 1 --enable-expert-parallel --enforce-eager"),
     ],

@@ -32,21 +32,22 @@ _logger = init_logger("vllm.tl_ext")
 def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> None:
     """Makes it an instance of the class that vLLM would have chosen, which model code asks for by type and by name."""
     settings = settings_of(config.settings, partial(get_hf_file_to_dict, model=model, revision=revision))
-    if settings is None:
-        own = config
-    elif (method := settings.get("quant_method")) == config.get_name():
-        raise ValueError(
-            f"{model} holds packed weights, which vLLM cannot shard; serve the model that it was made from"
-        )
-    else:
-        names = (get_quantization_config(name) for name in reversed(QUANTIZATION_METHODS))  # The special ones are last.
-        chosen = next(
-            filter(None, (each.override_quantization_method(settings, None, hf_config) for each in names)), None
-        )
-        own = get_quantization_config(chosen or str(method).lower()).from_config(as_vllm_takes(settings))
+    if settings and settings.get("quant_method") == config.get_name():
+        raise ValueError(f"{model} holds packed weights, which vLLM cannot shard; serve the original model")
+    own = config
+    if settings is not None:
+        own = _own_class(settings, hf_config).from_config(as_vllm_takes(settings))
         own.maybe_update_config(model, hf_config=hf_config, revision=revision)
     vars(config).update(vars(own) | {"tl_ext_settings": settings, "tl_ext_counts": Counter()})
     config.__class__ = _serving(own.__class__)
+
+
+def _own_class(settings: Settings, hf_config: Any) -> Any:
+    """The config for a special case claims a checkpoint ahead of its method's, and is listed after it."""
+    for name in reversed(QUANTIZATION_METHODS):
+        if claimed := get_quantization_config(name).override_quantization_method(settings, None, hf_config):
+            return get_quantization_config(claimed)
+    return get_quantization_config(str(settings.get("quant_method")).lower())
 
 
 class _Serving(QuantizationConfig):
@@ -106,9 +107,8 @@ class _Serving(QuantizationConfig):
 
     def _count(self, layer: Any, outcome: str) -> None:
         """vLLM calls a module's own hook once every layer is loaded."""
-        self.tl_ext_counts[
-            f"{'linear layers' if isinstance(layer, LinearBase) else 'layers of experts'} {outcome}"
-        ] += 1
+        layers = "linear layers" if isinstance(layer, LinearBase) else "layers of experts"
+        self.tl_ext_counts[f"{layers} {outcome}"] += 1
         if not hasattr(layer, "process_weights_after_loading"):
             layer.process_weights_after_loading = partial(_log, self.tl_ext_counts)
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 
 from ...kernels.routing import MOST_EXPERTS
 from ...nn.hf.importing import loading
-from ...nn.hf.sharded import ShardedLayer
+from ...nn.hf.sharded import ShardedLayer, whole
 from ...ops.moe import moe_by_bytes
 from ...weights.configs.members import Settings
 from ...weights.joining import cat, stack_of
@@ -21,6 +21,7 @@ from . import parameters
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "swiglu_oai"}
 """The last has its gate's and up's rows in turns."""
 _OAI = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}
+_CLASSES = "RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts"
 _GPT_OSS_NAMES = {"blocks": "weight", "scales": "weight_scale"}
 
 
@@ -96,7 +97,7 @@ class TlExtMoEMethod(FusedMoEMethodBase):
             if side == "w2":
                 yield shard.imported(layer.layer_name, tensors)
             elif shard.kind is None:
-                yield pack(self._by_halves(tensors["weight"], 0), gated=True)
+                yield pack(self._by_halves(whole(tensors["weight"]), 0), gated=True)
             else:
                 halves = shard.split({name: self._by_halves(x, 0) for name, x in tensors.items()}, [self.inner] * 2)
                 yield cat([shard.imported(layer.layer_name, each) for each in halves], gated=True)
@@ -126,13 +127,14 @@ def _activation_of(layer: Any) -> str:
 def _require_servable(layer: Any) -> None:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     parameters.require_halves(layer.params_dtype)
+    is_usual = type(layer).__name__ in _CLASSES and moe.qat_activation_key is None
     obstacles = {
         "LoRA is on": moe.is_lora_enabled,
         "the load balancer moves them": parallel.enable_eplb,
         f"their tokens travel by {parallel.all2all_backend}": parallel.use_all2all_kernels
         and not parallel.use_ag_rs_all2all_kernels,
         "AITER routes them": moe.rocm_aiter_fmoe_enabled,
-        "their model changes what they compute": moe.require_decomposed_backend or moe.qat_activation_key is not None,
+        "their model may change what they compute": not is_usual or moe.require_decomposed_backend,
         "several routing weights scale x": layer.apply_router_weight_on_input and moe.experts_per_token > 1,
         f"a rank must have from 1 to {MOST_EXPERTS}": not 1 <= moe.num_local_experts <= MOST_EXPERTS,
     }

@@ -39,9 +39,9 @@ def kind_of(config: Any, settings: Settings | None, layer: Any, prefix: str) -> 
             return settings | {"quant_algo": config._resolve_quant_algo(prefix)}  # noqa: SLF001
         case "compressed-tensors":
             names = [f"{prefix}{each}.{layer.ckpt_down_proj_name}" for each in (".0", "")] if is_experts else [prefix]
-            scheme = next(filter(None, (config.get_scheme_dict(layer, name) for name in names)))
-            return settings | {"config_groups": {"group": _group_of(scheme, settings)}}
-    raise ValueError(f"tl-ext does not read {name} weights")
+            for scheme in filter(None, (config.get_scheme_dict(layer, name) for name in names)):
+                return settings | {"config_groups": {"group": _group_of(scheme, settings)}}
+    raise ValueError(f"tl-ext does not read these {name} weights")
 
 
 def _group_of(scheme: Settings, settings: Settings) -> Settings:

@@ -19,6 +19,13 @@ from .importing import Importing
 Tensor = torch.Tensor
 
 
+def whole(weight: Tensor) -> Tensor:
+    """A plain one, which was all NaN before it was loaded."""
+    if weight.amax().isnan():
+        raise ValueError("its weight, or a part of it, is missing from the checkpoint or holds a NaN")
+    return weight
+
+
 @dataclass(frozen=True)
 class ShardedLayer:
     """It has `k` columns, and `ranks` such runs make the whole. A `kind` of None is a plain layer."""
@@ -78,7 +85,7 @@ class ShardedLayer:
         """From the `members` of one matrix. One that is all NaN was not in the checkpoint."""
         (name, member), device = next(iter(self.members.items())), next(iter(tensors.values())).device
         if self.kind is None:
-            return pack(tensors[name], target=target)
+            return pack(whole(tensors[name]), target=target)
         tensors = {each: x for each, x in tensors.items() if each == name or not x.isnan().all()}
         if self.shares_groups:  # Copies stand for the other ranks' codes, from whose mean GPTQ's version is checked.
             tensors[name] = torch.cat([tensors[name]] * self.ranks, member.dim("k"))

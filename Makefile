@@ -23,7 +23,7 @@ build/oldest: | $(READY)
 
 # vLLM pins its own torch and TileLang, so it gets an environment of its own. That takes about 10 GB.
 test-integrations: build/integrations/.ready
-	build/integrations/bin/pytest --all -n0 tests/vllm_plugin tests/integrations
+	build/integrations/bin/pytest -n0 tests/vllm_plugin tests/integrations
 
 build/integrations/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -74,7 +74,7 @@ def test_emulated(kind, family, options, folder_of, environment, tmp_path):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("kind", "family"), [("gptq-1", "llama"), ("compressed", "qwen3_moe")])
+@pytest.mark.parametrize(("kind", "family"), [("plain", "llama"), ("compressed", "qwen3_moe")])
 def test_on_a_gpu_with_vllms_compiler_and_graphs(kind, family, folder_of, environment, tmp_path):
     assert_transformers_tokens(folder_of(kind, family), "cuda", "", environment, log := tmp_path / "log")
-    assert "torch.compile took" in log.read_text() and "Graph capturing finished" in log.read_text()
+    assert "Compiling a graph" in log.read_text() and "Graph capturing finished" in log.read_text()

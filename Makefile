@@ -21,12 +21,13 @@ test-oldest: $(READY) clang build/oldest
 build/oldest: | $(READY)
 	$(BIN)/pip install --quiet --no-deps --target $@ tilelang==0.1.12 apache-tvm-ffi==0.1.11
 
-# vLLM pins its own torch and TileLang, so it gets an environment of its own. That takes about 10 GB.
+# vLLM pins its own torch and TileLang, so it gets an environment of its own. That takes about 10 GB,
+# and a recent pip: 23.2 cannot resolve vLLM's CUDA packages.
 test-integrations: build/integrations/.ready
 	build/integrations/bin/pytest -n0 tests/vllm_plugin tests/integrations
 
 build/integrations/.ready: pyproject.toml
-	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -m venv --upgrade-deps $(@D)
 	$(@D)/bin/pip install --quiet --editable '.[nvcc,transformers,vllm]' hypothesis peft pytest pytest-xdist
 	touch $@
 

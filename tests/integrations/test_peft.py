@@ -191,7 +191,8 @@ def test_the_backward_pass_keeps_only_the_packed_weight(scheme, name, is_compile
     assert not [x.shape for x in kept if x.numel() >= 64 * 128 and x.data_ptr() != data.data_ptr()]
 
 
-@pytest.mark.parametrize("name", one_in(2, ["plain", "dora"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["plain", "dora"])
 @on_one_target
 def test_a_compiled_step(place, compiled, name):
     packed, twin = (adapted(each, **OPTIONS[name]) for each in pair())

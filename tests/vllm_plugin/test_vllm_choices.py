@@ -61,8 +61,10 @@ def test_a_layer_that_neither_can_serve_is_refused(ranks, folder_of):
 @pytest.mark.parametrize(
     ("kind", "lost", "cause"),
     [
-        ("plain", "model.layers.0.self_attn.k_proj.", r"layers.0.self_attn.qkv_proj: its weight, or a part"),
+        ("plain", "model.layers.0.self_attn.o_proj.", r"layers.0.self_attn.o_proj: its weight, or a part"),
+        ("plain", "model.layers.0.self_attn.k_proj.", r"not initialized from checkpoint: .*qkv_proj.weight.k"),
         ("plain", "model.layers.1.mlp.experts.3.gate_proj.", r"layers.1.mlp.experts: its weight, or a part"),
+        ("plain", "model.layers.1.input_layernorm.", r"not initialized from checkpoint: .*layers.1.input_layernorm"),
         ("awq", "model.layers.0.self_attn.k_proj.", r"layers.0.self_attn.qkv_proj: scales is not finite"),
         ("fp8", "model.layers.1.mlp.experts.2.up_proj.", r"layers.1.mlp.experts: it has a weight, which"),
         ("gptq-1", "model.layers.0.mlp.down_proj.g_idx", r"down_proj: g_idx runs from -1"),

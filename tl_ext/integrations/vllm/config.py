@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from copy import copy
 from functools import cache, partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
@@ -27,6 +29,7 @@ from .kinds import as_vllm_takes, has_act_order, is_quantised, kind_of
 from .linear import TlExtLinearMethod
 
 _logger = init_logger("vllm.tl_ext")
+_own_load_weights = DefaultModelLoader.load_weights
 
 
 def take_over(config: Any, model: str, hf_config: Any, revision: str | None) -> None:
@@ -116,8 +119,18 @@ class _Serving(QuantizationConfig):
 def _prepare_worker() -> None:
     """By default vLLM would reload weights into the tensors that it loaded first, which packing frees."""
     os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+    DefaultModelLoader.load_weights = _load_weights
     if envs.VLLM_BATCH_INVARIANT:
         set_batch_invariant(True)
+
+
+def _load_weights(loader: object, model: torch.nn.Module, model_config: Any) -> None:
+    """With any `--quantization`, vLLM would stop checking that a plain checkpoint has every tensor."""
+    configs = (getattr(each, "quant_config", None) for each in model.modules())
+    if any(isinstance(each, _Serving) and each.tl_ext_settings is None for each in configs):
+        model_config = copy(model_config)
+        model_config.quantization = None
+    _own_load_weights(loader, model, model_config)
 
 
 def _log(counts: Counter[str]) -> None:

@@ -117,7 +117,7 @@ class _Serving(QuantizationConfig):
 
 
 def _prepare_worker() -> None:
-    """By default vLLM would reload weights into the tensors that it loaded first, which packing frees."""
+    # By default vLLM would reload weights into the tensors that it loaded first, which packing frees.
     os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
     DefaultModelLoader.load_weights = _load_weights
     if envs.VLLM_BATCH_INVARIANT:

@@ -1,6 +1,6 @@
 import gc
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -70,6 +70,13 @@ def place(request):
     is_gpu = request.param in ("cuda", "rocm")
     with torch.device("cuda") if is_gpu else tl_ext.emulation(request.param):
         yield request.param
+
+
+@pytest.fixture
+def default_place(request):
+    """An emulated gfx942, for a test that takes no `place`."""
+    with nullcontext() if "place" in request.fixturenames else tl_ext.emulation("gfx942"):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -4,7 +4,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal[
-    "race", "out_of_bounds", "uninitialised", "unwritten", "overwritten", "bank_conflict", "deadlock", "lifetime"
+    "race",
+    "missing_fence",
+    "missing_wait",
+    "absent_lane",
+    "out_of_bounds",
+    "uninitialised",
+    "unwritten",
+    "overwritten",
+    "bank_conflict",
+    "deadlock",
+    "lifetime",
 ]
 _WIDEST_CODE = 200
 

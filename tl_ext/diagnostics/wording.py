@@ -11,6 +11,14 @@ from ..emulator.checks import Event, Pattern
 from .findings import Finding, Kind
 from .indices import coverage, runs
 
+_WARNINGS = {
+    "guard": "out_of_bounds",
+    "early": "missing_wait",
+    "unnamed_lane": "absent_lane",
+    "bank_conflict": "bank_conflict",
+}
+"""The events that may do no harm, and their kinds."""
+
 
 @dataclass(frozen=True)
 class Wording:
@@ -60,7 +68,7 @@ class Wording:
             yield self._finding("bank_conflict", buffer, words, worst.line, **fields)
 
     def _finding(self, kind: str, buffer: str, words: str, line: int, **fields: Any) -> Finding:
-        is_fault, kind = kind not in ("guard", "bank_conflict"), "out_of_bounds" if kind == "guard" else kind
+        is_fault, kind = kind not in _WARNINGS, _WARNINGS.get(kind, kind)
         code = self.source[line - 1].strip() if line else ""
         return Finding(cast(Kind, kind), buffer, words, is_fault, line=line, code=code, **fields)
 

@@ -50,6 +50,8 @@ class Launch:
     arguments: tuple[Argument, ...]
     work: int
     """Its multiply-adds and stores, at most."""
+    starts_early: bool
+    """Whether it is a programmatic dependent launch."""
 
     def __post_init__(self) -> None:
         if min(self.cluster) < 1 or prod(self.cluster) > _LARGEST_CLUSTER:
@@ -137,7 +139,7 @@ class Job:
         yield len(self.launches)
         for launch in self.launches:
             yield from (self.translation.kernels.index(launch.kernel), *launch.grid, *launch.block, *launch.cluster)
-            yield from (launch.shared_bytes, len(launch.arguments))
+            yield from (int(launch.starts_early), launch.shared_bytes, len(launch.arguments))
             for argument in launch.arguments:
                 yield from _words(argument, list(spans))
 

@@ -35,6 +35,8 @@ struct Atomic {
 void barrier(int number, int count, bool wait = true);
 // Before an explicit return: the block's later barriers do not wait for this thread.
 void leave();
+// Drops L1's old lines.
+void fence_acquire();
 // Suspends this thread until no other can run.
 void pause();
 

@@ -9,6 +9,15 @@ namespace emu {
 
 uint shared_address(const void* pointer);
 
+// ---- proxy.cpp
+
+void fence_proxy();
+
+// ---- dependent.cpp
+
+void wait_for_predecessor();
+void trigger_successor();
+
 // ---- mbarrier.cpp
 
 void init_mbarrier(const void* barrier, int count);
@@ -70,6 +79,7 @@ struct Wgmma {
   void* sums;
 };
 
+void fence_wgmmas();
 void start_wgmma(const Wgmma& wgmma);
 void commit_wgmmas();
 void wait_wgmmas(int pending);

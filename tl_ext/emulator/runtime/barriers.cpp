@@ -29,6 +29,7 @@ const EachCluster barriers_of_each_cluster([] { barriers.assign(cluster_size, {}
 struct Exchange {
   void* value;
   int bytes, source;
+  bool has_source;
 };
 
 void exchange(void* const* lanes) {
@@ -38,7 +39,8 @@ void exchange(void* const* lanes) {
     if (const auto* own = static_cast<Exchange*>(lanes[lane])) memcpy(given[lane], own->value, own->bytes);
   }
   for (int lane = 0; lane < warpSize; ++lane) {
-    if (const auto* own = static_cast<Exchange*>(lanes[lane])) memcpy(own->value, given[own->source], own->bytes);
+    if (auto* own = static_cast<Exchange*>(lanes[lane]))
+      memcpy(own->value, given[own->source], own->bytes), own->has_source = lanes[own->source];
   }
 }
 
@@ -90,6 +92,13 @@ void shuffle(uint64_t mask, void* value, int bytes, int source) {
   if (bytes > 16) unsupported("a shuffle of over 16 bytes");
   Exchange operands{value, bytes, source & (warpSize - 1)};
   gather({"a shuffle", exchange, mask, false, __builtin_return_address(0)}, &operands);
+  if (!checking || operands.has_source) return;
+  // A kernel that leaves the lane out of the mask may know that, and ignore what it gets.
+  const bool is_named = mask == converged || mask >> operands.source & 1;
+  report(is_named ? "absent_lane" : "unnamed_lane", "", {}, thread(), now().line, [&] {
+    return thread_name(thread(), now().line) + text(" shuffles a value from lane %d, which ", operands.source) +
+           (is_named ? "is not running" : "its mask leaves out") + ", so the value is undefined";
+  });
 }
 
 uint64_t ballot(uint64_t mask, bool vote) {

@@ -8,19 +8,31 @@ namespace emu {
 
 extern bool checking;
 
+void* zero_pages(long bytes);
+template <class T> T* zeros(long count) { return static_cast<T*>(zero_pages(count * sizeof(T))); }
+
 // ---- order.cpp. An event is an actor's epoch, and a clock holds the latest epoch that is known of each actor.
 
 // The threads come first. Then each block has one actor whose only event is the block's start, and its tensor core.
+// Another's only event is the end of the kernel ahead.
 inline int starter(int rank) { return cluster_size * block_stride + rank; }
 inline int tensor_core(int rank) { return starter(cluster_size + rank); }
-inline int first_mbarrier() { return tensor_core(cluster_size); }
+inline int predecessor() { return tensor_core(cluster_size); }
+inline int first_mbarrier() { return predecessor() + 1; }
 
 struct Event {
   int actor;
   uint epoch;
+
+  bool operator==(const Event&) const = default;
 };
 
+inline Event predecessor_end() { return {predecessor(), 1}; }
+
 using Clock = std::vector<uint>;
+
+void learn(Clock& clock, Event event);
+void learn(Clock& clock, const Clock& other);
 
 // What a thread knows at some time, and where it is.
 struct Moment {
@@ -35,6 +47,8 @@ const Moment& now();
 const Moment& moment_of(int thread);
 // The running thread knows of the event from here on.
 void witness(Event event);
+// What the running thread does from here on is another event than what it has done.
+void next_epoch();
 
 // Passes what some threads know on to others.
 class Signal {
@@ -63,26 +77,47 @@ extern bool is_reading_flag;
 uint64_t statement();
 int line_of(int thread);
 
+// ---- proxy.cpp
+
+bool is_fenced(Event store, const Moment& asked);
+
+// ---- dependent.cpp
+
+void begin_launch(bool starts_early);
+void end_launch();
+// Whether a cluster of an earlier kernel may still be running. Cluster 0 stands for all before the program.
+bool may_overlap(uint cluster, const Moment& moment);
+bool has_acquired(int thread);
+
 // ---- history.cpp
 
 enum class Use { read, write };
+// Threads and cp.async use the generic proxy. TMA and the tensor cores use the other.
+enum class Proxy { generic, async };
+
+// Clusters are counted from 1, over all launches. The second is the first of this launch.
+extern uint cluster_number, first_cluster;
 
 // By the running thread, now.
 void note(const void* address, long bytes, Use use);
 // An asynchronous write, which is under way between the two.
-void note_start(const void* address, long bytes);
+void note_start(const void* address, long bytes, Proxy proxy);
 void note_landing(const void* address, long bytes, Event done);
-// An asynchronous read or write, which was asked for earlier.
+// A read by the async proxy, or any write, which was asked for earlier.
 void note_late_read(const void* address, long bytes, const Moment& asked, Event done);
 void note_late_write(const void* address, long bytes, const Moment& asked);
 // Before the running thread goes on to another statement, or gives way.
 void end_statement();
-// A wgmma starts (1) or ends (-1) on these registers.
-void note_sums(const void* address, long bytes, int change, bool are_read);
-void forget_registers(Window& window, const void* start);
-void begin_launch();
 // For each tensor that is written and is no input, the line that wrote each element, or 0.
 void save_writes(int tensors);
+
+// ---- registers.cpp
+
+void use_registers(Window& window, const void* address, long bytes, Use use);
+// A wgmma has them from the first call to the second.
+void lend_registers(const void* address, long bytes, bool are_read, bool are_written);
+void return_registers(const void* address, long bytes, bool are_written);
+void forget_registers(Window& window, const void* start);
 
 // ---- banks.cpp
 
@@ -96,8 +131,8 @@ void save_patterns();
 Event phase_of(const void* barrier);
 Signal& signal_of(const void* barrier);
 // Poisons `target`, until a thread needs the barrier to move on. Then `land` gets the event that the write ends with.
-void write_async(void* target, long bytes, const void* barrier, std::function<void(Event)> land);
-// The running thread must know that another block has made this barrier.
+void write_async(void* target, long bytes, Proxy proxy, const void* barrier, std::function<void(Event)> land);
+// The running thread must know that this barrier has been made.
 void require_init_seen(const void* barrier);
 // Releases the inits that the running thread knows of, and that a fence has followed.
 void release_inits(Signal& signal);
@@ -106,7 +141,7 @@ void release_inits(Signal& signal);
 
 // As `write_async`, to a `target` in any block, and with that block's `barrier`. The block must outlast the write.
 // So must the sender, if `land` reads a `source` in its shared memory.
-void send(void* target, long bytes, const void* barrier, const char* verb, std::function<void(Event)> land,
+void send(void* target, long bytes, Proxy proxy, const void* barrier, const char* verb, std::function<void(Event)> land,
           const void* source = nullptr);
 
 // ---- findings.cpp

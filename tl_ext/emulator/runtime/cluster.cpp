@@ -139,16 +139,15 @@ void visit(const void* address, const char* verb) {
 
 void arrive_remotely(const void* barrier, int rank, int bytes) {
   barrier = remote(barrier, rank);
-  visit(barrier, "arrives at"), require_init_seen(barrier);
+  visit(barrier, "arrives at");
   expect_bytes(barrier, bytes), arrive(barrier);
 }
 
-void send(void* target, long bytes, const void* barrier, const char* verb, std::function<void(Event)> land,
+void send(void* target, long bytes, Proxy proxy, const void* barrier, const char* verb, std::function<void(Event)> land,
           const void* source) {
   const auto entry = in_flight.insert(in_flight.end(), begin_visit(target, verb));
   barrier = remote(barrier, owner_of(target));
-  require_init_seen(barrier);
-  write_async(target, bytes, barrier, [=, land = std::move(land)](Event done) {
+  write_async(target, bytes, proxy, barrier, [=, land = std::move(land)](Event done) {
     if (source) end_visit({source, "copies from", entry->thread, entry->line}, done);
     end_visit(*entry, done), in_flight.erase(entry);
     land(done);
@@ -164,7 +163,8 @@ void store_remotely(void* shared, int rank, const void* barrier, const void* wor
          element_name(shared).c_str());
   memcpy(value.data(), words, value.size());
   void* target = remote(shared, rank);
-  send(target, value.size(), barrier, "stores to", [=](Event) { memcpy(target, value.data(), value.size()); });
+  send(target, value.size(), Proxy::generic, barrier, "stores to",
+       [=](Event) { memcpy(target, value.data(), value.size()); });
 }
 
 }  // namespace emu

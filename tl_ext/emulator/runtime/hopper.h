@@ -20,9 +20,8 @@ struct Barrier {
   }
 };
 
-// One kernel runs at a time.
-inline void cudaTriggerProgrammaticLaunchCompletion() {}
-inline void cudaGridDependencySynchronize() {}
+inline void cudaTriggerProgrammaticLaunchCompletion() { emu::trigger_successor(); }
+inline void cudaGridDependencySynchronize() { emu::wait_for_predecessor(); }
 
 namespace cooperative_groups {
 
@@ -59,7 +58,7 @@ template <int threads> bool tl_shuffle_elect() {
 template <int> void warpgroup_reg_alloc() {}
 template <int> void warpgroup_reg_dealloc() {}
 inline void fence_barrier_init() { emu::fence_inits(); }
-inline void fence_proxy_async() {}
+inline void fence_proxy_async() { emu::fence_proxy(); }
 inline void prefetch_tma_descriptor(const CUtensorMap&) {}
 inline void mbarrier_cp_async_arrive_noinc(Barrier& barrier) { emu::arrive_after_copies(&barrier); }
 
@@ -130,7 +129,7 @@ WGMMA(wgmma_ss, uint64_t, a, nullptr)
 WGMMA(wgmma_rs, const uint*, 0, a)
 
 inline void warpgroup_fence_operand(const void*, int) {}
-inline void warpgroup_arrive() {}
+inline void warpgroup_arrive() { emu::fence_wgmmas(); }
 inline void warpgroup_commit_batch() { emu::commit_wgmmas(); }
 template <int pending> void warpgroup_wait() { emu::wait_wgmmas(pending); }
 template <int pending> void wait_wgmma() { emu::wait_wgmmas(pending); }

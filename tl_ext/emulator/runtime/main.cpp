@@ -52,6 +52,7 @@ int main() {
     const int kernel = next();
     gridDim = next_extents(), blockDim = next_extents(), emu::cluster_dims = next_extents();
     emu::cluster_size = emu::cluster_dims.x * emu::cluster_dims.y * emu::cluster_dims.z;
+    emu::begin_launch(next());
     emu::set_shared_bytes(next(), shared_limit);
     std::vector<Argument> values(next());
     std::vector<void*> arguments;
@@ -62,8 +63,8 @@ int main() {
       if (kind == "map") value.map = next_map(tensors.at(next()));
       arguments.push_back(&value);
     }
-    emu::begin_launch();
     emu::launch(kernel, arguments.data());
+    emu::end_launch();
   }
   std::ofstream reads("reads");
   for (size_t number = 0; number < tensors.size(); ++number) reads << emu::window_number(number).bytes_read << "\n";

@@ -70,7 +70,7 @@ void init_mbarrier(const void* barrier, int count) {
     fail("the mbarrier %s cannot count %d arrivals", element_name(barrier).c_str(), count);
   Mbarrier& own = mbarriers[key_of(barrier)];
   own = {.count = count, .pending = count, .actor = first_mbarrier() + inits++, .owner = own_rank};
-  if (cluster_size > 1) witness(own.init());
+  witness(own.init());
 }
 
 void fence_inits() {
@@ -87,16 +87,20 @@ void release_inits(Signal& signal) {
 
 void require_init_seen(const void* barrier) {
   const Mbarrier& own = find(barrier);
-  if (!checking || own.owner == own_rank || now().follows(own.init())) return;
+  if (!checking || now().follows(own.init())) return;
   report("uninitialised", window_of(barrier)->name, {element_of(barrier)}, thread(), now().line, [&] {
-    return thread_name(thread(), now().line) + " uses the mbarrier {}" + of_block(own.owner) +
-           ", with no cluster barrier after its init, or only a relaxed one and no fence";
+    const std::string use = thread_name(thread(), now().line) + " uses the mbarrier {}";
+    if (own.owner == own_rank) return use + ", with no barrier after its init";
+    return use + of_block(own.owner) + ", with no cluster barrier after its init, or only a relaxed one and no fence";
   });
 }
 
 void expect_bytes(const void* barrier, int bytes) { find_open(barrier).bytes += bytes; }
 
-void arrive(const void* barrier) { find_open(barrier).signal.release(), count_arrival(barrier); }
+void arrive(const void* barrier) {
+  require_init_seen(barrier);
+  find_open(barrier).signal.release(), count_arrival(barrier);
+}
 
 void count_arrival(const void* barrier) {
   Mbarrier& own = find_open(barrier);
@@ -115,8 +119,8 @@ void defer(const void* barrier, std::function<void()> operation) {
   find(barrier).deferred.push_back(std::move(operation));
 }
 
-void write_async(void* target, long bytes, const void* barrier, std::function<void(Event)> land) {
-  note_start(target, bytes);
+void write_async(void* target, long bytes, Proxy proxy, const void* barrier, std::function<void(Event)> land) {
+  require_init_seen(barrier), note_start(target, bytes, proxy);
   memset(target, poison, bytes);
   defer(barrier, [=, land = std::move(land)] {
     const Event done = phase_of(barrier);
@@ -128,6 +132,7 @@ void write_async(void* target, long bytes, const void* barrier, std::function<vo
 }
 
 void wait_mbarrier(const void* barrier, int parity) {
+  require_init_seen(barrier);
   Mbarrier& own = find(barrier);
   const auto has_passed = [&] { return (own.phase ^ parity) & 1; };
   const auto what = [&]() -> Awaited {

@@ -20,7 +20,7 @@ namespace tl_ext {
 
 inline float exp2(float x) { return flushed(exp2f(x)); }
 inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
-inline void fence_acquire() {}
+using emu::fence_acquire;
 inline void prefetch_l2(const void*) {}
 
 }  // namespace tl_ext

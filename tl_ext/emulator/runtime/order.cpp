@@ -23,6 +23,10 @@ const EachCluster order_of_each_cluster([] {
   has_followed_clusters = false, atomics = {};
 });
 
+}  // namespace
+
+bool checking, is_reading_flag;
+
 void learn(Clock& clock, Event event) {
   if (event.actor >= int(clock.size())) clock.resize(event.actor + 1);
   clock[event.actor] = std::max(clock[event.actor], event.epoch);
@@ -32,10 +36,6 @@ void learn(Clock& clock, const Clock& other) {
   clock.resize(std::max(clock.size(), other.size()));
   for (size_t actor = 0; actor < other.size(); ++actor) clock[actor] = std::max(clock[actor], other[actor]);
 }
-
-}  // namespace
-
-bool checking, is_reading_flag;
 
 bool Moment::follows(Event event) const {
   if (event.actor == own.actor) return event.epoch <= own.epoch;
@@ -52,6 +52,8 @@ void witness(Event event) {
   learn(clock, event);
   moments[thread()].clock = std::make_shared<Clock>(std::move(clock));
 }
+
+void next_epoch() { ++moments[thread()].own.epoch; }
 
 void Signal::release(int by) {
   if (!checking) return;

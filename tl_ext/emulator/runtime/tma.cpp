@@ -66,7 +66,8 @@ void check_bulk(const void* shared, const void* other, long bytes, Space space =
 
 // The same bytes land at the same place in each block of the mask. `land` also gets whether its block is the first.
 template <class Land> void load(void* shared, long bytes, const void* barrier, int mask, Land land) {
-  if (mask == no_multicast) return write_async(shared, bytes, barrier, [=](Event done) { land(shared, done, true); });
+  if (mask == no_multicast)
+    return write_async(shared, bytes, Proxy::async, barrier, [=](Event done) { land(shared, done, true); });
   if (!mask || mask >> cluster_size)
     stop("out_of_bounds", window_of(shared)->name, "it multicasts to %s with the mask %#x, in a cluster of %d",
          element_name(shared).c_str(), mask, cluster_size);
@@ -74,7 +75,7 @@ template <class Land> void load(void* shared, long bytes, const void* barrier, i
     if (!(mask >> rank & 1)) continue;
     void* target = in_block(rank, shared);
     const bool is_first = mask % (1 << rank) == 0;
-    send(target, bytes, barrier, "multicasts to", [=](Event done) { land(target, done, is_first); });
+    send(target, bytes, Proxy::async, barrier, "multicasts to", [=](Event done) { land(target, done, is_first); });
   }
 }
 
@@ -127,7 +128,7 @@ void copy_to_block(void* shared, const void* source, int rank, long bytes, const
   const auto land = [=, asked = now()](Event done) {
     note_late_read(source, bytes, asked, done), memcpy(target, source, bytes);
   };
-  send(target, bytes, barrier, "copies to", land, source);
+  send(target, bytes, Proxy::async, barrier, "copies to", land, source);
 }
 
 void store_bulk(void* global, const void* shared, long bytes) {

@@ -38,7 +38,8 @@ void run_wgmma(const Started& started) {
   const Wgmma& w = started.wgmma;
   const Product in_registers{"wgmma", Family::mma_sync, 16, 8, w.k, w.a, w.b, w.c};
   const auto on_read = [&](const char* bytes) { note_late_read(bytes, 16, started.asked, now().own); };
-  for (const void* sums : started.sums) note_sums(sums, w.n / 2 * size_of(w.c), -1, false);
+  for (const void* sums : started.sums) return_registers(sums, w.n / 2 * size_of(w.c), true);
+  for (const void* operand : started.a_registers) return_registers(operand, 16, false);
   static double a[16 * 32], b[32 * 256], c[16 * 256];
   if (!w.a_registers)
     read_matrix(wgmma_matrix(w.a_descriptor, w.a_transposed), w.a, thread() / 32 % 4 * 16, 16, w.k, a, w.k, 1, on_read);
@@ -79,8 +80,8 @@ void start_wgmma(const Wgmma& wgmma) {
   if ((wgmma.a_transposed || wgmma.b_transposed) && size_of(wgmma.a) != 2)
     fail("wgmma transposes only 16-bit operands");
   check(wgmma.sums, wgmma.n / 2 * size_of(wgmma.c), "sums in");
-  note_sums(wgmma.sums, wgmma.n / 2 * size_of(wgmma.c), 1, wgmma.accumulates);
-  if (wgmma.a_registers) check(wgmma.a_registers, 16, "multiplies"), note(wgmma.a_registers, 16, Use::read);
+  lend_registers(wgmma.sums, wgmma.n / 2 * size_of(wgmma.c), wgmma.accumulates, true);
+  if (wgmma.a_registers) check(wgmma.a_registers, 16, "multiplies"), lend_registers(wgmma.a_registers, 16, true, false);
   gather({"wgmma", start, ~0ul, true, nullptr}, const_cast<Wgmma*>(&wgmma));
 }
 

@@ -1,0 +1,171 @@
+"""The findings that no wrong result shows: missing fences, waits for the kernel ahead, and lanes that do not run."""
+
+import pytest
+import tilelang.language as T
+from cases import one_in, sampled
+from faults import checked_without
+from faulty_kernels import BY_HAND, F32
+
+import tl_ext
+from tl_ext.intrinsics import WarpgroupEmitter
+
+
+def found(program, target="sm_90a"):
+    return {(each.kind, each.buffer, each.is_fault) for each in tl_ext.check(program, target).findings}
+
+
+def bulk_store(fence):
+    """TileLang does not see the copy, and so adds no fence of its own."""
+
+    @T.prim_func
+    def main(X: T.Tensor((128,), F32), Y: T.Tensor((128,), F32)):
+        T.annotate_pass_configs(BY_HAND)
+        with T.Kernel(1, threads=128):
+            t, line = T.get_thread_binding(), T.alloc_shared((128,), F32)
+            if fence == "before the store":
+                T.fence_proxy_async()
+            line[t] = X[127 - t]
+            if fence == "each writer" or (t < 96 if fence == "some writers" else False):
+                T.fence_proxy_async()
+            T.sync_threads()
+            if t == {"the issuer": 0, "a bystander": 64}.get(fence, -1):
+                T.fence_proxy_async()
+            if t == 0:
+                T.call_extern("handle", "tl::tma_store", T.access_ptr(Y, "w"), T.access_ptr(line, "r"), 512)
+                T.tma_store_arrive()
+                T.tma_store_wait(0)
+
+    return main
+
+
+FENCES = ["the issuer", "none", "each writer", "before the store", "some writers", "a bystander"]
+
+
+@pytest.mark.parametrize("fence", one_in(4, FENCES))
+def test_a_proxy_fence_must_lie_between_a_store_and_tma(fence):
+    is_right = fence in ("each writer", "the issuer")
+    assert found(bulk_store(fence)) == (set() if is_right else {("missing_fence", "line", True)})
+
+
+@pytest.mark.parametrize("is_fenced", one_in(2, [False, True]))
+def test_tma_may_not_overtake_a_store(is_fenced):
+    @T.prim_func
+    def main(X: T.Tensor((128,), F32), Y: T.Tensor((128,), F32)):
+        T.annotate_pass_configs(BY_HAND)
+        with T.Kernel(1, threads=128):
+            t, line, full = T.get_thread_binding(), T.alloc_shared((128,), F32), T.alloc_barrier(1)
+            line[t] = 0
+            if is_fenced:
+                T.fence_proxy_async()
+            T.sync_threads()
+            if t == 0:
+                T.mbarrier_arrive_expect_tx(full, 512)
+                T.call_extern("handle", "tl::tma_load", T.access_ptr(line, "w"), T.access_ptr(X, "r"), full[0], 512)
+            T.mbarrier_wait_parity(full, 0)
+            Y[t] = line[t]
+
+    assert found(main) == (set() if is_fenced else {("missing_fence", "line", True)})
+
+
+def test_wgmma_needs_both_fences_and_its_registers():
+    emitter = WarpgroupEmitter("float16", F32, tile=(64, 64, 32), warps=(4, 1), target="sm_90a")
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), "float16"), B: T.Tensor((64, 32), "float16"), C: T.Tensor((64, 64), F32)):
+        with T.Kernel(1, threads=128):
+            b, a, acc = T.alloc_shared((64, 32), "float16"), emitter.alloc_a(), emitter.alloc_acc()
+            T.clear(acc)
+            T.copy(B, b)
+            for step in T.serial(emitter.k_steps):
+                emitter.ldmatrix_a(a, A, step)
+                emitter.mma(a, b, acc, step=step)
+                emitter.wait(acc)
+            T.copy(acc, C)
+
+    intact, reports = checked_without(main, r"fence_proxy_async|warpgroup_arrive|warpgroup_wait")
+    assert intact.faults == []
+    proxy, arrive, wait = ({(each.kind, each.buffer) for each in report.faults} for report in reports.values())
+    assert proxy == {("missing_fence", "b")}
+    assert arrive == {("missing_fence", "a"), ("missing_fence", "acc")}
+    assert {("race", "a"), ("race", "acc")} <= wait
+
+
+@T.macro
+def dependent(tensors, steps):
+    """A kernel that takes these steps: Read, Write, wait (Sync) and Trigger."""
+    with T.Kernel(2, threads=32) as block:
+        at, value = block * 32 + T.get_thread_binding(), T.alloc_var(F32)
+        for step in list(steps):
+            if step == "R":
+                value = tensors[0][63 - at]
+            elif step == "W":
+                tensors[1][at] = value + 1
+            elif step == "S":
+                T.pdl_sync()
+            else:
+                T.pdl_trigger()
+
+
+CHAINS = {  # The first kernel takes X to U, the second U to V, and the third V to X.
+    "RSW": {("missing_wait", "X", False)},
+    "RWS": {("missing_wait", "X", False), ("missing_wait", "U", False)},
+    "TRW RSW": {("missing_wait", "U", True)},
+    "TRW SRW": set(),
+    "TRW RW": set(),
+    "TSRW TSRW WS": {("missing_wait", "X", True)},
+    "TSRW STRW WS": set(),
+}
+
+
+@pytest.mark.parametrize("chain", one_in(2, CHAINS))
+def test_a_dependent_launch_must_wait(chain):
+    """A second kernel that triggers only after its own wait keeps the third away from the first."""
+
+    @T.prim_func
+    def main(X: T.Tensor((64,), F32), U: T.Tensor((64,), F32), V: T.Tensor((64,), F32)):
+        for tensors, steps in list(zip(((X, U), (U, V), (V, X)), chain.split(), strict=False)):
+            dependent(tensors, steps)
+
+    assert found(main) == CHAINS[chain]
+
+
+def warp_sum(threads):
+    @T.prim_func
+    def main(X: T.Tensor((threads,), F32), Y: T.Tensor((threads,), F32)):
+        with T.Kernel(1, threads=threads):
+            Y[T.get_thread_binding()] = T.warp_reduce_sum(X[T.get_thread_binding()])
+
+    return main
+
+
+@pytest.mark.parametrize("target", one_in(2, ["sm_80", "gfx942"]))
+def test_a_reduction_in_a_partial_warp(target):
+    assert found(warp_sum(20), target) == {("absent_lane", "", True)}
+    assert found(warp_sum(64), target) == set()
+
+
+SHUFFLES = {(0xFFFFFFFF, 16): True, (0xFFFF, 16): False, (0xFFFF, 8): None, (0xFFFFFFFF, 8): None}
+
+
+@pytest.mark.parametrize(("mask", "distance"), sampled(SHUFFLES, [(0xFFFF, 16)]))
+def test_a_shuffle_from_a_lane_that_has_ended(mask, distance):
+    @T.prim_func
+    def main(X: T.Tensor((16,), F32), Y: T.Tensor((16,), F32)):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            if lane < 16:
+                Y[lane] = T.shfl_xor(X[lane], distance, mask=mask)
+
+    is_fault = SHUFFLES[mask, distance]
+    assert found(main, "sm_80") == (set() if is_fault is None else {("absent_lane", "", is_fault)})
+
+
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_lanes_may_store_the_same_value(is_reduced):
+    @T.prim_func
+    def main(X: T.Tensor((2, 32), F32), Y: T.Tensor((2,), F32)):
+        with T.Kernel(2, threads=64) as row:
+            value = X[row, T.get_thread_binding() % 32]
+            Y[row] = T.warp_reduce_max(value) if is_reduced else value
+
+    assert found(main, "sm_80") == (set() if is_reduced else {("overwritten", "Y", True)})

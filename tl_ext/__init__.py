@@ -15,6 +15,7 @@ from .ops.monarch import monarch
 from .ops.warmup import warmup
 from .runtime import emulation
 from .runtime.compile import compile
+from .runtime.pretend import pretend_gpu
 from .weights.importers import (
     from_aiter,
     from_awq,
@@ -56,6 +57,7 @@ __all__ = [
     "nn",
     "pack",
     "passes",
+    "pretend_gpu",
     "probe",
     "quantize",
     "save",

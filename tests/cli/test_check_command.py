@@ -77,7 +77,7 @@ def test_the_manuals_bug(command, tmp_path, monkeypatch):
         ("{}:pears", "has no pears; it has epilogue, pairs, counting"),
         ("{}:number", "must be a PrimFunc or return one, not int"),
         ("{}:broken", "raised ZeroDivisionError"),
-        ("{}:counting", "'size'; give it with --arg"),
+        ("{}:counting", "add --arg size=..."),
         ("{}:pairs --arg size", "--arg takes name=value"),
         ("{}:pairs --arg size=3", "the kernel has no 'size'"),
         ("{}:pairs --arg size=3 --probe", "takes no size"),

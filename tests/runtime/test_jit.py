@@ -118,11 +118,6 @@ def test_a_changed_header_is_read_again(tmp_path):
         assert torch.equal(tl_ext.compile(partial(factory, '#include "mine.h"'), "sm_80").emulate(x), x + shift)
 
 
-def eager(X: T.Tensor((32,), "float32")):
-    with T.Kernel(1, threads=32):
-        X[T.get_thread_binding()] = 0
-
-
 def needs_a_size(size):
     return rotation(size)
 
@@ -141,7 +136,7 @@ def preshuffled():
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [
-        (jit(needs_a_size), "'size'; pass functools.partial"),
+        (jit(needs_a_size), r"pass functools.partial\(function, size=...\)"),
         (jit(target={"kind": "cuda", "arch": "sm_90"}), "own target is sm_90a, not sm_80"),
         (jit(target="hip"), "own target is hip, not sm_80"),
         (jit(target="llvm"), "target is 'llvm'"),
@@ -152,8 +147,6 @@ def preshuffled():
         (jit(pass_configs={"tl.no_such_key": True}), "pass_configs: .*tl.no_such_key"),
         (jit(out_idx=2), "out_idx=2 must name different ones of the kernel's 2"),
         (jit(out_idx=[1, -1]), "must name different ones"),
-        (jit(eager), "eager style"),
-        (tilelang.autotune(configs=[{"size": 64}])(jit()), "autotuned"),
         (jit(preshuffled, pass_configs={"tl.disable_safe_memory_legalize": True}), "after PreshuffleOperand"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

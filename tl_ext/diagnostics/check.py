@@ -1,12 +1,14 @@
 """`check`: runs any kernel in the emulator."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from ..emulator import build
 from ..emulator.checks import without_guards
 from ..emulator.job import span
-from ..runtime._tilelang.ir import PrimFunc, intrinsic, nodes, parameters, tir
+from ..runtime._tilelang.ir import intrinsic, nodes, parameters, written_by
+from ..runtime._tilelang.jit import tensors_in, with_inputs
 from ..runtime._tilelang.lowering import lower
 from ..runtime.emulated import Call, Emulation
 from ..runtime.frontend import KernelLike, resolve
@@ -15,10 +17,11 @@ from ..runtime.toolchain import host_compiler
 from .findings import Report
 from .guards import with_reports
 from .inputs import Inputs, completed, require_few_elements
+from .steering import steers
 from .wording import Wording
 
-_WRITES = 2
-"""In the mask of a region or a pointer."""
+_OF_INDICES = "unwritten", "overwritten", "race"
+"""In a tensor, made-up indices alone can cause these."""
 
 
 def check(program: KernelLike, target: str | None = None, *, inputs: Inputs = None) -> Report:
@@ -28,7 +31,7 @@ def check(program: KernelLike, target: str | None = None, *, inputs: Inputs = No
 
     `inputs` is a list of the kernel's arguments or a dict of some, on the CPU. The others are made. None is changed.
     """
-    return Checker(program, target)(inputs)
+    return Checker(with_inputs(program, inputs), target)(inputs)
 
 
 def assert_no_faults(
@@ -45,18 +48,19 @@ class Checker:
     """One build, for any inputs."""
 
     def __init__(self, program: KernelLike, target: str | None) -> None:
-        self._program, self._target = resolve(program, target)
+        self._notes, self._held = list[str](), tensors_in(program)
+        self._program, self._target = resolve(program, target, note=self._notes.append)
         self._parameters, self._results = parameters(self._program)
         self._emulation: Emulation | None = None
         self._lines: list[str] = []
 
     def __call__(self, inputs: Inputs = None) -> Report:
-        values, assumed = completed(self._program, self._parameters, inputs)
+        values, assumed, counted = completed(self._program, self._parameters, inputs, self._held)
         tensors, results, numbers = Call.of(self._parameters, self._results, values, stamp_of(self._program))
         require_few_elements(sum(len(span(tensor)) // tensor.itemsize for tensor in tensors.values()))
         trace = self._built().check(tensors, numbers, new=results)
         wording, banks = Wording(self._lines, tensors), self._target.banks
-        meant = _written_in(self._program) | set(results) if trace.is_whole else set()
+        meant = {each.data.name for each in written_by(self._program.body)} | set(results) if trace.is_whole else set()
         costs = {
             each: banks.wavefronts(dict(each.addresses), each.size, each.writes, each.is_matrix)
             for each in trace.patterns
@@ -67,7 +71,14 @@ class Checker:
             *wording.conflicts(costs, self._target.warp_size),
         ]
         wavefronts = sum(each.count * needed for each, (needed, _) in costs.items())
-        notes = [f"Assumed {', '.join(f'{name} = {value}' for name, value in assumed.items())}."] * bool(assumed)
+        notes = [*self._notes]
+        notes += [f"Assumed {', '.join(f'{name} = {value}' for name, value in assumed.items())}."] * bool(assumed)
+        is_found = any(finding.kind != "bank_conflict" for finding in findings)
+        if is_found and (indices := ", ".join(name for name in counted if steers(self._program, name))):
+            findings = [
+                replace(f, is_fault=False) if f.kind in _OF_INDICES and f.buffer in tensors else f for f in findings
+            ]
+            notes += [f"Made up {indices}, which the kernel follows. Give real values to check where it writes."]
         notes += ["The kernel stopped at a fault, and what follows it is unchecked."] * (not trace.is_whole)
         findings.sort(key=lambda finding: not finding.is_fault)
         return Report(findings, self._target.name, wavefronts, notes, "\n".join(self._lines))
@@ -82,13 +93,3 @@ class Checker:
             self._emulation = Emulation(lowered, self._target, checks=True)
             self._lines = without_guards(lowered.source).split("\n")
         return self._emulation
-
-
-def _written_in(program: PrimFunc) -> set[str]:
-    found = set()
-    for node in nodes(program.body):
-        if isinstance(node, tir.BufferStore):
-            found.add(node.buffer.name)
-        elif intrinsic(node) == "region" and int(node.args[1]) & _WRITES:
-            found.add(node.args[0].buffer.name)
-    return found

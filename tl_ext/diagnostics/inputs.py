@@ -2,44 +2,59 @@
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..emulator.checks import MOST_ELEMENTS
-from ..runtime._tilelang.ir import Parameter, PrimFunc
+from ..runtime._tilelang.ir import Analyzer, Parameter, PrimFunc, substituted, tir
+from ..runtime.arguments import in_elements, packed
 
 Inputs = Sequence[Any] | Mapping[str, Any] | None
 _SIZE = 128
 
 
-def completed(program: PrimFunc, parameters: Sequence[Parameter], inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments, and the numbers that were assumed for them. A mapping may also give the shapes' symbols."""
+class Completed(NamedTuple):
+    arguments: list[Any]
+    assumed: dict[str, Any]
+    """The numbers that were not given."""
+    counted: list[str]
+    """The tensors of wide integers that were not given."""
+
+
+def completed(program: PrimFunc, parameters: Sequence[Parameter], inputs: Inputs, held: Mapping[str, Any]) -> Completed:
+    """A mapping may also give the shapes' symbols, and a tensor as a list. It overrides the `held` ones."""
     if isinstance(inputs, str | torch.Tensor) or not isinstance(inputs, Sequence | Mapping | None):
         raise TypeError(
             f"inputs must be a list of the kernel's arguments, or a dict of some, not {type(inputs).__name__}"
         )
     if isinstance(inputs, Sequence):
-        return list(inputs), {}
-    given = dict(inputs or {})
-    symbols = [size for each in parameters for size in each.shape or () if isinstance(size, str)]
+        return Completed(list(inputs), {}, [])
+    given = {**held, **(inputs or {})}
+    sizes = [size for buffer in program.buffer_map.values() for size in buffer.shape]
+    symbols = [variable.name for size in sizes for variable in tir.analysis.undefined_vars(size)]
     names = list(dict.fromkeys([each.name for each in parameters] + symbols))
     if unknown := [name for name in given if name not in names]:
         raise ValueError(f"the kernel has no {unknown[0]!r}; inputs may name {', '.join(names)}")
     for each in parameters:
+        if each.shape and isinstance(listed := given.get(each.name), list | tuple):
+            given[each.name] = torch.tensor(listed, dtype=each.dtype, device="cpu")
         if isinstance(tensor := given.get(each.name), torch.Tensor):
-            given = {
-                s: size for s, size in zip(each.shape or (), tensor.shape, strict=False) if isinstance(s, str)
-            } | given
+            extents = zip(each.shape or (), in_elements(each, tensor)[0], strict=False)
+            given = {s: size for s, size in extents if isinstance(s, str)} | given
     scalars = {v.name: 1.0 if "float" in v.dtype else _SIZE for v in program.params if v not in program.buffer_map}
     assumed = {name: value for name, value in (dict.fromkeys(symbols, _SIZE) | scalars).items() if name not in given}
     given |= assumed
+    if wrong := [name for name in symbols if type(given[name]) is not int or given[name] < 0]:
+        raise ValueError(f"extents must be whole numbers, and {wrong[0]} is {given[wrong[0]]!r}")
+    given |= {str(size): int(Analyzer().simplify(substituted(size, given))) for size in sizes if str(size) not in given}
     shapes = {each: _shape(each, given) for each in parameters if each.name not in given}
     require_few_elements(sum(map(prod, shapes.values())))
-    extents = [size for each in parameters if each.shape for size in _shape(each, given) if size > 1]
+    least = min((size for each in parameters if each.shape for size in _shape(each, given) if size > 1), default=1)
     generator = torch.Generator().manual_seed(0)
-    given |= {each.name: _tensor(each, shape, min(extents, default=1), generator) for each, shape in shapes.items()}
-    return [given[each.name] for each in parameters], assumed
+    given |= {each.name: _tensor(each, shape, least, generator) for each, shape in shapes.items()}
+    counted = [each.name for each in shapes if _is_counted(each)]
+    return Completed([given[each.name] for each in parameters], assumed, counted)
 
 
 def require_few_elements(count: int) -> None:
@@ -49,13 +64,12 @@ def require_few_elements(count: int) -> None:
 
 def _shape(parameter: Parameter, given: Mapping[str, Any]) -> tuple[int, ...]:
     if parameter.shape is None:
-        raise ValueError(f"the emulator does not take {parameter.name}, whose elements are narrower than a byte")
-    if any(isinstance(size, str) and not size.isidentifier() for size in parameter.shape):
-        raise ValueError(f"cannot make {parameter.name}, of the shape {list(parameter.shape)}; give it in inputs")
-    shape = tuple(given[size] if isinstance(size, str) else size for size in parameter.shape)
-    if not all(type(size) is int and size >= 0 for size in shape):
-        raise ValueError(f"the extents of {parameter.name} must be whole numbers, not {list(shape)}")
-    return shape
+        raise ValueError(f"the emulator does not take {parameter.name}, whose elements have six bits")
+    return packed(parameter, [given[str(size)] for size in parameter.shape])
+
+
+def _is_counted(parameter: Parameter) -> bool:
+    return parameter.dtype is not None and not parameter.dtype.is_floating_point and parameter.dtype.itemsize > 1
 
 
 def _tensor(
@@ -63,6 +77,8 @@ def _tensor(
 ) -> torch.Tensor:
     """Wide integers may be indices, so they count up, and stay inside every axis."""
     assert parameter.dtype is not None
+    if parameter.per_byte > 1:
+        return torch.randint(0, 256, shape, generator=generator, dtype=torch.uint8, device="cpu")
     if parameter.dtype.is_floating_point:
         values = torch.randn(shape, generator=generator, device="cpu")
     elif parameter.dtype.itemsize == 1:

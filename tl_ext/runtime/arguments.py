@@ -1,7 +1,7 @@
 """Refuses a call that the kernel would get wrong, before the launch."""
 
 from collections.abc import Sequence
-from math import gcd
+from math import gcd, prod
 
 import torch
 from torch import Tensor
@@ -66,7 +66,12 @@ def kind_of(result: Parameter, symbols: Symbols) -> tuple[tuple[int, ...], torch
     unknown = [size for size in result.shape or () if isinstance(size, str) and size not in symbols]
     if unknown or result.shape is None or result.dtype is None:
         raise RuntimeError(f"the emulator cannot allocate {result.name}; make it a parameter of the kernel")
-    return tuple(symbols[size] if isinstance(size, str) else size for size in result.shape), result.dtype
+    return packed(result, [symbols[size] if isinstance(size, str) else size for size in result.shape]), result.dtype
+
+
+def packed(parameter: Parameter, extents: Sequence[int]) -> tuple[int, ...]:
+    """The shape of the torch tensor that holds a parameter of these extents."""
+    return (*extents[:-1], *(-(-size // parameter.per_byte) for size in extents[-1:]))
 
 
 def _checked(parameter: Parameter, tensor: object, symbols: Symbols, hint: str | None) -> Tensor:
@@ -77,17 +82,17 @@ def _checked(parameter: Parameter, tensor: object, symbols: Symbols, hint: str |
 
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
-    if tensor.dtype != parameter.dtype:
+    if tensor.dtype != parameter.dtype and parameter.per_byte == 1:
         raise TypeError(f"{name} must be {parameter.dtype}, not {tensor.dtype}")
     if tensor.layout != torch.strided or tensor.is_neg():
         raise ValueError(f"{name} must hold its values as they are: call .to_dense().resolve_neg() on it")
-    if tensor.dim() != len(shape) or not all(map(fits, shape, tensor.shape)):
+    extents, strides = in_elements(parameter, tensor)
+    if len(extents) != len(shape) or not all(map(fits, shape, extents)):
         wanted = ", ".join(str(symbols.get(str(size), size)) for size in shape)
-        raise ValueError(
-            f"{name} must have the shape [{wanted}], not {list(tensor.shape)}" + (f"; {hint}" if hint else "")
-        )
+        hint = hint or f"a byte counts as {parameter.per_byte} elements" * (parameter.per_byte > 1)
+        raise ValueError(f"{name} must have the shape [{wanted}], not {extents}" + (f"; {hint}" if hint else ""))
     if parameter.strides:
-        axes = zip(parameter.strides, tensor.stride(), tensor.shape, strict=True)
+        axes = zip(parameter.strides, strides, extents, strict=True)
         right = tensor.numel() == 0 or all(size == 1 or fits(wanted, actual) for wanted, actual, size in axes)
     else:
         right = tensor.is_contiguous()
@@ -97,6 +102,17 @@ def _checked(parameter: Parameter, tensor: object, symbols: Symbols, hint: str |
     if tensor.data_ptr() % VECTOR_BYTES:
         raise ValueError(f"{name} must start at an address aligned to {VECTOR_BYTES} bytes; a .clone() of it does")
     return tensor
+
+
+def in_elements(parameter: Parameter, tensor: Tensor) -> tuple[list[int], list[int]]:
+    """Its extents and strides. As in TileLang, narrow elements may come in any dtype, and any shape of their size."""
+    if parameter.per_byte == 1 or not tensor.dim():
+        return list(tensor.shape), list(tensor.stride())
+    factor, fixed = parameter.per_byte * tensor.itemsize, [s for s in parameter.shape or () if isinstance(s, int)]
+    if tuple(fixed) == parameter.shape and prod(fixed) == tensor.numel() * factor and tensor.is_contiguous():
+        return fixed, [prod(fixed[axis + 1 :]) for axis in range(len(fixed))]
+    *outer, last = tensor.stride()
+    return [*tensor.shape[:-1], tensor.shape[-1] * factor], [*(stride * factor for stride in outer), last]
 
 
 def refuse_overlap(out: Tensor, called: str = "out", /, **inputs: Tensor | None) -> None:

@@ -1,57 +1,55 @@
 """From a kernel in any of TileLang's forms to a PrimFunc that carries its settings, and to its target."""
 
-import inspect
+import operator
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
-from ..intrinsics.device import EMULATED, resolve_target
+from ..intrinsics.device import EMULATED, can_run, resolve_target
 from ..intrinsics.isa import Target
-from ._tilelang.ir import PrimFunc, is_prim_func
-from ._tilelang.jit import AutoTuneImpl, JITImpl, JITKernel, program_in, tracer
+from ._tilelang.ir import PrimFunc, is_prim_func, with_distinct_names
+from ._tilelang.jit import AutoTuneImpl, JITImpl, JITKernel, jit_in, program_in, tracer
 from ._tilelang.lowering import lower
+from ._tilelang.stand_ins import Uncompiled
 from ._tilelang.targets import default_target, own_target, tvm_target
 from .hazards import refuse_hazards
+from .pretend_device import pretend_device
 from .program import targets_of
 
 KernelLike: TypeAlias = Any
-"""A PrimFunc, a `tilelang.jit` function or a `partial` of one, or a kernel that TileLang compiled."""
+"""A PrimFunc, a `tilelang.jit` or autotuned function or a `partial` of one, or a kernel that TileLang compiled."""
 Factory = Callable[..., KernelLike]
 
 
-def _call(factory: Factory) -> KernelLike:
-    try:
-        inspect.signature(factory).bind()
-    except TypeError as error:
-        raise TypeError(f"the kernel's function is {error}; pass functools.partial(function, name=value)") from None
-    return factory()
-
-
 def resolve(
-    kernel: KernelLike, target: str | None, call: Callable[[Factory], KernelLike] = _call
+    kernel: KernelLike,
+    target: str | None,
+    call: Callable[[Factory], KernelLike] = operator.call,
+    note: Callable[[str], object] = warnings.warn,
 ) -> tuple[PrimFunc, Target]:
-    """Refuses a program that would be wrong on its target. `call` gives a jit function its arguments."""
+    """Refuses a program that would be wrong on its target.
+
+    `call` gives a jit function the arguments that it lacks. `note` is told which config an autotuned one got.
+    """
     asked = None if target is None else resolve_target(target)
-    if isinstance(_bare(kernel), JITImpl):
-        return _from_jit(kernel, asked, call)
-    if isinstance(kernel, JITKernel):
-        return _from_compiled(kernel, asked)
-    if isinstance(_bare(kernel), AutoTuneImpl):
-        raise TypeError(
-            "an autotuned function is many kernels; pass the one that a call of it returns, "
-            "or functools.partial(function.jit_impl, ...) with one config's values"
-        )
-    if not is_prim_func(kernel):
+    if isinstance(_bare(kernel), JITImpl | AutoTuneImpl):
+        program, chosen = _from_jit(partial(kernel), asked, call, note)
+    elif isinstance(kernel, JITKernel | Uncompiled):
+        program, chosen = _from_compiled(kernel, asked)
+    elif is_prim_func(kernel):
+        program, chosen = kernel, _target_of(kernel, asked)
+    else:
         raise TypeError(
             "the program must be a PrimFunc, a tilelang.jit function or a kernel that TileLang compiled, "
             f"not {type(kernel).__name__}"
         )
-    return kernel, _target_of(kernel, asked)
+    return with_distinct_names(program), chosen
 
 
 def is_kernel(value: object) -> bool:
-    return is_prim_func(bare := _bare(value)) or isinstance(bare, (JITImpl, JITKernel, AutoTuneImpl))
+    return is_prim_func(bare := _bare(value)) or isinstance(bare, JITImpl | AutoTuneImpl | JITKernel | Uncompiled)
 
 
 @contextmanager
@@ -69,11 +67,13 @@ def _bare(kernel: KernelLike) -> KernelLike:
     return kernel.func if isinstance(kernel, partial) else kernel
 
 
-def _from_jit(kernel: KernelLike, asked: Target | None, call: Callable[[Factory], Any]) -> tuple[PrimFunc, Target]:
-    jit, kernel = _bare(kernel), partial(kernel)
-    asked = own_target(jit, asked) or (None if EMULATED.get() else default_target())
-    with targeting(asked):
-        program = call(partial(tracer(jit), *kernel.args, **kernel.keywords))
+def _from_jit(
+    kernel: partial[Any], asked: Target | None, call: Callable[[Factory], Any], note: Callable[[str], object]
+) -> tuple[PrimFunc, Target]:
+    jit = jit_in(kernel.func)
+    asked = own_target(jit, asked) or (resolve_target(None) if EMULATED.get() else default_target())
+    with targeting(asked), pretend_device(asked) if asked and not can_run(asked) else nullcontext():
+        program = call(tracer(kernel, note))
     chosen = _target_of(program, asked)
     own_target(jit, chosen)  # It may name just a vendor.
     return program, chosen
@@ -83,7 +83,7 @@ def _from_compiled(kernel: KernelLike, asked: Target | None) -> tuple[PrimFunc, 
     """Its source is the proof: one from the autotuner's cache may have forgotten settings."""
     program = program_in(kernel)
     chosen = _target_of(program, own_target(kernel, asked))
-    if lower(program, chosen).source != kernel.get_kernel_source():
+    if isinstance(kernel, JITKernel) and lower(program, chosen).source != kernel.get_kernel_source():
         raise ValueError(
             "the compiled kernel's source is not what its program and its settings give now, as happens when "
             "a callback or the autotuner has changed it; pass the jit function, with the settings that it had"

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-from ._tilelang.ir import Analyzer, PrimFunc, Range, children, nodes, statements, substituted, tir
+from ._tilelang.ir import Analyzer, ConstIntBound, PrimFunc, Range, children, nodes, statements, substituted, tir
 
 _SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)|(\d+)x(\d+)x(\d+)")
 _UNBOUNDED = 2**30
+_MOST_TURNS = 32
+"""A loop of so many is counted turn by turn, if the lengths of those inside it follow its variable."""
 
 
 def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_size: int) -> int:
@@ -18,6 +20,8 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
     stores = Counter(each.buffer for each in statements(kernel.body) if isinstance(each, tir.BufferStore))
     held: dict[Any, Any] = {}
     """For each `T.alloc_var` that is assigned once, a variable with that value."""
+    bound: dict[Any, Any] = {}
+    """The values of integer variables."""
 
     def resolved(expression: Any) -> Any:
         def unloaded(node: Any) -> Any:
@@ -25,13 +29,13 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
 
         if held:
             expression = tir.stmt_functor.ir_transform(tir.Evaluate(expression), None, unloaded).value
-        return substituted(expression, values)
+        return substituted(tir.stmt_functor.substitute(expression, bound) if bound else expression, values)
 
     def bind(variable: Any, value: Any) -> None:
         if is_data(value := resolved(value)):
             loaded.add(variable)
         elif "int" in variable.dtype:
-            bounds.bind(variable, value)
+            bound[variable] = bounds.simplify(value)
 
     def is_data(expression: Any) -> bool:
         return any(isinstance(node, tir.BufferLoad) or node in loaded for node in nodes(expression))
@@ -59,16 +63,33 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
         if isinstance(statement, tir.Bind):
             bind(statement.var, statement.value)
         elif isinstance(statement, tir.For) and not is_data(extent := resolved(statement.extent)):
-            most = bounds.const_int_bound(extent).max_value
+            most = bounds.const_int_bound(bounds.simplify(extent)).max_value
+            if most <= _MOST_TURNS and _sets_lengths(statement):
+                total = 0
+                for turn in range(most):
+                    bind(statement.loop_var, statement.min + turn)
+                    total += work(statement.body, warps)
+                bound.pop(statement.loop_var, None)
+                return total
             repeats = max(most, 0) if most < _UNBOUNDED else 1
             if 0 < most < _UNBOUNDED and isinstance(start := statement.min, tir.IntImm):  # An inner loop may use it.
-                bounds.bind(statement.loop_var, Range(start, start + most))
+                bounds.update(statement.loop_var, ConstIntBound(int(start), int(start) + most - 1), override=True)
         elif isinstance(statement, tir.AttrStmt) and statement.attr_key == "thread_extent":
             bounds.bind(statement.node.var, Range(0, substituted(statement.value, values)))
             thread = statement.node.var.name if statement.node.thread_tag == "threadIdx.x" else thread
         return repeats * sum(work(child, warps) for child in children(statement))
 
     return work(kernel.body, range(0, threads, warp_size))
+
+
+def _sets_lengths(loop: Any) -> bool:
+    following = {loop.loop_var}
+    for each in statements(loop.body):
+        if isinstance(each, tir.Bind) and following.intersection(tir.analysis.undefined_vars(each.value)):
+            following.add(each.var)
+        elif isinstance(each, tir.For) and following.intersection(tir.analysis.undefined_vars(each.extent)):
+            return True
+    return False
 
 
 def _multiply_adds(call: Any) -> int:

@@ -1,5 +1,7 @@
 """Reads and rewrites programs."""
 
+import pickle
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,6 +11,7 @@ import tilelang.language as T
 import torch
 from tilelang import tvm
 from tilelang.transform.pass_config import normalize_pass_configs
+from tvm.script.ir_builder import IRBuilder
 
 PrimFunc: TypeAlias = Any
 Node: TypeAlias = Any
@@ -16,11 +19,14 @@ Node: TypeAlias = Any
 
 tir = tvm.tirx
 Analyzer = tvm.arith.Analyzer
+ConstIntBound = tvm.arith.ConstIntBound
 Range = tvm.ir.Range
 IRModule = tvm.IRModule
 FLAGS = "tl.device_compile_flags"
 OWN_CONFIGS, OWN_FLAGS, RESULTS = "tilelang_pass_configs", "tilelang_compile_flags", "tilelang_out_idx"
 """The attributes in which a program carries its settings."""
+_WRITES = 2
+"""In the mask of a region."""
 
 
 class ModulePass(tvm.transform.ModulePass):  # type: ignore[misc]
@@ -57,6 +63,46 @@ def nodes(root: Node) -> list[Node]:
 def intrinsic(node: Node) -> str | None:
     """The name of the one that a node calls, without its namespace."""
     return str(node.op.name).rpartition(".")[2] if isinstance(node, tir.Call) and hasattr(node.op, "name") else None
+
+
+def written_by(root: Node) -> Iterator[Any]:
+    """The buffers that it stores to, or that its tile operations write."""
+    for node in nodes(root):
+        if isinstance(node, tir.BufferStore):
+            yield node.buffer
+        elif intrinsic(node) == "region" and int(node.args[1]) & _WRITES:
+            yield node.args[0].buffer
+
+
+def with_distinct_names(program: PrimFunc) -> PrimFunc:
+    """Each tensor in global memory gets a name of its own, which its pointer shares. The emulator finds it by that.
+
+    A macro renames the buffers that it is given, and a `T.Tensor` view renames the pointer.
+    """
+    if all(buffer.name == buffer.data.name == name for buffer, name in _distinct_names(program)):
+        return program
+    program = pickle.loads(pickle.dumps(program))
+    for buffer, name in _distinct_names(program):
+        IRBuilder.name(name, buffer)
+    return program
+
+
+def _distinct_names(program: PrimFunc) -> list[tuple[Any, str]]:
+    """Parameters that clash get back the names that they were declared with."""
+    declared = {
+        program.buffer_map[v]: v.name.removesuffix("_handle") for v in program.params if v in program.buffer_map
+    }
+    every = nodes(program.body)
+    allocated = [node.buffer for node in every if isinstance(node, tir.AllocBuffer)]
+    allocated += [buffer for node in every if isinstance(node, tir.SBlock) for buffer in node.alloc_buffers]
+    buffers = [*declared, *(buffer for buffer in allocated if buffer.scope() == "global")]
+    counts, named = Counter(buffer.name for buffer in buffers), dict[str, Any]()
+    for buffer in buffers:
+        name = declared.get(buffer, buffer.name) if counts[buffer.name] > 1 else buffer.name
+        while name in named:
+            name += "_"
+        named[name] = buffer
+    return [(buffer, name) for name, buffer in named.items()]
 
 
 def rewritten(program: PrimFunc, change: Callable[[Node], Node | None]) -> PrimFunc:
@@ -131,6 +177,8 @@ class Parameter:
     dtype: torch.dtype | None
     shape: tuple[int | str, ...] | None
     strides: tuple[int | str, ...] = ()
+    per_byte: int = 1
+    """Of elements narrower than a byte, which are packed along the last axis. The extents count elements."""
 
 
 def parameters(program: PrimFunc) -> tuple[list[Parameter], list[Parameter]]:
@@ -142,9 +190,11 @@ def parameters(program: PrimFunc) -> tuple[list[Parameter], list[Parameter]]:
     found = []
     for variable in program.params:
         buffer = program.buffer_map.get(variable)
-        if buffer is None or tvm.DataType(buffer.dtype).bits < 8:  # TileLang checks packed tensors itself.
+        bits = 0 if buffer is None else tvm.DataType(buffer.dtype).bits
+        if bits in (0, 6):  # TileLang checks tensors of six-bit floats itself.
             found.append(Parameter(variable.name if buffer is None else buffer.name, None, None))
         else:
-            found.append(Parameter(buffer.name, torch_dtype(buffer.dtype), plain(buffer.shape), plain(buffer.strides)))
+            dtype = torch.int8 if bits < 4 else torch_dtype(buffer.dtype)
+            found.append(Parameter(buffer.name, dtype, plain(buffer.shape), plain(buffer.strides), max(8 // bits, 1)))
     returned = [found[int(index)] for index in program.attrs.get(RESULTS, ())]
     return [parameter for parameter in found if parameter not in returned], returned

@@ -1,7 +1,9 @@
 """Translates between TileLang's targets and ours."""
 
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import tilelang
 from tilelang import tvm
@@ -24,6 +26,11 @@ def tvm_target(target: Target, arch: str | None = None) -> Any:
 def default_target() -> Target | None:
     """The one that TileLang's environment names."""
     return _named(tilelang.env.get_default_target())[1]
+
+
+def gpu_assumed() -> AbstractContextManager[object]:
+    """TileLang looks for a GPU once, when it is imported."""
+    return patch("tilelang.utils.device.IS_CUDA", True)
 
 
 def own_target(kernel: Any, asked: Target | None) -> Target | None:

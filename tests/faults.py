@@ -23,40 +23,39 @@ def edited(program, pattern, replacement, count=1, target=None):
 SKIPPER = """#include <stdio.h>
 #include <stdlib.h>
 inline bool keeps(int line) {
-  static bool reached[1 << 16];
-  static int skipped = -1;
-  if (skipped < 0) skipped = atoi(getenv("SKIPPED_LINE"));
-  if (!reached[line]) {
+  static char states[1 << 16];
+  if (!states[line]) {
+    char name[32];
+    snprintf(name, sizeof(name), "SKIP_%d", line), states[line] = getenv(name) ? 's' : 'k';
     FILE* file = fopen(getenv("REACHED_LINES"), "a");
-    fprintf(file, "%d ", line), fclose(file), reached[line] = true;
+    fprintf(file, "%d ", line), fclose(file);
   }
-  return line != skipped;
+  return states[line] == 'k';
 }
 """
 
 
 class Skipping(Emulation):
-    """One build that can leave out any one of the statements which match a pattern."""
+    """One checked build that can leave out any of the statements which match a pattern."""
 
     def __init__(self, lowered, target, pattern):
         super().__init__(lowered, target, checks=True)
-        statement = re.compile(rf"(emu::at\((\d+), emu_turn\); +)(?=[^{{\n]*(?:{pattern}))")
+        statement = re.compile(rf"(emu::at\((\d+), emu_turn\); +)(?=[^{{\n]*(?:{pattern}).*;$)", re.MULTILINE)
         text = SKIPPER + statement.sub(r"\1if (keeps(\2)) ", self._translation.text)
         self._translation = replace(self._translation, text=text)
 
-    def each(self, run):
-        """What `run` gives with all the statements, and then without each one that it reached."""
-        with NamedTemporaryFile("r") as reached, patch.dict(os.environ, SKIPPED_LINE="0", REACHED_LINES=reached.name):
-            intact, results = run(), {}
-            for line in sorted(map(int, reached.read().split())):
-                os.environ["SKIPPED_LINE"] = str(line)
-                results[line] = run()
-        return intact, results
+
+def without(lines, run):
+    """What `run` gives if a `Skipping` leaves these out, and the lines that it could have left out."""
+    with NamedTemporaryFile("r") as reached:
+        with patch.dict(os.environ, {f"SKIP_{line}": "1" for line in lines}, REACHED_LINES=reached.name):
+            return run(), sorted(set(map(int, reached.read().split())))
 
 
 def checked_without(program, pattern, target=None):
     """The kernel's report, and its report without each such statement, by line."""
     checker = Checker(program, target)
     built = checker._built()  # noqa: SLF001
-    checker._emulation = skipping = Skipping(built._lowered, built._target, pattern)  # noqa: SLF001
-    return skipping.each(checker)
+    checker._emulation = Skipping(built._lowered, built._target, pattern)  # noqa: SLF001
+    intact, lines = without([], checker)
+    return intact, {line: without([line], checker)[0] for line in lines}

@@ -105,10 +105,11 @@ class ClusterReduction:
         group = emitter.partition.row_group
         return ranks * ceil_div(rows // group, ranks) * group * emitter.tile[1] * 4
 
-    def reduce(self, acc: Buffer, scratch: Buffer, rows: Expr | None = None) -> Rows:
+    def reduce(self, acc: Buffer, scratch: Buffer, rows: Expr | None = None, *, has_met: bool = False) -> Rows:
         """Shares the tile's first `rows` among the ranks. This one's totals end up as the first rows of `acc`.
 
         `scratch` is a shared buffer that the block has done with, such as an operand's stages.
+        `has_met` says that each warp's lanes have met since they last used it, as they do in the emitter's `wait`.
         """
         self.emitter._check_acc(acc)
         height = self.emitter.tile[0]
@@ -124,6 +125,8 @@ class ClusterReduction:
                 scratch, next(most for most in range(0, height + 1, self._group) if is_at_most(rows, most))
             )
         self._is_spent, run = True, named("own_groups", T.alloc_local((2,), "int32"))
+        if not has_met:
+            T.evaluate(T.sync_warp())
         self._reduce(acc, scratch, rows, run)
         return Rows(run[0] * self._group, run[1] * self._group)
 
@@ -140,7 +143,6 @@ class ClusterReduction:
         run[0], run[1] = 0, rows // self._group
         if self.ranks > 1:
             thread, rank = T.get_thread_binding(), held("rank", T.block_rank_in_cluster())
-            T.sync_warp()
             if thread % self.emitter.partition.lanes < self.ranks:  # This warp has done with the scratch.
                 arrive_at(self._ready[0], thread % self.emitter.partition.lanes)
             groups = held("groups", rows // self._group)

@@ -116,7 +116,7 @@ class DecodingStep(MainloopStep):
         for block, registers in enumerate(words):
             emitter.load(codes, registers, b, block)
         for step in range(emitter.k_steps):
-            if step:
+            if step >= len(weights):
                 T.evaluate(T.warpgroup_wait(1))
             for first in range(step * count, (step + 1) * count, WORDS):
                 self._decode(words[first // WORDS], weights[step % 2], first, min(count, WORDS))

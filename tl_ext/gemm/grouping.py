@@ -48,7 +48,6 @@ def row_tiles(config: GemmConfig, shape: Shape) -> int:
 class GroupedScheduler(TileScheduler):
     @property
     def count(self) -> Expr:
-        self._await_routing()
         return self._table[0, 0] * self.tile_counts[1]
 
     @property
@@ -70,8 +69,15 @@ class GroupedScheduler(TileScheduler):
 
     @macro_method
     def start(self) -> None:
-        if self.args.waits == 0:
+        if self.args.waits != 0:
+            TileScheduler.await_inputs(self)
+        else:
             acquire_early(self.kernel.target)
+
+    @macro_method
+    def await_inputs(self) -> None:
+        if self.args.waits == 0:
+            TileScheduler.await_inputs(self)
 
     def tiles(self) -> Iterator[WorkTile]:
         """Each entry is asked for a tile ahead."""
@@ -108,7 +114,6 @@ class GroupedScheduler(TileScheduler):
 
     def _entry(self, number: Expr, entry: Buffer | None = None) -> Buffer:
         if entry is None:
-            self._await_routing()
             entry = named("entry", T.alloc_local((ENTRY,), "int32"))
         row = held("at", T.min(1 + quotient(number, self.tile_counts[1]), self.args.row_tiles))
         load_vector(entry, 0, View(self._table, (row, 0), (1, ENTRY), clamped=1), (0, 0), ENTRY)
@@ -133,19 +138,10 @@ class GroupedScheduler(TileScheduler):
         c, scales = replace(self._output(None, top, left), rows=rows), self._scale_tiles(a, b)
         return WorkTile(a, b, c, 0, width if kernel.cuts_rows else None, k_tiles, scales, wave, expert)
 
-    @property
-    def _starts_early(self) -> bool:
-        return self.kernel.starts_early and "pdl" in self.kernel.target.features
-
-    @macro_method
-    def _await_routing(self) -> None:
-        if self.args.waits != 0 if self._starts_early else False:
-            T.pdl_sync()
-
     @macro_method
     def _leave_if(self, condition: Expr) -> None:
         """Even a grid with nothing to do must outlast the one before it."""
         if condition:
-            if self._starts_early:
-                T.pdl_sync()
+            if self.kernel.starts_early:
+                self.await_inputs()
             T.thread_return()

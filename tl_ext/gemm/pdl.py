@@ -41,9 +41,9 @@ def acquire_early(target: Target) -> None:
 
 
 @T.macro
-def outlast_predecessor(target: Target) -> None:
+def outlast_predecessor(target: Target, waits: Expr) -> None:
     """For a kernel that may not have waited. The next one waits for it alone."""
-    if T.get_block_binding() == 0 if "pdl" in target.features else False:
+    if T.And(waits == 0, T.get_block_binding() == 0) if "pdl" in target.features else False:
         T.pdl_sync()
 
 

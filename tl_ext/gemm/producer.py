@@ -69,31 +69,28 @@ class Producer:
     def _load(self, operands: Sequence[Operand]) -> None:
         if self.kernel.resident_bytes > 0:
             first = self.scheduler.tile()
-            T.pdl_sync()
+            self.scheduler.await_inputs()
             for k in T.serial(first.k_tiles):
                 self._fill("resident", [first.of(each) for each in operands], k)
         for tile in self.scheduler.tiles():
-            T.pdl_sync()
+            if self.kernel.resident_bytes == 0:
+                self.scheduler.await_inputs()
             for sources in self._variants(tile, operands):
                 for k in T.unroll(tile.k_tiles, unroll_factor=1):
                     self.pipeline.acquire()
                     self._fill("streamed", sources, k)
                     self.pipeline.advance()
-        self._finish()
-
-    @macro_method
-    def _finish(self) -> None:
-        if self.kernel.desc.grouping is not None:  # There may have been no tile.
-            T.pdl_sync()
         T.pdl_trigger()  # So late that the next kernel's prefetch fills the gap between the two.
-        self.pipeline.drain()
+        if operands[0].name == "A":  # One thread keeps the block alive.
+            if self.kernel.desc.grouping is not None:  # There may have been no tile.
+                self.scheduler.await_inputs()
+            self.pipeline.drain()
 
     @macro_method
     def _gather(self) -> None:
-        """All threads fetch A's rows and the scales by cp.async, and one of them B by TMA."""
+        """All threads fetch A's rows and the scales by cp.async, and one of them B by TMA. They waited at the start."""
         warp = uniform("warp", T.get_thread_binding() % WARPGROUP // WARP)
         for tile in self.scheduler.warps_tiles():
-            T.pdl_sync()
             for heights in self.scheduler.box_rows(tile):
                 offsets = [copy.gathered_offsets() for copy in self._copies(tile, 0, heights)]
                 for k in T.unroll(tile.k_tiles, unroll_factor=1):
@@ -104,9 +101,7 @@ class Producer:
                     self._start_copies(self._copies(tile, k, heights), offsets)
                     T.cp_async_barrier_noinc(self.pipeline.full)
                     self.pipeline.advance()
-        self._finish()
-        T.ptx_commit_group()
-        T.ptx_wait_group(0)
+        T.pdl_trigger()
 
     def _copies(self, tile: WorkTile, k: Expr, heights: Heights) -> list[TileCopy]:
         """Of A, a panel at a time, so that a thread keeps to one column and a few rows; and of the scales."""
@@ -138,7 +133,7 @@ class Producer:
     def _load_scales(self) -> None:
         """By cp.async, which takes any strides. One warp does it, since a second only delays the consumers."""
         for tile in self.scheduler.tiles():
-            T.pdl_sync()
+            self.scheduler.await_inputs()
             for k in T.unroll(tile.k_tiles, unroll_factor=1):  # Or nvcc unrolls it, and spills.
                 self.pipeline.acquire()
                 for source, target in zip(self._scales_of(tile, k), self.scales, strict=True):
@@ -146,8 +141,6 @@ class Producer:
                     copy.start(unrolled=copy.turns <= _UNROLLED_TURNS)
                 T.cp_async_barrier_noinc(self.pipeline.full)
                 self.pipeline.advance()
-        T.ptx_commit_group()
-        T.ptx_wait_group(0)
 
     @macro_method
     def _fill(self, path: CopyPath, sources: Sequence[OperandTiles], k: Expr) -> None:

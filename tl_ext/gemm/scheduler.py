@@ -109,6 +109,11 @@ class TileScheduler:
     def start(self) -> None:
         """Once in each thread of a kernel that starts early, before it asks for a tile."""
 
+    def await_inputs(self) -> None:
+        """In such a kernel, before it uses a tensor. A thread that has waited for this one's loads need not call it."""
+        if "pdl" in self.kernel.target.features:
+            T.evaluate(T.pdl_sync())
+
     def waves(self) -> Iterator[Expr]:
         """A loop, with a pass for each of the block's tiles."""
         return each(T.serial(self._waves))

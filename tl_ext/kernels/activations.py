@@ -190,7 +190,7 @@ def _quantise_groups(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, gi
             if place % lanes == 0 and place // lanes < scales.shape[0]:
                 scales[place // lanes, row] = scale
             _store(how, values, scale, a, (row, place * _TWO_VECTORS))
-        outlast_predecessor(how.target)
+        outlast_predecessor(how.target, waits)
 
 
 @T.macro
@@ -220,4 +220,4 @@ def _quantise_rows(how: PrologueKernel, x: View, a: Buffer, scales: Buffer, give
                 at = row, _vector_in(turn) * _VECTOR
                 load_vector(values, 0, x, at, _VECTOR)
                 _store(how, values, scale, a, at)
-        outlast_predecessor(how.target)
+        outlast_predecessor(how.target, waits)

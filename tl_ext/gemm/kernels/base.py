@@ -14,7 +14,7 @@ from ...intrinsics.emit import Buffer, Emitter, Epilogue, Expr, Operand
 from ...intrinsics.isa import FP32, DType, Target
 from ...intrinsics.layout import VECTOR_BYTES, ceil_div
 from ...runtime import Kernel
-from ...runtime._tilelang.tracing import add_no_proxy_fences, buffer_at, itemsize_at
+from ...runtime._tilelang.tracing import buffer_at, itemsize_at
 from ..args import GemmArgs, signature
 from ..config import GemmConfig
 from ..desc import CopyPath, GemmDesc, Shape
@@ -221,8 +221,6 @@ class GemmKernel(Kernel, Generic[E]):
 
     def body(self, **arguments: Expr) -> None:
         desc, args = self.desc, GemmArgs(**arguments)
-        if desc.grouping == "gathered":
-            add_no_proxy_fences()
         nothing = FusedOps((), (), args, self.target)
         if desc.shape:
             args = args._replace(blocks=self.blocks, **self.config.arguments(desc.shape))

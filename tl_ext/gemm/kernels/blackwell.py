@@ -43,7 +43,6 @@ class BlackwellKernel(PersistentKernel[TmemEmitter]):
             else:
                 epilogue = self.epilogue()
                 self.prefetch_weight(scheduler)
-                T.pdl_sync()
                 for wave in scheduler.waves():
                     accs.wait()
                     T.tcgen05_after_thread_sync()

@@ -12,7 +12,7 @@ from ...intrinsics.emit import LOAD_ONCE, Buffer, Expr, WarpEmitter, held, impor
 from ...intrinsics.layout import ceil_div
 from ..epilogue import FusedOps
 from ..loaders import DirectLoader, Loader, PerWarpLoader
-from ..pdl import follow_predecessor, prefetch
+from ..pdl import prefetch
 from ..reduce import reduce_warps
 from ..scheduler import TileScheduler, WorkTile
 from .base import GemmKernel
@@ -43,7 +43,9 @@ class DecodeKernel(GemmKernel[WarpEmitter]):
             order = _KOrder(scheduler, tile)
             if self.evicts_weight:
                 order.prefetch_tile(warp)
-            follow_predecessor(self.target)
+            if "pdl" in self.target.features:
+                T.pdl_trigger()
+            scheduler.await_inputs()
             a = (PerWarpLoader if self.stages_a else DirectLoader)(self.emitter, tile.a, tile.k_tiles, warps)
             b = DirectLoader(self.emitter, tile.b, tile.k_tiles, warps)
             acc, step = self.emitter.alloc_acc(local=True), self.step(scheduler, tile)

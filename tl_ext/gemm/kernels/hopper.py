@@ -84,14 +84,15 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         producer.wait_for_resident()
         for tile in scheduler.warps_tiles():
             T.clear(acc)
-            T.pdl_sync()
+            if self.holds_row_scales and "rows" in scheduler.scales:
+                scheduler.await_inputs()
             scales = self.row_scales(scheduler, tile)
             for emitter in self._at_width(tile):
                 self._multiply(self.step(scheduler, tile, emitter), turns, producer, tile, acc)
             scales.apply(acc)
             first, rows = 0, tile.width
             if reduction is not None:
-                first, rows = reduction.reduce(acc, producer.rings[self._scratch].buffer, tile.width)
+                first, rows = reduction.reduce(acc, producer.rings[self._scratch].buffer, tile.width, has_met=True)
             for ops in op.of(tile.expert).branches():
                 self.emitter.store(epilogue, acc, tile.c.part((first, 0), tile.c.shape), op=ops, rows=rows)
         epilogue.drain()

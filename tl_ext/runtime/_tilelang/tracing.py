@@ -15,7 +15,7 @@ from .ir import Node, PrimFunc, dtype_bytes, intrinsic, nodes, rewritten, tir
 _MISSING_CONFIGS = ["arith.z3_rlimit"] if IS_OLDEST else []
 """They only shorten a build."""
 _CLUSTER = "tl_ext.cluster"
-_OURS, _FENCED = "tl_ext.kernel", "tl_ext.fenced"
+_OURS = "tl_ext.kernel"
 
 
 def prim_func(name: str, signature: Mapping[str, Any], body: Callable[..., None], configs: dict[str, Any]) -> PrimFunc:
@@ -58,19 +58,13 @@ def cluster_of(blocks: Any) -> int:
     return 2
 
 
-def add_no_proxy_fences() -> None:
-    """TileLang would put one between cp.async and a TMA load, though they write different tiles."""
-    T.func_attr({_FENCED: True})
-
-
 def instruments_for(program: PrimFunc) -> Iterator[Any]:
     """Those that every lowering of it needs."""
     if is_ours(program):
         yield _Skip("tl.PlanAndUpdateBufferAllocationLocation")  # It takes up to a third of the time.
+        yield _Skip("tl.InjectFenceProxy")  # They have those that they need, and it cannot tell buffers apart.
     if IS_OLDEST:
         yield from [_KeepWordsWhole()] if is_ours(program) else (_BoundSwizzles(), _PointAtFirstStage())
-    if _FENCED in program.attrs:
-        yield _Skip("tl.InjectFenceProxy")
     if _CLUSTER in program.attrs:
         yield _RunTimeCluster(str(program.attrs[_CLUSTER]))
 

@@ -5,8 +5,9 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -16,24 +17,51 @@ from ..portable import HEADERS
 _RUNTIME = Path(__file__).with_name("runtime")
 # Fibers jump between stacks, which the fortified longjmp forbids. Contracted sums would differ from host to host.
 _FLAGS = (
-    "-std=c++20",
     "-w",
+    "-pipe",
+    "-fno-exceptions",
+    "-fno-rtti",
     "-fno-strict-aliasing",
     "-fwrapv",
     "-fsigned-char",
     "-ffp-contract=off",
     "-U_FORTIFY_SOURCE",
 )
-_HOT = "matrix", "memory", "numbers", "threads"
-"""The runtime's files in which a kernel spends its time. To optimise the rest would only delay the first run."""
 _INCLUDES = f"-I{HEADERS}", f"-I{_RUNTIME}"
 # The sanitizer's calls go to our runtime. -Og keeps each vector access whole.
-_KERNEL_FLAGS = "-Og", "-fsanitize=thread", "-fno-exceptions"
+_KERNEL_FLAGS = "-std=c++20", "-Og", "-fsanitize=thread"
 _INCLUDE = re.compile(r"^\s*#\s*include", re.MULTILINE)
+_CALLED, _DEFINED = re.compile(rb"_ZN3emu\d+([a-z_0-9]+)"), re.compile(r"^\w[^(\n]* (\w+)\(", re.MULTILINE)
 _UNKNOWN_NAME = re.compile(
     r"error: (?:(?:use of undeclared identifier|no (?:member|template|type) named|unknown type name) '([\w:]+)'"
     r"|'([\w:]+)' (?:was not declared|is not a member|has not been declared|(?:in namespace \S+ )?does not name))"
 )
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """Files of the runtime that are compiled as one, since much of a file's time goes to the standard headers."""
+
+    level: str
+    stems: tuple[str, ...]
+
+    def is_called_by(self, program: Path) -> bool:
+        called = {name.decode() for name in _CALLED.findall(program.read_bytes())}
+        return any(called.intersection(_DEFINED.findall((_RUNTIME / f"{stem}.cpp").read_text())) for stem in self.stems)
+
+    def object_file(self, compiler: str) -> Path:
+        def make(out: Path) -> None:
+            text = "".join(f'#include "{stem}.cpp"\n' for stem in self.stems)
+            _run(compiler, ["-std=c++20", self.level, "-c", "-x", "c++", "-", "-o", out.name], out.parent, text=text)
+
+        return cached("emulator", (_sources(), _version(compiler), self), make)
+
+
+_HOT = _Unit("-O2", ("matrix", "memory", "numbers", "threads"))
+"""A kernel spends its time here. To optimise the rest would only delay the first run."""
+_ON_DEMAND = (_Unit("-Og", ("wgmma", "tmem")),)
+_LISTED = {stem for unit in (_HOT, *_ON_DEMAND) for stem in unit.stems}
+_CORE = _HOT, _Unit("-Og", tuple(sorted({path.stem for path in _RUNTIME.glob("*.cpp")} - _LISTED)))
 
 
 def executable(text: str, target: str, compiler: Callable[[], str], options: Sequence[str] = ()) -> Path:
@@ -45,13 +73,16 @@ def executable(text: str, target: str, compiler: Callable[[], str], options: Seq
     whole = _including(header, options) + text
 
     def make(out: Path) -> None:
-        folder = out.parent
+        folder, core = out.parent, runtime(compiler())
         (folder / "kernel.cpp").write_text(whole)
         _run(compiler(), [*_KERNEL_FLAGS, *flags, "-c", "kernel.cpp"], folder, target)
-        _run(compiler(), ["kernel.o", str(runtime(compiler())), "-lstdc++", "-lm", "-o", out.name], folder, target)
+        more = runtime(compiler(), [unit for unit in _ON_DEMAND if unit.is_called_by(folder / "kernel.o")])
+        objects = (str(each.result()) for each in (*core, *more))
+        _run(compiler(), ["kernel.o", *objects, "-lstdc++", "-lm", "-o", out.name], folder, target)
 
     # A header of the user's may have changed.
-    expanded = _INCLUDE.search(text) and _run(compiler(), [*flags, "-E", "-x", "c++", "-"], _RUNTIME, target, whole)
+    expand = *_KERNEL_FLAGS, *flags, "-E", "-x", "c++", "-"
+    expanded = _INCLUDE.search(text) and _run(compiler(), expand, _RUNTIME, target, whole)
     return cached("emulator", (_sources(), os.environ.get("CXX"), expanded or whole, flags), make)
 
 
@@ -63,20 +94,12 @@ def _including(header: str, options: Sequence[str]) -> str:
     return f"{hide}#include <{header}>\n{restore}#line 1\n"
 
 
-def runtime(compiler: str) -> Path:
-    """One object file, for every kernel and target."""
-
-    def make(out: Path) -> None:
-        # Most of a file's time goes to the standard headers, so the files are compiled as two, and share their names.
-        folder, levels = out.parent, {"hot": "-O3", "cold": "-Og"}
-        for source in sorted(_RUNTIME.glob("*.cpp")):
-            with (folder / ("hot.cpp" if source.stem in _HOT else "cold.cpp")).open("a") as half:
-                half.write(f'#include "{source.name}"\n')
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda half: _run(compiler, [levels[half], "-c", f"{half}.cpp"], folder), levels))
-        _run(compiler, ["-r", "-nostdlib", *(f"{half}.o" for half in levels), "-o", out.name], folder)
-
-    return cached("emulator", (_sources(), _version(compiler)), make)
+def runtime(compiler: str, units: Iterable[_Unit] = _CORE) -> list[Future[Path]]:
+    """Starts to build their object files, which serve every kernel and target, and does not wait for them."""
+    pool = ThreadPoolExecutor()
+    started = [pool.submit(unit.object_file, compiler) for unit in units]
+    pool.shutdown(wait=False)
+    return started
 
 
 @cache

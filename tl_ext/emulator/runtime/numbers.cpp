@@ -1,6 +1,4 @@
 // The instructions' element types. Sums are formed in double, and rounded once for each instruction.
-#include <cmath>
-
 #include "runtime.h"
 
 namespace emu {
@@ -17,7 +15,7 @@ template <class Format, class Bits> double look_up(const void* elements, int ind
 
 // Drops the lowest bits of the mantissa. A NaN stays one.
 float cut(float value, int bits) {
-  return std::isnan(value) ? value : portable::bit_cast<float>(portable::bit_cast<uint>(value) >> bits << bits);
+  return value != value ? value : portable::bit_cast<float>(portable::bit_cast<uint>(value) >> bits << bits);
 }
 
 }  // namespace

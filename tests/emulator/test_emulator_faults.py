@@ -82,7 +82,7 @@ def unknown_function(X, Y, t):
 
 @T.macro
 def own_assembly(X, Y, t):
-    T.import_source('__device__ void mine() { asm volatile("prefetch.global.L2 [%0];" :: "l"(0)); }')
+    T.import_source('__device__ void mine() { asm volatile("brkpt;"); }')
     T.call_extern("handle", "mine")
 
 
@@ -104,7 +104,7 @@ def own_assembly(X, Y, t):
         ),
         ("gfx942", barrier_for_some, "64 of 128 threads have reached"),
         ("sm_80", unknown_function, "does not support __made_up_instruction for sm_80"),
-        ("sm_80", own_assembly, "cannot run inline assembly: 'prefetch.global.L2"),
+        ("sm_80", own_assembly, "does not support the instruction brkpt in inline assembly"),
     ],
 )
 def test_a_fault_raises(target, body, message):

@@ -30,8 +30,13 @@ _FLAGS = (
 _INCLUDES = f"-I{HEADERS}", f"-I{_RUNTIME}"
 # The sanitizer's calls go to our runtime. -Og keeps each vector access whole.
 _KERNEL_FLAGS = "-std=c++20", "-Og", "-fsanitize=thread"
+_UNIT_FLAGS = ("-std=c++17",)
+"""Its standard headers take half the time of C++20's."""
 _INCLUDE = re.compile(r"^\s*#\s*include", re.MULTILINE)
-_CALLED, _DEFINED = re.compile(rb"_ZN3emu\d+([a-z_0-9]+)"), re.compile(r"^\w[^(\n]* (\w+)\(", re.MULTILINE)
+_CALLED, _DEFINED = (
+    re.compile(rb"_ZN3emu(?:3ptx)?\d+([a-z_0-9]+)"),
+    re.compile(r"^(?:\w[^(\n]* |FUNCTION\()(\w+)[(,]", re.MULTILINE),
+)
 _UNKNOWN_NAME = re.compile(
     r"error: (?:(?:use of undeclared identifier|no (?:member|template|type) named|unknown type name) '([\w:]+)'"
     r"|'([\w:]+)' (?:was not declared|is not a member|has not been declared|(?:in namespace \S+ )?does not name))"
@@ -44,6 +49,7 @@ class _Unit:
 
     level: str
     stems: tuple[str, ...]
+    needs: tuple["_Unit", ...] = ()
 
     def is_called_by(self, program: Path) -> bool:
         called = {name.decode() for name in _CALLED.findall(program.read_bytes())}
@@ -52,14 +58,21 @@ class _Unit:
     def object_file(self, compiler: str) -> Path:
         def make(out: Path) -> None:
             text = "".join(f'#include "{stem}.cpp"\n' for stem in self.stems)
-            _run(compiler, ["-std=c++20", self.level, "-c", "-x", "c++", "-", "-o", out.name], out.parent, text=text)
+            _run(compiler, [*_UNIT_FLAGS, self.level, "-c", "-x", "c++", "-", "-o", out.name], out.parent, text=text)
 
         return cached("emulator", (_sources(), _version(compiler), self), make)
 
 
-_HOT = _Unit("-O2", ("matrix", "memory", "numbers", "threads"))
+_HOT = _Unit("-O1", ("barriers", "matrix", "memory", "numbers", "threads"))
 """A kernel spends its time here. To optimise the rest would only delay the first run."""
-_ON_DEMAND = (_Unit("-Og", ("wgmma", "tmem")),)
+_COPIES = _Unit("-Og", ("cp_async",))
+_HOPPER = _Unit("-Og", ("cluster", "descriptors", "mbarrier", "tma", "wgmma"), (_COPIES,))
+_ON_DEMAND = (
+    _COPIES,
+    _HOPPER,
+    _Unit("-Og", ("tmem",), (_COPIES, _HOPPER)),
+    _Unit("-O1", ("block", "debug", "ptx", "sparse")),
+)
 _LISTED = {stem for unit in (_HOT, *_ON_DEMAND) for stem in unit.stems}
 _CORE = _HOT, _Unit("-Og", tuple(sorted({path.stem for path in _RUNTIME.glob("*.cpp")} - _LISTED)))
 
@@ -76,7 +89,8 @@ def executable(text: str, target: str, compiler: Callable[[], str], options: Seq
         folder, core = out.parent, runtime(compiler())
         (folder / "kernel.cpp").write_text(whole)
         _run(compiler(), [*_KERNEL_FLAGS, *flags, "-c", "kernel.cpp"], folder, target)
-        more = runtime(compiler(), [unit for unit in _ON_DEMAND if unit.is_called_by(folder / "kernel.o")])
+        called = [unit for unit in _ON_DEMAND if unit.is_called_by(folder / "kernel.o")]
+        more = runtime(compiler(), dict.fromkeys(each for unit in called for each in (unit, *unit.needs)))
         objects = (str(each.result()) for each in (*core, *more))
         _run(compiler(), ["kernel.o", *objects, "-lstdc++", "-lm", "-o", out.name], folder, target)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -26,13 +27,27 @@ _STOPPED_AT_A_FINDING = 3
 _LARGEST_CLUSTER = 16
 
 
+class Axis(NamedTuple):
+    extent: int
+    stride: int
+    """In bytes."""
+    box: int
+    step: int
+    lower: int
+    upper: int
+    """im2col walks by `step`, from `lower` to `upper` past the last element."""
+
+
 @dataclass(frozen=True)
 class TensorMap:
-    """What TMA knows of a tensor. Each axis, innermost first, is (extent, stride in bytes, the box's extent)."""
+    """What TMA knows of a tensor. The innermost axis comes first."""
 
     tensor: str
+    dtype: int
+    """The driver's code."""
+    is_im2col: bool
     span: int
-    axes: tuple[tuple[int, int, int], ...]
+    axes: tuple[Axis, ...]
 
 
 Argument = str | bytes | TensorMap
@@ -149,7 +164,8 @@ def _words(argument: Argument, tensors: list[str]) -> Sequence[object]:
         return "bits", int.from_bytes(argument, "little")
     if isinstance(argument, str):
         return "tensor", tensors.index(argument)
-    return "map", tensors.index(argument.tensor), len(argument.axes), argument.span, *chain(*argument.axes)
+    kind = argument.dtype, int(argument.is_im2col), len(argument.axes), argument.span
+    return "map", tensors.index(argument.tensor), *kind, *chain(*argument.axes)
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:

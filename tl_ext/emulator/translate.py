@@ -1,4 +1,4 @@
-"""Turns generated source into C++ for the host. Only declarations change, and every line keeps its number."""
+"""Turns generated source into C++ for the host. Only declarations and assembly change, and lines keep their numbers."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from itertools import count
 
 from ..portable import without_includes
+from .asm import without_assembly
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _OWN_HEADER = re.compile(r"^#ifndef TL_EXT_NVIDIA_H$.*?^#endif  // TL_EXT_NVIDIA_H$", re.MULTILINE | re.DOTALL)
 """It is inline assembly, and the runtime has the same functions."""
-_EMPTY_ASSEMBLY = re.compile(r'\basm volatile\("" *:[^;]*\)')
-"""It holds no instruction, and only keeps the device compiler from moving code."""
-_ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[^"]*"([^"]*)')
 _KERNEL = re.compile(r'^extern "C" __global__ [^\n]*?(\w+)\([^()]*\) \{$.*?^\}', re.MULTILINE | re.DOTALL)
 _ARRAY = re.compile(
     r"^(?P<indent> +)(?:extern )?(?P<shared>__shared__ )?(?:(?:__align__|alignas)\((?P<alignment>\d+)\) )?"
@@ -42,10 +39,6 @@ class Translation:
 def translate(source: str, parts: Mapping[str, Sequence[Part]]) -> Translation:
     """Each kernel's `parts` come in the order of its source."""
     source = _OWN_HEADER.sub(lambda found: "\n" * found[0].count("\n"), source)
-    source = _EMPTY_ASSEMBLY.sub("", source)
-    if found := _ASSEMBLY.search(_COMMENT.sub("", source)):
-        instruction = found[1].replace("\\n", " ").replace("\\t", " ").strip()
-        raise RuntimeError(f"the emulator cannot run inline assembly: {instruction!r}")
     sites, kernels, remaining = count(), list[str](), {name: iter(each) for name, each in parts.items()}
 
     def array(match: re.Match[str]) -> str:
@@ -67,7 +60,7 @@ def translate(source: str, parts: Mapping[str, Sequence[Part]]) -> Translation:
         kernels.append(match[1])
         return _PART.sub(part, _ARRAY.sub(array, match[0])).replace(" return;", " return emu::leave();")
 
-    text = _KERNEL.sub(kernel, without_includes(source))
+    text = _KERNEL.sub(kernel, without_assembly(without_includes(source)))
     calls = "".join(f"  if (kernel == {i}) emu::call(::{name}, arguments);\n" for i, name in enumerate(kernels))
     return Translation(
         f"{text}\nvoid emu::enter(int kernel, void* const* arguments) {{\n{calls}}}\n", kernels, next(sites)

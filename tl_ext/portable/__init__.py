@@ -6,7 +6,7 @@ from pathlib import Path
 HEADERS = Path(__file__).parent
 
 _REPLACED = re.compile(
-    r'^#include [<"](tl_templates/|hip/|cuda|cooperative_groups|math_constants|mma\.h).*$', re.MULTILINE
+    r'^#include [<"](tl_templates/|hip/|cuda|curand_kernel|cooperative_groups|math_constants|mma\.h).*$', re.MULTILINE
 )
 
 

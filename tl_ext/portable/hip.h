@@ -1,6 +1,6 @@
 // The names that only HIP source uses. The includer also defines __syncthreads.
 #pragma once
-#include "library.h"
+#include "scans.h"
 
 #define PORTABLE_REGISTERS(name, T, N) typedef T name __attribute__((vector_size(N * sizeof(T))));
 PORTABLE_REGISTERS(float16x4, short, 4)  // clang converts between vectors of one size.

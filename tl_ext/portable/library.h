@@ -8,7 +8,8 @@ namespace portable {
 // Gives `value`, and returns the one that lane `source` gave.
 template <class T> TL_DEVICE T from_lane(T value, int source);
 
-TL_DEVICE int lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % warpSize; }
+TL_DEVICE int thread() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
+TL_DEVICE int lane() { return thread() % warpSize; }
 
 // The sources of the four shuffles. A lane whose source lies outside its group of `width` keeps its own value.
 TL_DEVICE int lane_at(int index, int width) { return lane() / width * width + (index & (width - 1)); }
@@ -21,16 +22,16 @@ TL_DEVICE int lane_xor(int mask, int width) {
 // Combines the values of threads whose numbers differ only in the bits from `scale` up to `threads`.
 template <class Op, class T, class Sync>
 TL_DEVICE T all_reduce(T value, int threads, int scale, int first, T* shared, Sync sync) {
-  const int thread = threadIdx.x - first;
+  const int own = threadIdx.x - first;
   for (int bit = threads / 2; bit >= scale; bit /= 2) {
     if (bit < warpSize) {
       value = Op()(value, from_lane(value, lane() ^ bit));
       continue;
     }
     sync();
-    shared[thread] = value;
+    shared[own] = value;
     sync();
-    value = Op()(value, shared[thread ^ bit]);
+    value = Op()(value, shared[own ^ bit]);
   }
   return value;
 }
@@ -79,6 +80,15 @@ PORTABLE_REDUCTION(BitAnd, warp_reduce_bitand, x& y)
 PORTABLE_REDUCTION(BitOr, warp_reduce_bitor, x | y)
 PORTABLE_REDUCTION(BitXor, warp_reduce_bitxor, x ^ y)
 
+// A NaN wins, but only in 16 bits.
+template <class Op> struct KeepingNan {
+  template <class T> TL_DEVICE T operator()(T x, T y) const {
+    return sizeof(T) != 2 ? Op()(x, y) : x != x ? x : y != y ? y : Op()(x, y);
+  }
+};
+using MaxOpNan = KeepingNan<MaxOp>;
+using MinOpNan = KeepingNan<MinOp>;
+
 template <int panel, int cluster> TL_DEVICE dim3 rasterization2DRowWithCluster() {
   const uint2 at = portable::serpentine(panel, gridDim.x / cluster, gridDim.y, cluster);
   return {at.x * cluster + blockIdx.x % cluster, at.y, blockIdx.z};
@@ -104,7 +114,7 @@ PORTABLE_PAIRWISE(max2, max(x, y))
 PORTABLE_PAIRWISE(min2, min(x, y))
 template <class Pair> TL_DEVICE Pair abs2(Pair a) { return {__builtin_fabsf(a.x), __builtin_fabsf(a.y)}; }
 template <class Pair> TL_DEVICE Pair fma2(Pair a, Pair b, Pair c) {
-  return {__builtin_fmaf(a.x, b.x, c.x), __builtin_fmaf(a.y, b.y, c.y)};
+  return {portable::fused(a.x, b.x, c.x), portable::fused(a.y, b.y, c.y)};
 }
 
 template <int exponent, class T> TL_DEVICE T pow_of_int(T x) {

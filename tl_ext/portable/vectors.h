@@ -35,6 +35,14 @@ template <class To, class From> TL_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
+template <int bytes> constexpr auto unsigned_of() {
+  if constexpr (bytes == 1) return uchar();
+  else if constexpr (bytes == 2) return ushort();
+  else if constexpr (bytes == 4) return uint();
+  else return uint64_t();
+}
+template <int bytes> using Unsigned = decltype(unsigned_of<bytes>());
+
 // The elements' bytes, one after the other.
 template <class V, class E, class... More> TL_DEVICE V packed(E first, More... more) {
   const E elements[] = {first, E(more)...};
@@ -44,11 +52,11 @@ template <class V, class E, class... More> TL_DEVICE V packed(E first, More... m
 
 }  // namespace portable
 
-#define PORTABLE_VECTOR(name, T, N)                                 \
-  using name##N = portable::Vector<T, N>;                           \
-  template <class... E> TL_DEVICE name##N make_##name##N(E... e) {  \
-    if constexpr (sizeof...(E) == N) return {static_cast<T>(e)...}; \
-    else return portable::packed<name##N>(static_cast<char>(e)...); \
+#define PORTABLE_VECTOR(name, T, N)                                                                             \
+  using name##N = portable::Vector<T, N>;                                                                       \
+  template <class... E> TL_DEVICE name##N make_##name##N(E... e) {                                              \
+    if constexpr (sizeof...(E) == N) return {static_cast<T>(e)...};                                             \
+    else return portable::packed<name##N>(static_cast<portable::Unsigned<N * sizeof(T) / sizeof...(E)>>(e)...); \
   }
 #define PORTABLE_VECTORS(name, T) \
   PORTABLE_VECTOR(name, T, 1) PORTABLE_VECTOR(name, T, 2) PORTABLE_VECTOR(name, T, 3) PORTABLE_VECTOR(name, T, 4)
@@ -63,5 +71,8 @@ PORTABLE_VECTORS(longlong, long long)
 PORTABLE_VECTORS(ulonglong, unsigned long long)
 PORTABLE_VECTORS(float, float)
 PORTABLE_VECTORS(double, double)
+
+template <class... E> TL_DEVICE uint make_uint(E... bytes) { return portable::packed<uint>(uchar(bytes)...); }
+template <class... E> TL_DEVICE int make_int(E... bytes) { return make_uint(bytes...); }
 
 using dim3 = uint3;

@@ -9,11 +9,8 @@ import torch
 from ..emulator.job import Argument, Launch, TensorMap
 from ._tilelang.ir import Analyzer, children, intrinsic, statements, substituted, tir, torch_dtype
 from ._tilelang.lowering import Lowered
+from .tensor_maps import CREATORS, tensor_map
 from .work import block_work
-
-_LAST_PLAIN_DTYPE = 12
-_SPANS = {0: 16, 1: 32, 2: 64, 3: 128}
-"""For each of the driver's swizzle modes."""
 
 
 def _called(statement: Any) -> str | None:
@@ -39,9 +36,9 @@ class HostProgram:
         elif isinstance(statement, tir.AllocBuffer):
             buffer = statement.buffer
             self.workspaces[buffer.data.name] = prod(map(self._value, buffer.shape)), torch_dtype(buffer.dtype)
-        elif _called(statement) == "__tvm_tensormap_create_tiled":
-            _, name, *arguments = statement.value.args
-            self._maps[name] = self._tensor_map(*arguments)
+        elif _called(statement) in CREATORS:
+            creator, name, *arguments = statement.value.args
+            self._maps[name] = self._tensor_map(creator.value, *arguments)
         elif _called(statement) in self._lowered.kernels:
             self.launches.append(self._launch(*statement.value.args))
         elif isinstance(statement, tir.For | tir.While | tir.IfThenElse):
@@ -70,17 +67,10 @@ class HostProgram:
         scalar = torch.tensor([self._value(expression)], dtype=torch_dtype(expression.dtype))
         return bytes(scalar.view(torch.uint8).tolist())
 
-    def _tensor_map(self, dtype: Any, rank: Any, tensor: Any, *arguments: Any) -> TensorMap:
-        """From the arguments of the driver's cuTensorMapEncodeTiled."""
-        *numbers, interleave, swizzle, _, fill = map(self._value, arguments)
-        extents, strides, box, steps = (numbers[i : i + int(rank)] for i in range(0, len(numbers), int(rank)))
-        if int(dtype) > _LAST_PLAIN_DTYPE or interleave or fill or swizzle not in _SPANS or set(steps) != {1}:
-            raise RuntimeError(
-                "the emulator supports TMA only on dense boxes of whole bytes, with zeros past the edges"
-            )
+    def _tensor_map(self, creator: str, dtype: Any, rank: Any, tensor: Any, *arguments: Any) -> TensorMap:
         if not isinstance(tensor, tir.Var):
             raise RuntimeError(f"the emulator supports TMA only from the start of a tensor, not from {tensor}")
-        return TensorMap(tensor.name, _SPANS[swizzle], tuple(zip(extents, strides, box, strict=True)))
+        return tensor_map(creator, tensor.name, int(dtype), int(rank), list(map(self._value, arguments)))
 
     def _known(self, expression: Any) -> Any:
         simple = Analyzer().simplify(substituted(expression, self._values))

@@ -11,6 +11,7 @@ template <class T> TL_DEVICE T portable::from_lane(T value, int source) {
 }
 
 TL_DEVICE uint64_t __ballot(bool vote) { return emu::ballot(emu::converged, vote); }
+TL_DEVICE uint64_t __activemask() { return __ballot(true); }
 TL_DEVICE bool __any(bool vote) { return __ballot(vote); }
 TL_DEVICE bool __all(bool vote) { return !__ballot(!vote); }
 TL_DEVICE void __builtin_amdgcn_wave_barrier() { emu::sync_warp(emu::converged); }

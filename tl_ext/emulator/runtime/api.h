@@ -17,6 +17,9 @@ void* static_shared(int site, const char* name, long bytes, int itemsize, int al
 void* registers(int site, const char* name, long bytes, int itemsize);
 
 [[noreturn]] void unsupported(const char* what);
+[[noreturn]] void trap(const char* message);
+// As printf, except that a check prints nothing.
+int print(const char* format, ...);
 
 // A source that is checked says where it is before each statement. `turn` stands for the turns of the loops around it.
 void at(int line, uint64_t turn);
@@ -33,6 +36,8 @@ struct Atomic {
 
 // Barrier 0 is __syncthreads'. A count of 0 means the whole block.
 void barrier(int number, int count, bool wait = true);
+// __syncthreads, which gives the number of threads that vote true.
+int count_at_barrier(bool vote);
 // Before an explicit return: the block's later barriers do not wait for this thread.
 void leave();
 // Drops L1's old lines.
@@ -46,6 +51,9 @@ void sync_warp(uint64_t mask);
 void shuffle(uint64_t mask, void* value, int bytes, int source);
 uint64_t ballot(uint64_t mask, bool vote);
 
+// st.bulk.
+void zero_shared(void* shared, long bytes);
+
 void copy_async(void* shared, const void* global, int bytes, bool inside);
 void commit_copies();
 void wait_copies(int pending);
@@ -53,8 +61,23 @@ void wait_copies(int pending);
 // ldmatrix or stmatrix.
 void move_matrices(const void* row, uint* words, int count, bool transposed, bool stores);
 
-enum class Type { f16, bf16, tf32, f32, f64, s8, u8, s32, e4m3, e5m2, e4m3fnuz, e5m2fnuz };
+// Two lie in a byte, with the first in the low half.
+inline int nibble(const void* bytes, long index) {
+  return static_cast<const uchar*>(bytes)[index >> 1] >> (index & 1) * 4 & 15;
+}
+
+enum class Type { f16, bf16, tf32, f32, f64, s4, u4, s8, u8, s32, e2m1, e4m3, e5m2, e4m3fnuz, e5m2fnuz };
 enum class Family { mma_sync, mfma, wmma_rdna3, wmma_rdna4 };
+
+// What a lane brings to a sparse product, or to one with scales: its words, and the choice of the lanes that count.
+struct Extras {
+  uint words[2];
+  int selectors[2];
+};
+struct Product;
+// c[m, n] += a b, all row-major. A sparse A has k / 2 columns.
+using Summing = void(const Product&, const Extras* lanes, const double* a, const double* b, double* c);
+Summing sum_sparse, sum_scaled;
 
 // D[m, n] = A[m, k] B[k, n] + C[m, n], in a warp's registers.
 struct Product {
@@ -64,9 +87,13 @@ struct Product {
   Type a, b, c;
   bool short_sums = false;   // The sums keep 14 bits.
   bool high_halves = false;  // RDNA 3: 16-bit sums are in the high halves of their registers.
+  Summing* summing = nullptr;
+  bool is_sparse = false;
+
+  int a_columns() const { return is_sparse ? k / 2 : k; }
 };
 
-void multiply(const Product& product, const void* a, const void* b, void* c);
+void multiply(const Product& product, const void* a, const void* b, void* c, Extras extras = {});
 
 // Where a product keeps an element of operand 'A', 'B' or 'C'. `index` counts a lane's elements.
 struct Place {

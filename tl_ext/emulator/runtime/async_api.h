@@ -43,28 +43,41 @@ void store_remotely(void* shared, int rank, const void* barrier, const void* wor
 
 // ---- tma.cpp
 
-// The arguments of cuTensorMapEncodeTiled. The innermost axis comes first.
+// The arguments of cuTensorMapEncodeTiled or cuTensorMapEncodeIm2col. The innermost axis comes first.
 struct TensorMap {
+  // The driver's. The last two are fp4, which shared memory holds densely, or with 8 bytes of padding after each 8.
+  enum Dtype { u8, u16, u32, s32, u64, s64, f16, f32, f64, bf16, f32_ftz, tf32, tf32_ftz, fp4, padded_fp4 };
+  struct Axis {
+    long extent, stride;     // In bytes; the first axis's is an element.
+    int box;                 // For im2col, the first is the channels and the second is the pixels.
+    int step, lower, upper;  // How im2col walks the pixels, and how far past each edge.
+  };
+
   char* start;
-  int rank, span;               // Rows of a box are swizzled over `span` bytes, or not at all if that is 16.
-  long extents[5], strides[5];  // In bytes; strides[0] is an element.
-  int box[5];
+  Dtype dtype;
+  bool is_im2col;
+  int rank, span;  // Rows of a box are swizzled over `span` bytes, or not at all if that is 16.
+  Axis axes[5];
 };
 
 struct Coordinates {
   int count, at[5];
+  // gather4 and scatter4 have a column and four rows. im2col adds `offsets` to each pixel's place.
+  enum { tile, four_rows, im2col } mode = tile;
+  int offsets[3] = {};
 };
 
 // A multicast has a mask, with a bit for each rank that gets the bytes.
 constexpr int no_multicast = -1;
 
+// Without a multicast, the barrier may be another block's.
 void load_box(const TensorMap& map, Coordinates corner, const void* shared, const void* barrier,
               int mask = no_multicast);
-void store_box(const TensorMap& map, Coordinates corner, const void* shared);
+void store_box(const TensorMap& map, Coordinates corner, const void* shared, bool adds = false);
 void load_bulk(void* shared, const void* global, long bytes, const void* barrier, int mask = no_multicast);
 // It also arrives at that block's barrier, which then expects the bytes.
 void copy_to_block(void* shared, const void* source, int rank, long bytes, const void* barrier);
-void store_bulk(void* global, const void* shared, long bytes);
+void store_bulk(void* global, const void* shared, long bytes, bool adds_floats = false);
 void commit_stores();
 void wait_stores(int pending);
 
@@ -77,6 +90,8 @@ struct Wgmma {
   uint64_t a_descriptor, b_descriptor;
   const void* a_registers;  // Instead of a descriptor.
   void* sums;
+  Summing* sparse_summing = nullptr;
+  Extras extras = {};
 };
 
 void fence_wgmmas();

@@ -1,7 +1,5 @@
 // Gathers the lanes' accesses to shared memory into a warp's instructions, and counts each distinct pattern.
 // What a pattern costs is the target's business.
-#include <algorithm>
-#include <fstream>
 #include <map>
 #include <unordered_map>
 
@@ -13,10 +11,10 @@ namespace {
 struct Pattern {
   const Window* window;
   int line, bytes;
-  bool writes, is_matrix;
-  std::vector<int> addresses;  // -1 for a lane that takes no part.
+  int writes, is_matrix;  // As bools they would leave a gap.
+  int addresses[64];      // -1 for a lane that takes no part.
 
-  auto operator<=>(const Pattern&) const = default;
+  bool operator<(const Pattern& other) const { return memcmp(this, &other, sizeof(Pattern)) < 0; }
 };
 
 struct Instruction {
@@ -37,7 +35,9 @@ void tally(Instruction& instruction) {
   constexpr int widest_line = 256;
   auto& addresses = instruction.pattern.addresses;
   const Window& window = *instruction.pattern.window;
-  const int first = *std::find_if(addresses.begin(), addresses.end(), [](int address) { return address >= 0; });
+  int lane = 0;
+  while (addresses[lane] < 0) ++lane;
+  const int first = addresses[lane];
   int least = first;
   for (const int address : addresses) least = address < 0 ? least : std::min(least, address);
   for (int& address : addresses) address -= address < 0 ? 0 : least / widest_line * widest_line;
@@ -62,20 +62,24 @@ void note_banks(const void* address, long bytes, Use use, bool is_matrix) {
   for (long offset = start; offset < start + bytes; offset += size) {
     const uint64_t key = mixed(mixed(statement(), warp), uint64_t(window) + 2 * size + (use == Use::write));
     Instruction& own = unfinished[key];
-    if (!own.lanes) own = {{window, now().line, size, use == Use::write, is_matrix, std::vector(warpSize, -1)}, warp};
+    if (!own.lanes) {
+      own = {{window, now().line, size, use == Use::write, is_matrix}, warp};
+      memset(own.pattern.addresses, -1, sizeof(own.pattern.addresses));
+    }
     own.pattern.addresses[thread() % warpSize] = offset;
     if (++own.lanes == warpSize) tally(own), unfinished.erase(key);
   }
 }
 
 void save_patterns() {
-  std::ofstream file("patterns");
+  std::string lines;
   for (const auto& [p, tally] : tallies) {
-    file << tally.buffer << ' ' << tally.count << ' ' << tally.warp << ' ' << tally.element << ' ' << p.line << ' '
-         << p.bytes << ' ' << p.writes << ' ' << p.is_matrix;
-    for (const int address : p.addresses) file << ' ' << address;
-    file << '\n';
+    lines += tally.buffer + text(" %ld %d %d %d %d %d %d", tally.count, tally.warp, tally.element, p.line, p.bytes,
+                                 p.writes, p.is_matrix);
+    for (int lane = 0; lane < warpSize; ++lane) lines += text(" %d", p.addresses[lane]);
+    lines += '\n';
   }
+  save("patterns", lines);
 }
 
 }  // namespace emu

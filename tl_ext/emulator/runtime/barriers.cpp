@@ -1,4 +1,6 @@
 // A block's numbered barriers, and the exchanges among a warp's lanes.
+#include <utility>
+
 #include "checks.h"
 
 namespace emu {
@@ -8,6 +10,7 @@ struct Barrier {
   int arrived, count;
   long generation;
   Signal signal;
+  uint last_arrivals[most_block_threads];  // Each thread's generation, plus 1.
 };
 
 struct Barriers {
@@ -65,6 +68,8 @@ void barrier(int number, int count, bool wait) {
     stop("deadlock", text("barrier %d", number), "barrier %d counts both %d and %d threads", number, before,
          all.expected(own));
   const long generation = own.generation;
+  if (std::exchange(own.last_arrivals[in_its_block(thread())], generation + 1) > generation)
+    stop("deadlock", text("barrier %d", number), "it arrives at barrier %d again before that has completed", number);
   ++own.arrived, own.signal.release();
   all.open_if_complete(own);
   if (!wait) return;
@@ -73,7 +78,7 @@ void barrier(int number, int count, bool wait) {
     return {text("barrier %d", number),
             text("barrier %d%s, which %d of %d threads have reached", number, alias, own.arrived, all.expected(own))};
   };
-  wait_until([&] { return own.generation != generation; }, std::ref(what));
+  wait_until([&] { return own.generation != generation; }, what);
   own.signal.acquire();
 }
 

@@ -24,7 +24,7 @@ struct Event {
   int actor;
   uint epoch;
 
-  bool operator==(const Event&) const = default;
+  bool operator!=(const Event& other) const { return actor != other.actor || epoch != other.epoch; }
 };
 
 inline Event predecessor_end() { return {predecessor(), 1}; }
@@ -125,13 +125,24 @@ void forget_registers(Window& window, const void* start);
 void note_banks(const void* address, long bytes, Use use, bool is_matrix = false);
 void save_patterns();
 
+// ---- cp_async.cpp
+
+// The running thread's copies land when the result is called, with the event that they end with.
+std::function<void(Event)> take_copies();
+
 // ---- mbarrier.cpp
 
 // What ends with the barrier's current phase.
 Event phase_of(const void* barrier);
 Signal& signal_of(const void* barrier);
-// Poisons `target`, until a thread needs the barrier to move on. Then `land` gets the event that the write ends with.
-void write_async(void* target, long bytes, Proxy proxy, const void* barrier, std::function<void(Event)> land);
+struct AsyncWrite {
+  void* target;
+  long bytes;
+  Proxy proxy;
+  long padding = 0;  // Those of the bytes that the barrier does not count.
+};
+// Poisons the target, until a thread needs the barrier to move on. Then `land` gets the event that the write ends with.
+void write_async(const AsyncWrite& write, const void* barrier, std::function<void(Event)> land);
 // The running thread must know that this barrier has been made.
 void require_init_seen(const void* barrier);
 // Releases the inits that the running thread knows of, and that a fence has followed.
@@ -139,16 +150,16 @@ void release_inits(Signal& signal);
 
 // ---- cluster.cpp
 
-// As `write_async`, to a `target` in any block, and with that block's `barrier`. The block must outlast the write.
+// As `write_async`, to a target in any block, and with that block's `barrier`. The block must outlast the write.
 // So must the sender, if `land` reads a `source` in its shared memory.
-void send(void* target, long bytes, Proxy proxy, const void* barrier, const char* verb, std::function<void(Event)> land,
+void send(const AsyncWrite& write, const void* barrier, const char* verb, std::function<void(Event)> land,
           const void* source = nullptr);
 
 // ---- findings.cpp
 
 // The first of its kind in a buffer gives the words. Python puts the element's name in the place of "{}".
 void report(const char* kind, const std::string& buffer, const std::vector<long>& indices, int thread, int line,
-            const std::function<std::string()>& words);
+            Callback<std::string()> words);
 void save_findings();
 // At a finding that the kernel cannot go on from.
 [[noreturn]] void stop_checking();

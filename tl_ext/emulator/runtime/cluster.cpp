@@ -143,11 +143,11 @@ void arrive_remotely(const void* barrier, int rank, int bytes) {
   expect_bytes(barrier, bytes), arrive(barrier);
 }
 
-void send(void* target, long bytes, Proxy proxy, const void* barrier, const char* verb, std::function<void(Event)> land,
+void send(const AsyncWrite& write, const void* barrier, const char* verb, std::function<void(Event)> land,
           const void* source) {
-  const auto entry = in_flight.insert(in_flight.end(), begin_visit(target, verb));
-  barrier = remote(barrier, owner_of(target));
-  write_async(target, bytes, proxy, barrier, [=, land = std::move(land)](Event done) {
+  const auto entry = in_flight.insert(in_flight.end(), begin_visit(write.target, verb));
+  barrier = remote(barrier, owner_of(write.target));
+  write_async(write, barrier, [=, land = std::move(land)](Event done) {
     if (source) end_visit({source, "copies from", entry->thread, entry->line}, done);
     end_visit(*entry, done), in_flight.erase(entry);
     land(done);
@@ -163,7 +163,7 @@ void store_remotely(void* shared, int rank, const void* barrier, const void* wor
          element_name(shared).c_str());
   memcpy(value.data(), words, value.size());
   void* target = remote(shared, rank);
-  send(target, value.size(), Proxy::generic, barrier, "stores to",
+  send({target, value.size(), Proxy::generic}, barrier, "stores to",
        [=](Event) { memcpy(target, value.data(), value.size()); });
 }
 

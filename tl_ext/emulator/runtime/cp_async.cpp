@@ -41,14 +41,12 @@ void wait_copies(int pending) {
   copies[thread()].finish(pending, [](const Copy& copy) { land(copy, now().own); });
 }
 
-void arrive_after_copies(const void* barrier) {
+std::function<void(Event)> take_copies() {
   std::vector<Copy> started;
   copies[thread()].finish(-1, [&](const Copy& copy) { started.push_back(copy); });
-  signal_of(barrier).release();
-  defer(barrier, [=] {
-    for (const Copy& copy : started) land(copy, phase_of(barrier));
-    count_arrival(barrier);
-  });
+  return [=](Event done) {
+    for (const Copy& copy : started) land(copy, done);
+  };
 }
 
 }  // namespace emu

@@ -6,7 +6,7 @@ namespace emu {
 uint swizzled(uint address, int span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
 
 void read_matrix(const SharedMatrix& matrix, Type type, int first, int rows, int depth, double* to, int row_step,
-                 int k_step, const std::function<void(const char*)>& on_read) {
+                 int k_step, Callback<void(const char*)> on_read) {
   const uint64_t descriptor = matrix.descriptor;
   const auto field = [&](int bit) -> uint { return (descriptor >> bit & 0x3FFF) * 16; };
   if (descriptor >> 49 & 15) unsupported("a matrix descriptor with a base offset or an absolute leading address");

@@ -1,7 +1,6 @@
 // Folds the findings of one kind in one buffer together, and lists them for checks.py.
 #include <unistd.h>
 
-#include <fstream>
 #include <map>
 #include <set>
 
@@ -18,15 +17,15 @@ struct Finding {
   std::set<int> threads, lines;
 };
 
-std::map<std::pair<std::string, std::string>, Finding> findings;
+std::map<std::string, Finding> findings;  // By the kind and the buffer, with a tab between.
 
 }  // namespace
 
 std::string thread_name(int thread, int line) { return text("thread %d, at line %d,", in_its_block(thread), line); }
 
 void report(const char* kind, const std::string& buffer, const std::vector<long>& indices, int thread, int line,
-            const std::function<std::string()>& words) {
-  Finding& finding = findings[{kind, buffer}];
+            Callback<std::string()> words) {
+  Finding& finding = findings[kind + ('\t' + buffer)];
   if (!finding.count++) {
     finding.words = "in " + block_name(thread < 0 ? own_rank : rank_of(thread)) + ", " + words();
     finding.indices = indices, finding.line = line;
@@ -43,16 +42,17 @@ void report_guard(const char* buffer, bool writes, std::initializer_list<long> i
 }
 
 void save_findings() {
-  std::ofstream file("findings");
+  std::string entries;
   for (const auto& [key, finding] : findings) {
     const auto list = [&](const auto& numbers) {
-      file << '\t';
-      for (const long number : numbers) file << number << ' ';
+      entries += '\t';
+      for (const long number : numbers) entries += text("%ld ", number);
     };
-    file << key.first << '\t' << key.second << '\t' << finding.count << '\t' << finding.line;
+    entries += key + text("\t%ld\t%d", finding.count, finding.line);
     list(finding.indices), list(finding.threads), list(finding.lines);
-    file << '\t' << finding.words << '\0';
+    entries += '\t' + finding.words + '\0';
   }
+  save("findings", entries);
   save_patterns();
 }
 

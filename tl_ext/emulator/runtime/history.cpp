@@ -1,8 +1,6 @@
 // Who last wrote and read each byte of shared memory and each element of a tensor.
 #include <sys/mman.h>
 
-#include <fstream>
-
 #include "checks.h"
 
 namespace emu {
@@ -72,8 +70,7 @@ Record record_of(const Span& span, const Moment& moment, Event event) {
           false,          ushort(event.actor), ushort(moment.own.actor), is_in_atomic()};
 }
 
-void report_at(const char* kind, const Span& span, long cell, const Moment& moment,
-               const std::function<std::string()>& words) {
+void report_at(const char* kind, const Span& span, long cell, const Moment& moment, Callback<std::string()> words) {
   const Record& write = span.cells[cell].write;
   const Window& window = span.window                       ? *span.window
                          : write.cluster == cluster_number ? window_number(write.window)
@@ -266,7 +263,7 @@ void save_writes(int tensors) {
     if (window.is_input || !window.history) continue;
     std::vector<uint> lines(window.bytes / window.itemsize);
     for (size_t i = 0; i < lines.size(); ++i) lines[i] = static_cast<Cell*>(window.history)[i].write.line;
-    std::ofstream(text("%d.lines", number)).write(reinterpret_cast<char*>(lines.data()), lines.size() * sizeof(uint));
+    save(text("%d.lines", number), {reinterpret_cast<char*>(lines.data()), lines.size() * sizeof(uint)});
   }
 }
 

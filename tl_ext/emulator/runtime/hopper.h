@@ -34,6 +34,10 @@ inline cluster_group this_cluster() { return {}; }
 
 }  // namespace cooperative_groups
 
+namespace cute::SM90::GMMA {
+using SM80::MMA::SparseSel;
+}
+
 namespace tl_ext {
 
 inline void store_remote(void* shared, int rank, Barrier& barrier, const void* words) {
@@ -70,6 +74,17 @@ void tma_load(const CUtensorMap& map, Barrier& barrier, const void* shared, Inde
 }
 template <CacheHintSm90 = {}, class... Index> void tma_store(const CUtensorMap& map, const void* shared, Index... at) {
   emu::store_box(map, {sizeof...(at), {int(at)...}}, shared);
+}
+template <class... Index> void tma_store_add(const CUtensorMap& map, const void* shared, Index... at) {
+  emu::store_box(map, {sizeof...(at), {int(at)...}}, shared, true);
+}
+inline void tma_store_add(const float* shared, float* global, int bytes) {
+  emu::store_bulk(global, shared, bytes, true);
+}
+template <CacheHintSm90 = {}>
+void tma_load_im2col(const CUtensorMap& map, Barrier& barrier, const void* shared, int c, int w, int h, int n,
+                     ushort w_offset, ushort h_offset) {
+  emu::load_box(map, {4, {c, w, h, n}, emu::Coordinates::im2col, {w_offset, h_offset}}, shared, &barrier);
 }
 template <CacheHintSm90 = {}> void tma_load(void* shared, const void* global, Barrier& barrier, uint bytes) {
   emu::load_bulk(shared, global, bytes, &barrier);
@@ -118,15 +133,30 @@ void initialize_wgmma_descriptor(GmmaDescriptor& descriptor, const void* start) 
   descriptor.describe(start, leading, stride, swizzle << 62);
 }
 
-#define WGMMA(name, First, descriptor, registers)                                                                    \
-  template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_transposed, bool b_transposed,        \
-            int a_sign = 1, int b_sign = 1>                                                                          \
-  void name(First a, uint64_t b, uint* sums, bool accumulates) {                                                     \
-    emu::start_wgmma(                                                                                                \
-        {A, B, C, n, k, a_transposed, b_transposed, a_sign != b_sign, accumulates, descriptor, b, registers, sums}); \
+#define WGMMA(name, First, descriptor, registers, summing)                                                    \
+  template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_transposed, bool b_transposed, \
+            int a_sign = 1, int b_sign = 1, int selector = 0>                                                 \
+  void name(First a, uint64_t b, uint* sums, bool accumulates, uint metadata = 0) {                           \
+    emu::start_wgmma({A,                                                                                      \
+                      B,                                                                                      \
+                      C,                                                                                      \
+                      n,                                                                                      \
+                      k,                                                                                      \
+                      a_transposed,                                                                           \
+                      b_transposed,                                                                           \
+                      a_sign != b_sign,                                                                       \
+                      accumulates,                                                                            \
+                      descriptor,                                                                             \
+                      b,                                                                                      \
+                      registers,                                                                              \
+                      sums,                                                                                   \
+                      summing,                                                                                \
+                      {{metadata}, {selector}}});                                                             \
   }
-WGMMA(wgmma_ss, uint64_t, a, nullptr)
-WGMMA(wgmma_rs, const uint*, 0, a)
+WGMMA(wgmma_ss, uint64_t, a, nullptr, nullptr)
+WGMMA(wgmma_rs, const uint*, 0, a, nullptr)
+WGMMA(wgmma_sp_ss, uint64_t, a, nullptr, emu::sum_sparse)
+WGMMA(wgmma_sp_rs, const uint*, 0, a, emu::sum_sparse)
 
 inline void warpgroup_fence_operand(const void*, int) {}
 inline void warpgroup_arrive() { emu::fence_wgmmas(); }

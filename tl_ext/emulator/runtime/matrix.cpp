@@ -1,6 +1,6 @@
 // The matrix instructions of a warp. Their lane maps are formulas from the PTX manual and AMD's ISA manuals,
 // and owe nothing to the emitters' rows, so that a wrong row cannot agree with itself.
-#include <algorithm>
+#include <tuple>
 
 #include "checks.h"
 
@@ -11,7 +11,7 @@ namespace {
 Place input_place(const Product& p, int extent, int i, int k) {
   switch (p.family) {
     case Family::mma_sync: {
-      const int per_register = std::max(4 / size_of(p.a), 1), run = k / per_register;
+      const int per_register = std::max(32 / bits_in(p.a), 1), run = k / per_register;
       return {i % 8 * 4 + run % 4, (run / 4 * (extent / 8) + i / 8) * per_register + k % per_register};
     }
     case Family::mfma: {
@@ -42,9 +42,29 @@ struct Operands {
   const Product* product;
   const void *a, *b;
   void* c;
+  Extras extras;
 };
 
-[[gnu::flatten]] void run_product(void* const* given) {
+constexpr int most_elements = 16 * 128;
+
+// Each operand's, by rows. A kernel seldom changes its instruction.
+const auto& places_in(const Product& p) {
+  static Place places[3][most_elements];
+  static Product last;
+  const auto key = [](const Product& of) {
+    return std::tie(of.family, of.m, of.n, of.k, of.a, of.c, of.high_halves, of.is_sparse);
+  };
+  if (key(p) == key(last)) return places;
+  last = p;
+  const int shapes[3][2] = {{p.m, p.a_columns()}, {p.k, p.n}, {p.m, p.n}};
+  for (int operand = 0; operand < 3; ++operand) {
+    const auto [rows, cols] = shapes[operand];
+    for (int at = 0; at < rows * cols; ++at) places[operand][at] = place(p, 'A' + operand, at / cols, at % cols);
+  }
+  return places;
+}
+
+void run_product(void* const* given) {
   const auto lanes = reinterpret_cast<const Operands* const*>(given);
   const Product& p = *lanes[0]->product;
   for (int lane = 0; p.family == Family::wmma_rdna3 && lane < 16; ++lane) {
@@ -53,20 +73,19 @@ struct Operands {
       fail("%s needs the same inputs in lanes %d and %d", p.name, lane, lane + 16);
     }
   }
-  static double a[32 * 64], b[64 * 32], c[32 * 32];
-  const auto each = [&](char operand, int rows, int cols, auto visit) {
-    for (int row = 0; row < rows; ++row) {
-      for (int col = 0; col < cols; ++col) {
-        const Place at = place(p, operand, row, col);
-        visit(row * cols + col, *lanes[at.lane], at.index);
-      }
-    }
-  };
-  each('A', p.m, p.k, [&](int at, const Operands& lane, int index) { a[at] = read(p.a, lane.a, index); });
-  each('B', p.k, p.n, [&](int at, const Operands& lane, int index) { b[at] = read(p.b, lane.b, index); });
-  each('C', p.m, p.n, [&](int at, const Operands& lane, int index) { c[at] = read(p.c, lane.c, index); });
-  accumulate(p.m, p.n, p.k, a, b, c);
-  each('C', p.m, p.n, [&](int at, const Operands& lane, int index) { write(p.c, lane.c, index, c[at], p.short_sums); });
+  static double a[most_elements], b[most_elements], c[most_elements];
+  const auto& [of_a, of_b, of_c] = places_in(p);
+  for (int i = 0; i < p.m * p.a_columns(); ++i) a[i] = read(p.a, lanes[of_a[i].lane]->a, of_a[i].index);
+  for (int i = 0; i < p.k * p.n; ++i) b[i] = read(p.b, lanes[of_b[i].lane]->b, of_b[i].index);
+  for (int i = 0; i < p.m * p.n; ++i) c[i] = read(p.c, lanes[of_c[i].lane]->c, of_c[i].index);
+  if (p.summing) {
+    Extras extras[32];
+    for (int lane = 0; lane < 32; ++lane) extras[lane] = lanes[lane]->extras;
+    p.summing(p, extras, a, b, c);
+  } else {
+    accumulate(p.m, p.n, p.k, a, b, c);
+  }
+  for (int i = 0; i < p.m * p.n; ++i) write(p.c, lanes[of_c[i].lane]->c, of_c[i].index, c[i], p.short_sums);
 }
 
 struct MatrixMove {
@@ -97,21 +116,22 @@ Place place(const Product& p, char operand, int row, int col) {
   return operand == 'A' ? input_place(p, p.m, row, col) : input_place(p, p.n, col, row);
 }
 
-void multiply(const Product& p, const void* a, const void* b, void* c) {
+void multiply(const Product& p, const void* a, const void* b, void* c, Extras extras) {
   if (p.family == Family::mma_sync) {  // AMD's come by value.
     const auto use = [](const void* registers, int bytes, const char* verb) {
       check(registers, bytes, verb), note(registers, bytes, Use::read);
     };
-    use(a, p.m * p.k / 32 * size_of(p.a), "multiplies");
-    use(b, p.n * p.k / 32 * size_of(p.b), "multiplies");
+    use(a, p.m * p.a_columns() / 32 * bits_in(p.a) / 8, "multiplies");
+    use(b, p.n * p.k / 32 * bits_in(p.b) / 8, "multiplies");
     use(c, p.m * p.n / 32 * size_of(p.c), "sums in");
   }
-  Operands operands{&p, a, b, c};
+  Operands operands{&p, a, b, c, extras};
   gather({p.name, run_product, ~0ul, true, nullptr}, &operands);
 }
 
 void move_matrices(const void* row, uint* words, int count, bool transposed, bool stores) {
-  if (const Use use = stores ? Use::write : Use::read; thread() % 32 < 8 * count) {
+  const bool gives_row = thread() % 32 < 8 * count;
+  if (const Use use = stores ? Use::write : Use::read; gives_row) {
     check(row, 16, stores ? "writes" : "reads", Space::shared);
     stores ? note_late_write(row, 16, now()) : note(row, 16, use);  // Its bits come after the statement's first pause.
     note_banks(row, 16, use, true);
@@ -120,6 +140,7 @@ void move_matrices(const void* row, uint* words, int count, bool transposed, boo
   note(words, 4 * count, stores ? Use::read : Use::write);
   MatrixMove move{(ushort*)row, (ushort*)words, count, transposed, stores};
   gather({stores ? "stmatrix" : "ldmatrix", run_move, ~0ul, true, nullptr}, &move);
+  if (stores && gives_row) note_late_write(row, 16, now());  // Again, since the lanes' meeting orders no memory.
 }
 
 }  // namespace emu

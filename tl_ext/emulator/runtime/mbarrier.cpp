@@ -1,7 +1,6 @@
 // mbarriers. A phase completes when it has all its arrivals and all the bytes that it expects.
 #include <deque>
 #include <map>
-#include <utility>
 
 #include "checks.h"
 
@@ -29,9 +28,8 @@ struct Mbarrier {
   void run_one_deferred() {
     const auto operation = std::move(deferred.front());
     deferred.pop_front();
-    const int rank = std::exchange(own_rank, owner);
+    const AsBlock as_owner(owner);
     operation();
-    own_rank = rank;
   }
 };
 
@@ -102,6 +100,11 @@ void arrive(const void* barrier) {
   find_open(barrier).signal.release(), count_arrival(barrier);
 }
 
+void arrive_after_copies(const void* barrier) {
+  signal_of(barrier).release();
+  defer(barrier, [=, land = take_copies()] { land(phase_of(barrier)), count_arrival(barrier); });
+}
+
 void count_arrival(const void* barrier) {
   Mbarrier& own = find_open(barrier);
   if (!own.pending)
@@ -119,14 +122,15 @@ void defer(const void* barrier, std::function<void()> operation) {
   find(barrier).deferred.push_back(std::move(operation));
 }
 
-void write_async(void* target, long bytes, Proxy proxy, const void* barrier, std::function<void(Event)> land) {
-  require_init_seen(barrier), note_start(target, bytes, proxy);
-  memset(target, poison, bytes);
+void write_async(const AsyncWrite& write, const void* barrier, std::function<void(Event)> land) {
+  require_init_seen(barrier), note_start(write.target, write.bytes, write.proxy);
+  memset(write.target, poison, write.bytes);
   defer(barrier, [=, land = std::move(land)] {
     const Event done = phase_of(barrier);
-    note_landing(target, bytes, done), land(done);
+    const AsBlock as_receiver(owner_of(write.target));
+    note_landing(write.target, write.bytes, done), land(done);
     Mbarrier& own = find(barrier);
-    own.bytes -= bytes;  // Below 0 if they come before the barrier expects them.
+    own.bytes -= write.bytes - write.padding;  // Below 0 if they come before the barrier expects them.
     own.complete_if_done();
   });
 }

@@ -47,7 +47,7 @@ long from_middle(const void* address) {
 
 // TileLang declares the memory of `full` as `full_mem`.
 std::string without_suffix(const std::string& name) {
-  return name.ends_with("_mem") ? name.substr(0, name.size() - 4) : name;
+  return name.size() > 4 && name.substr(name.size() - 4) == "_mem" ? name.substr(0, name.size() - 4) : name;
 }
 
 void map_shared(int site, const char* name, long offset, long bytes, int itemsize) {
@@ -57,25 +57,28 @@ void map_shared(int site, const char* name, long offset, long bytes, int itemsiz
   windows[first_site + site] = {without_suffix(name), Space::shared, start, bytes, 0, itemsize, offset};
 }
 
+[[gnu::noinline]] void refuse(const Window& window, long offset, long bytes, const char* verb) {
+  const long element = offset / window.itemsize, elements = window.bytes / window.itemsize;
+  if (0 <= offset && offset + bytes <= window.bytes)
+    stop("out_of_bounds", window.name, "misaligned: it %s %ld bytes at element %ld of %s", verb, bytes, element,
+         window.name.c_str());
+  if (!checking)
+    fail("out of bounds: it %s %ld bytes at element %ld of %s, which has %ld elements", verb, bytes, element,
+         window.name.c_str(), elements);
+  report("out_of_bounds", window.name, {element}, thread(), now().line, [&] {
+    return thread_name(thread(), now().line) +
+           text(" %s %ld bytes at {}, and it has %ld elements", verb, bytes, elements);
+  });
+  stop_checking();
+}
+
 void check_in(const Window& window, const void* address, long bytes, const char* verb) {
   long offset = static_cast<const char*>(address) - window.start - window.stride * thread();
   if (cluster_size > 1 && window.space == Space::shared) offset -= owner_of(address) * block_distance;
-  if (offset < 0 || offset + bytes > window.bytes) {
-    if (checking) {
-      report("out_of_bounds", window.name, {offset / window.itemsize}, thread(), now().line, [&] {
-        return thread_name(thread(), now().line) +
-               text(" %s %ld bytes at {}, and it has %ld elements", verb, bytes, window.bytes / window.itemsize);
-      });
-      stop_checking();
-    }
-    fail("out of bounds: it %s %ld bytes at element %ld of %s, which has %ld elements", verb, bytes,
-         offset / window.itemsize, window.name.c_str(), window.bytes / window.itemsize);
-  }
-  const bool is_vector = 0 < bytes && bytes <= 16 && !(bytes & (bytes - 1));
-  if (window.space != Space::registers && is_vector && reinterpret_cast<unsigned long>(address) & (bytes - 1)) {
-    stop("out_of_bounds", window.name, "misaligned: it %s %ld bytes at element %ld of %s", verb, bytes,
-         offset / window.itemsize, window.name.c_str());
-  }
+  const bool is_vector = window.space != Space::registers && 0 < bytes && bytes <= 16 && !(bytes & (bytes - 1));
+  if (offset < 0 || offset + bytes > window.bytes ||
+      (is_vector && reinterpret_cast<unsigned long>(address) & (bytes - 1)))
+    refuse(window, offset, bytes, verb);
 }
 
 void on_signal(int number, siginfo_t* info, void*) {
@@ -94,6 +97,8 @@ Window* window_of(const void* address) {
       (reinterpret_cast<unsigned long>(address) - reinterpret_cast<unsigned long>(arena)) / window_bytes;
   return number < windows.size() ? &windows[number] : nullptr;
 }
+
+int window_count() { return windows.size(); }
 
 Window& window_number(int number) { return windows[number]; }
 
@@ -222,10 +227,10 @@ char* shared_at(uint address, long bytes) {
 
 }  // namespace emu
 
-static void on_access(const void* address, long bytes, emu::Use use) {
+[[gnu::flatten, gnu::noinline]] static void on_access(const void* address, long bytes, emu::Use use) {
   const char* verb = use == emu::Use::read ? "reads" : "writes";
   emu::check(address, bytes, verb);
-  if (emu::cluster_size > 1) emu::visit(address, verb);
+  if (emu::cluster_size > 1 && emu::visit) emu::visit(address, verb);
   if (use == emu::Use::read) emu::count_read(address, bytes);
   if (emu::checking) emu::note(address, bytes, use), emu::note_banks(address, bytes, use);
 }

@@ -1,48 +1,26 @@
 // CUDA on the host, and TileLang's calls of the warp-level instructions.
 #pragma once
-#include "device.h"
-
-#define CUDART_INF_F __builtin_inff()
-#define CUDART_INF __builtin_inf()
-#define CUDART_NAN_F __builtin_nanf("")
-
-using tfloat32_t = float;
-using __half2 = half2;
-using nv_bfloat16 = bfloat16_t;
-using __nv_bfloat16 = bfloat16_t;
-using __nv_bfloat162 = portable::Vector<bfloat16_t, 2>;
-using nv_bfloat162 = __nv_bfloat162;
-using __nv_fp8x2_storage_t = ushort;
-enum { __NV_SATFINITE, __NV_E4M3, __NV_E5M2 };
+#include "async_api.h"
+#include "cuda_numbers.h"
 
 // Of our own header. hopper.h has the rest.
 namespace tl_ext {
 
 inline float exp2(float x) { return flushed(exp2f(x)); }
-inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float reciprocal(float x) { return tl::fast_rcp(x); }
 using emu::fence_acquire;
 inline void prefetch_l2(const void*) {}
 
 }  // namespace tl_ext
 
-TL_DEVICE uint __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) { return __pack_bfloat162(low, high); }
-TL_DEVICE half2 __float22half2_rn(float2 v) { return {v.x, v.y}; }
-TL_DEVICE __nv_bfloat162 __float22bfloat162_rn(float2 v) { return {v.x, v.y}; }
-TL_DEVICE float2 __bfloat1622float2(__nv_bfloat162 v) { return {v.x, v.y}; }
-TL_DEVICE float2 __half22float2(half2 v) { return {v.x, v.y}; }
-TL_DEVICE ushort __nv_cvt_float2_to_fp8x2(float2 v, int, int format) {
-  return format == __NV_E4M3 ? portable::packed<ushort>(fp8_e4_t(v.x), v.y)
-                             : portable::packed<ushort>(fp8_e5_t(v.x), v.y);
-}
-TL_DEVICE float2 __tl_cvt_fp8x2_to_float2(ushort bits, int format) {
-  if (format == __NV_E4M3) return {portable::E4M3::decode(bits % 256), portable::E4M3::decode(bits / 256)};
-  return {portable::E5M2::decode(bits % 256), portable::E5M2::decode(bits / 256)};
-}
-TL_DEVICE half2 __tl_cvt_fp8x2_to_half2(ushort bits, int format) {
-  return __float22half2_rn(__tl_cvt_fp8x2_to_float2(bits, format));
-}
-template <class T> TL_DEVICE T __ldg(const T* address) { return *address; }
+#define __ldca __ldg
+#define __ldcg __ldg
 #define __ldcs __ldg
+inline uint64_t __cvta_generic_to_shared(const void* pointer) { return emu::ptx::to_shared(pointer); }
+inline uint64_t __cvta_generic_to_global(const void* pointer) { return emu::ptx::bits_of(pointer); }
+inline uint smem_ptr_to_uint(const void* pointer) { return emu::ptx::to_shared(pointer); }
+#define cast_smem_ptr_to_int smem_ptr_to_uint
+inline void __nanosleep(uint) { emu::pause(); }
 #define __builtin_assume(holds) ((holds) ? void() : emu::unsupported("a __builtin_assume that does not hold"))
 
 template <class T> TL_DEVICE T shuffled(uint mask, T value, int source) {
@@ -64,25 +42,55 @@ inline uint __ballot_sync(uint mask, bool vote) { return emu::ballot(mask, vote)
 inline bool __any_sync(uint mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(uint mask, bool vote) { return !__ballot_sync(mask, !vote); }
 inline void __syncwarp(uint mask = ~0u) { emu::sync_warp(mask); }
+inline uint __activemask() { return emu::ballot(emu::converged, true); }
+
+namespace emu {
+
+// Calls `visit(lane, that lane's value)` for each lane of the mask.
+template <class T, class Visit> void each_lane(uint mask, T value, Visit visit) {
+  for (uint rest = __ballot_sync(mask, true); rest; rest &= rest - 1)
+    visit(__builtin_ctz(rest), shuffled(mask, value, __builtin_ctz(rest)));
+}
+
+}  // namespace emu
+
+template <class T> uint __match_any_sync(uint mask, T value) {
+  uint same = 0;
+  emu::each_lane(mask, emu::ptx::bits_of(value),
+                 [&](int lane, uint64_t bits) { same |= uint(bits == emu::ptx::bits_of(value)) << lane; });
+  return same;
+}
+template <class T> uint __match_all_sync(uint mask, T value, int* all_agree) {
+  const uint same = __match_any_sync(mask, value);
+  *all_agree = same == __ballot_sync(mask, true);
+  return *all_agree ? mask : 0;
+}
+
+#define REDUX(name, Op)                                                                                               \
+  template <class T> T __reduce_##name##_sync(uint mask, T value) {                                                   \
+    T result = value;                                                                                                 \
+    emu::each_lane(mask, value,                                                                                       \
+                   [&](int lane, T other) { result = lane == portable::lane() ? result : tl::Op()(result, other); }); \
+    return result;                                                                                                    \
+  }
+REDUX(add, SumOp)
+REDUX(min, MinOp)
+REDUX(max, MaxOp)
+REDUX(and, BitAndOp)
+REDUX(or, BitOrOp)
+REDUX(xor, BitXorOp)
 
 namespace tl {
 
-template <class T> TL_DEVICE T fast_max(T x, T y) { return max(x, y); }
-template <class T> TL_DEVICE T fast_min(T x, T y) { return min(x, y); }
-template <class V, class... E> TL_DEVICE V make_vec(E... elements) { return portable::packed<V>(elements...); }
-template <class V, class E> TL_DEVICE V broadcast(E element) {
-  E elements[sizeof(V) / sizeof(E)];
-  for (E& each : elements) each = element;
-  return portable::bit_cast<V>(elements);
-}
-template <class T> TL_DEVICE T from_uint1(uint1 word) { return portable::bit_cast<T>(word); }
-template <class T> TL_DEVICE uint1 to_uint1(T pair) { return portable::bit_cast<uint1>(pair); }
-TL_DEVICE float2 __tl_cvt_bf16x2_to_f32x2(__nv_bfloat162 v) { return {v.x, v.y}; }
+template <class T> T shfl_sync(uint mask, T value, int lane) { return __shfl_sync(mask, value, lane); }
+template <class T> T shfl_up_sync(uint mask, T value, int by) { return __shfl_up_sync(mask, value, by); }
+template <class T> T shfl_down_sync(uint mask, T value, int by) { return __shfl_down_sync(mask, value, by); }
+template <class T> T shfl_xor_sync(uint mask, T value, int by) { return __shfl_xor_sync(mask, value, by); }
 
-inline int get_lane_idx(int = 32) { return portable::lane(); }
-inline int get_warp_idx(int = 32) { return threadIdx.x / 32; }
-inline int get_warp_idx_sync(int = 32) { return get_warp_idx(); }
-inline int get_warp_group_idx(int = 32, int warps = 4) { return get_warp_idx() / warps; }
+inline int get_lane_idx(int lanes = 32) { return portable::thread() % lanes; }
+inline int get_warp_idx(int lanes = 32) { return portable::thread() / lanes; }
+inline int get_warp_idx_sync(int lanes = 32) { return get_warp_idx(lanes); }
+inline int get_warp_group_idx(int lanes = 32, int warps = 4) { return get_warp_idx(lanes) / warps; }
 
 inline void __sync_thread_partial(int number = 0, int count = 0) { emu::barrier(number, count); }
 inline void __named_barrier_arrive(int number, int count) { emu::barrier(number, count, false); }
@@ -90,17 +98,27 @@ inline void __named_barrier_arrive(int number, int count) { emu::barrier(number,
 template <int count> struct NamedBarrier {
   void operator()() const { emu::barrier(1, count); }
 };
+struct SyncThreadsBarrier {
+  void operator()() const { __syncthreads(); }
+};
 template <class Op, int threads, int scale, int first = 0, class Barrier = NamedBarrier<0>, int batch = 1,
           int stride = 0>
 using AllReduce = portable::AllReduce<Op, threads, scale, first, Barrier, batch, stride>;
 
-#define GLOBAL_ACCESSES(bits, T)                                                                  \
-  TL_DEVICE T load_global_##bits(const void* address) { return *static_cast<const T*>(address); } \
-  TL_DEVICE void store_global_##bits(void* address, T value) { *static_cast<T*>(address) = value; }
-GLOBAL_ACCESSES(32, uint32_t)
-GLOBAL_ACCESSES(64, uint2)
-GLOBAL_ACCESSES(128, uint4)
-#undef GLOBAL_ACCESSES
+#define ACCESSES(space, bits, T)                                                                       \
+  TL_DEVICE T load_##space##_##bits(const void* address) { return *static_cast<const T*>(address); }   \
+  TL_DEVICE void store_##space##_##bits(void* address, T value) { *static_cast<T*>(address) = value; } \
+  TL_DEVICE T load_##space##_##bits##_conditional(const void* address, bool inside) {                  \
+    return inside ? load_##space##_##bits(address) : T{};                                              \
+  }                                                                                                    \
+  TL_DEVICE void store_##space##_##bits##_conditional(void* address, T value, bool inside) {           \
+    if (inside) store_##space##_##bits(address, value);                                                \
+  }
+#define ACCESSES_OF_EACH_SIZE(space) \
+  ACCESSES(space, 32, uint32_t) ACCESSES(space, 64, uint2) ACCESSES(space, 128, uint4)
+ACCESSES_OF_EACH_SIZE(global)
+ACCESSES_OF_EACH_SIZE(shared)
+#undef ACCESSES
 
 template <class T> TL_DEVICE T load_global_256(const T* address) { return *address; }
 template <class T> TL_DEVICE T load_global_256_conditional(const T* address, bool inside) {
@@ -111,7 +129,13 @@ template <class T> TL_DEVICE void store_global_256_conditional(void* address, co
 }
 template <class T> TL_DEVICE void store_global_256(void* address, const T& value) { *static_cast<T*>(address) = value; }
 
+template <bool> void prefetch_l1(const void*) {}
+inline void prefetchu_l1(const void*) {}
 template <int, bool> void prefetch_l2(const void*) {}
+
+#if __CUDA_ARCH__ >= 1000
+template <long bytes, int value> void st_bulk_shared(void* shared) { emu::zero_shared(shared, bytes); }
+#endif
 
 template <int N> void cp_async_gs(void* shared, const void* global) { emu::copy_async(shared, global, N, true); }
 template <int N> void cp_async_gs_conditional(void* shared, const void* global, bool inside) {
@@ -139,6 +163,7 @@ struct DataType {
   using T = emu::Type;
   static constexpr T kFloat16 = T::f16, kBFloat16 = T::bf16, kTensorFloat32 = T::tf32, kFloat32 = T::f32;
   static constexpr T kFloat64 = T::f64, kInt8 = T::s8, kUInt8 = T::u8, kInt32 = T::s32;
+  static constexpr T kInt4 = T::s4, kUInt4 = T::u4, kFloat4_e2m1fn = T::e2m1;
   static constexpr T kFloat8_e4m3 = T::e4m3, kFloat8_e5m2 = T::e5m2;
 };
 
@@ -151,7 +176,36 @@ void mma_sync(void* c, const void* a, const void* b) {
   emu::multiply({"mma.sync", emu::Family::mma_sync, m, n, k, A, B, C, is_fp8(A) && __CUDA_ARCH__ == 890}, a, b, c);
 }
 
+template <emu::Type A, emu::Type B, emu::Type C, int m, int n, int k, bool a_by_columns, bool b_by_columns,
+          int selector = 0>
+void mma_sp_sync(void* c, const void* a, const void* b, const uint* metadata) {
+  if (a_by_columns || !b_by_columns) emu::unsupported("an mma.sp that is not .row.col");
+  const bool short_sums = is_fp8(A) && __CUDA_ARCH__ == 890;
+  emu::multiply({"mma.sp", emu::Family::mma_sync, m, n, k, A, B, C, short_sums, false, emu::sum_sparse, true}, a, b, c,
+                {{*metadata}, {selector}});
+}
+
+#if __CUDA_ARCH__ == 1200
+enum class SM120MmaBlockScaledKind { kMxf4nvf4 };
+enum class SM120MmaScaleType { kUE4M3 };
+
+template <SM120MmaBlockScaledKind, int scales, SM120MmaScaleType>
+void sm120_mma_sync_blockscaled(float* d, const void* a, const void* b, const float* c, uint a_scales, uint b_scales,
+                                int a_byte = 0, int a_lanes = 0, int b_byte = 0, int b_lane = 0) {
+  using T = emu::Type;
+  if (scales != 4 || a_byte || b_byte)
+    emu::unsupported("a block-scaled mma.sync that does not take four scales from a word");
+  for (int i = 0; d != c && i < 4; ++i) d[i] = c[i];
+  emu::multiply({"mma.sync", emu::Family::mma_sync, 16, 8, 64, T::e2m1, T::e2m1, T::f32, false, false, emu::sum_scaled},
+                a, b, d, {{a_scales, b_scales}, {a_lanes, b_lane}});
+}
+#endif
+
 }  // namespace tl
+
+namespace SM80::MMA {
+enum SparseSel { Zero, One };
+}
 
 #if __CUDA_ARCH__ == 1000
 #include "blackwell.h"

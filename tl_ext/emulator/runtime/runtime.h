@@ -9,6 +9,27 @@
 
 namespace emu {
 
+// A function that the callee does not keep. This compiles in a fraction of std::function's time.
+template <class> class Callback;
+template <class Result, class... Argument> class Callback<Result(Argument...)> {
+ public:
+  template <class Function>
+  Callback(const Function& function)
+      : function_(&function), call_([](const void* own, Argument... given) -> Result {
+          return (*static_cast<const Function*>(own))(given...);
+        }) {}
+  Result operator()(Argument... given) const { return call_(function_, given...); }
+
+ private:
+  const void* function_;
+  Result (*call_)(const void*, Argument...);
+};
+
+// ---- main.cpp
+
+// For job.py to read.
+void save(const std::string& file, const std::string& bytes);
+
 // ---- threads.cpp
 
 // Ends the process with a message that says which thread, if one is running.
@@ -28,8 +49,13 @@ extern int block_stride;
 int thread();
 inline int rank_of(int thread) { return thread / block_stride; }
 inline int in_its_block(int thread) { return thread % block_stride; }
-// The block whose memory an instruction means. It is the running thread's, except while a copy lands.
+// The block whose memory an instruction means. It is the running thread's, except while one of these lives.
 extern int own_rank;
+struct AsBlock {
+  explicit AsBlock(int rank) { own_rank = rank; }
+  ~AsBlock() { own_rank = before; }
+  const int before = own_rank;
+};
 
 bool has_started(int rank);
 bool has_exited(int rank);
@@ -46,7 +72,7 @@ void launch(int kernel, void* const* arguments);
 struct Awaited {
   std::string name, state;
 };
-void wait_until(const std::function<bool()>& holds, const std::function<Awaited()>& what);
+void wait_until(Callback<bool()> holds, Callback<Awaited()> what);
 
 // Suspends this thread until the lanes have gathered. Then `run` gets each one's `operands`, or null for an absent
 // lane.
@@ -90,6 +116,7 @@ struct Window {
 
 // Null for an address that is in no buffer. The tensors have the first numbers.
 Window* window_of(const void* address);
+int window_count();
 Window& window_number(int number);
 int number_of(const Window& window);
 const Window& shared_window_at(long offset);
@@ -121,16 +148,12 @@ void defer(const void* barrier, std::function<void()> operation);
 // An asynchronous unit's arrival.
 void count_arrival(const void* barrier);
 
-// ---- cluster.cpp
+// ---- cluster.cpp. These are null unless the kernel calls for that part of the runtime.
 
 // The running thread has reached its end.
-void leave_cluster();
+[[gnu::weak]] void leave_cluster();
 // The running thread uses this shared memory now. If that is another block's, the block must be running.
-void visit(const void* address, const char* verb);
-
-// ---- tma.cpp
-
-void validate(const TensorMap& map);
+[[gnu::weak]] void visit(const void* address, const char* verb);
 
 // ---- descriptors.cpp
 
@@ -146,15 +169,16 @@ struct SharedMatrix {
 // Reads `rows` of M or N, from row `first`, by `depth` of K. Element (row, k) goes to to[row * row_step + k * k_step].
 // `on_read` gets each 16 bytes.
 void read_matrix(const SharedMatrix&, Type, int first, int rows, int depth, double* to, int row_step, int k_step,
-                 const std::function<void(const char*)>& on_read);
+                 Callback<void(const char*)> on_read);
 
 // ---- numbers.cpp
 
-int size_of(Type type);
+int bits_in(Type type);
+inline int size_of(Type type) { return bits_in(type) / 8; }
 double read(Type type, const void* elements, int index);
 // Rounds to the type. `short_sums` first cuts the value to 14 significant bits.
 void write(Type type, void* elements, int index, double value, bool short_sums = false);
-// c[m, n] += a[m, k] b[k, n], all row-major.
+// c[m, n] += a[m, k] b[k, n], all row-major. n is a multiple of 8.
 void accumulate(int m, int n, int k, const double* a, const double* b, double* c);
 
 }  // namespace emu

@@ -4,7 +4,6 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 
@@ -26,8 +25,8 @@ struct Fiber {
   enum { ready, waiting, gathering, paused, last, done } state;
   bool started;
   jmp_buf context;
-  const std::function<bool()>* holds;
-  const std::function<Awaited()>* what;
+  const Callback<bool()>* holds;
+  const Callback<Awaited()>* what;
   const Gathering* meeting;
   void* operands;
 };
@@ -61,7 +60,7 @@ void run_kernels() {
   for (;;) {
     enter(kernel_number, kernel_arguments);
     --blocks[own_rank].threads_left, fibers[running].state = Fiber::done;
-    leave_cluster();
+    if (leave_cluster) leave_cluster();
     suspend(Fiber::done);
   }
 }
@@ -125,8 +124,13 @@ bool try_gathering(int first, int end, int leader) {
 }
 
 bool run_gathering(int first, int end) {
-  for (int number = first; number < end; ++number) {
-    if (fibers[number].state == Fiber::gathering && try_gathering(first, end, number)) return true;
+  for (const bool is_converged : {false, true}) {  // Lanes in a branch first get the chance to join the others again.
+    for (int number = first; number < end; ++number) {
+      const Fiber& fiber = fibers[number];
+      if (fiber.state == Fiber::gathering && (fiber.meeting->mask == converged) == is_converged &&
+          try_gathering(first, end, number))
+        return true;
+    }
   }
   return false;
 }
@@ -281,7 +285,7 @@ void pause() { suspend(Fiber::paused); }
 
 void go_last() { suspend(Fiber::last); }
 
-void wait_until(const std::function<bool()>& holds, const std::function<Awaited()>& what) {
+void wait_until(Callback<bool()> holds, Callback<Awaited()> what) {
   fibers[running].holds = &holds, fibers[running].what = &what;
   suspend(Fiber::waiting);
 }

@@ -10,6 +10,7 @@ struct Started {
   Moment asked;
   const void* a_registers[32];
   void* sums[32];
+  Extras extras[32];
 };
 
 std::vector<Groups<Started>> warps;
@@ -37,14 +38,16 @@ SharedMatrix wgmma_matrix(uint64_t descriptor, bool transposed) {
 void run_wgmma(const Started& started) {
   const Wgmma& w = started.wgmma;
   const Product in_registers{"wgmma", Family::mma_sync, 16, 8, w.k, w.a, w.b, w.c};
+  const int depth = w.sparse_summing ? w.k / 2 : w.k;  // Of A.
   const auto on_read = [&](const char* bytes) { note_late_read(bytes, 16, started.asked, now().own); };
   for (const void* sums : started.sums) return_registers(sums, w.n / 2 * size_of(w.c), true);
   for (const void* operand : started.a_registers) return_registers(operand, 16, false);
-  static double a[16 * 32], b[32 * 256], c[16 * 256];
+  static double a[16 * 32], b[64 * 256], c[16 * 256];
   if (!w.a_registers)
-    read_matrix(wgmma_matrix(w.a_descriptor, w.a_transposed), w.a, thread() / 32 % 4 * 16, 16, w.k, a, w.k, 1, on_read);
-  for (int i = 0; i < 16 * w.k; ++i) {
-    const Place at = place(in_registers, 'A', i / w.k, i % w.k);
+    read_matrix(wgmma_matrix(w.a_descriptor, w.a_transposed), w.a, thread() / 32 % 4 * 16, 16, depth, a, depth, 1,
+                on_read);
+  for (int i = 0; i < 16 * depth; ++i) {
+    const Place at = place(in_registers, 'A', i / depth, i % depth);
     if (w.a_registers) a[i] = read(w.a, started.a_registers[at.lane], at.index);
     if (w.negates) a[i] = -a[i];
   }
@@ -56,7 +59,8 @@ void run_wgmma(const Started& started) {
     }
   };
   each_sum([&](double& sum, void* registers, int index) { sum = w.accumulates ? read(w.c, registers, index) : 0; });
-  accumulate(16, w.n, w.k, a, b, c);
+  if (w.sparse_summing) w.sparse_summing({"wgmma", Family::mma_sync, 16, w.n, w.k, w.a}, started.extras, a, b, c);
+  else accumulate(16, w.n, w.k, a, b, c);
   const bool short_sums = w.a == Type::e4m3 || w.a == Type::e5m2;
   each_sum([&](double& sum, void* registers, int index) { write(w.c, registers, index, sum, short_sums); });
 }
@@ -69,6 +73,7 @@ void start(void* const* given) {
       fail("wgmma needs the same descriptors in every lane");
     }
     started.a_registers[lane] = lanes[lane]->a_registers, started.sums[lane] = lanes[lane]->sums;
+    started.extras[lane] = lanes[lane]->extras;
   }
   own_warp().add(started);
 }

@@ -28,6 +28,7 @@ from .epilogue import Epilogue, Op, Position, working_dtype
 from .instruction import NVIDIA_HEADER, exp2, import_header, keep_order, reciprocal
 from .operand import Operand, tile_layout
 from .ping_pong import PingPong
+from .ring import Ring, TileLoader, panel_of
 from .tma import MAX_BOX
 from .tmem import COLUMNS, TmemEmitter
 from .view import View, keeps_vectors

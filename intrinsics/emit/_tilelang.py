@@ -295,6 +295,11 @@ def is_first(use: str) -> bool:
     return not any(f"tl_ext.{use}" in note for note in notes)
 
 
+def remembered(what: str) -> dict[Any, Any]:
+    """A table that lasts as long as the program being built."""
+    return vars(Builder.current()).setdefault(f"tl_ext_{what}", {})  # type: ignore[no-any-return]
+
+
 def annotated_layout(buffer: Buffer) -> Any:
     """The one that the buffer has been given so far, if any."""
     notes = (getattr(frame, "annotations", None) or {} for frame in IRBuilder.current().frames)

@@ -106,6 +106,11 @@ class TileCopy:
         return min(self.source.vector, self.target.vector)
 
     @property
+    def in_words(self) -> bool:
+        """Neither cp.async nor a register takes less."""
+        return self.width * self.source.itemsize >= 4
+
+    @property
     def turns(self) -> int:
         return int(ceil_div(prod(self.source.shape), self.width * self.threads))
 

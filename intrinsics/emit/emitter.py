@@ -15,7 +15,18 @@ from ..layout.bits import power_of_two_in
 from ..layout.partition import Partition
 from ..layout.preshuffle import Preshuffle
 from ..layout.swizzle import Swizzle
-from ._tilelang import Buffer, Expr, active_warps, is_buffer, is_local, keep_threads_in_place, note_target, unpack
+from ._tilelang import (
+    Buffer,
+    Expr,
+    active_warps,
+    is_buffer,
+    is_local,
+    keep_threads_in_place,
+    note_target,
+    remembered,
+    thread_extents,
+    unpack,
+)
 from .epilogue import Epilogue, Op, Transform
 from .operand import Operand, tile_layout
 from .view import View
@@ -23,6 +34,8 @@ from .view import View
 Scale = Callable[..., Expr]
 """What a partial sum is multiplied by, given its register and, for a warpgroup, its `k` in the tile."""
 
+_NAMED_BARRIER = 15
+"""TileLang takes its own from the low end."""
 PROMOTED_INSTRUCTIONS = 4
 """How many instructions may add to a truncating accumulator: 128 elements of fp8."""
 
@@ -33,6 +46,12 @@ def positive_ints(values: object, count: int, name: str) -> tuple[int, ...]:
     if min(values) < 1:
         raise ValueError(f"{name} must be positive, not {values}")
     return tuple(values)
+
+
+@T.macro
+def clear_if(clear: Expr, acc: Buffer) -> None:
+    if clear:
+        T.clear(acc)
 
 
 class Emitter(ABC):
@@ -119,7 +138,13 @@ class Emitter(ABC):
         acc = T.alloc_fragment(self.partition.shape, self.instruction.accum.storage)
         T.annotate_layout({acc: T.Fragment(self.partition.shape, forward_fn=self.partition.owner)})
         keep_threads_in_place()
+        remembered("accumulators")[acc] = self
         return acc
+
+    def sync(self) -> None:
+        """A barrier of the emitter's threads."""
+        is_whole_block = thread_extents()[0] == self.threads
+        T.evaluate(T.sync_threads() if is_whole_block else T.sync_threads(_NAMED_BARRIER, self.threads))
 
     def stmatrix(
         self, acc: Buffer, out: object, *, epilogue: Transform | None = None, rows: Expr | None = None

@@ -7,7 +7,7 @@ import tilelang.language as T
 
 from ..layout.partition import Partition
 from ._tilelang import Buffer, Expr, fence, macro_method, named
-from .emitter import Scale
+from .emitter import Scale, clear_if
 from .ping_pong import PingPong
 
 SUM_REGISTERS = 192
@@ -69,7 +69,7 @@ class Promotion:
                     T.evaluate(T.warpgroup_wait(1))
             self._promote(batches, batch - 1, scale)
             if batch == 0:
-                self._clear_if(clear)
+                clear_if(clear, self._acc)
             if not overlap:
                 self._start(batches, start, batch)
             if batch == 0:
@@ -99,8 +99,3 @@ class Promotion:
         for r in T.unroll(batches.registers):
             at = batches.partition.element(T.get_thread_binding(), batches.starts[piece] + r)
             acc[at] += short[r] if scale is None else short[r] * scale(batches.starts[piece] + r, part * batches.depth)
-
-    @macro_method
-    def _clear_if(self, clear: Expr) -> None:
-        if clear:
-            T.clear(self._acc)

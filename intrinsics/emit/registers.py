@@ -1,16 +1,23 @@
 """What the emitters share whose instructions take an operand from registers."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import tilelang.language as T
 
 from ..isa import INT32, MatrixCopy, matrix_copies
 from ..layout import BitLayout
+from ..layout.conversion import Conversion, Place, convert
 from ..layout.moves import Moves, plan
-from ._tilelang import Buffer, Expr, constant, macro_method
+from ..layout.partition import Partition
+from ._tilelang import Buffer, Expr, constant, is_buffer, macro_method, named, remembered
+from .chain import RegisterTile, narrow, rearrange
 from .copies import load_fragment, load_vector
 from .emitter import Emitter
+from .instruction import Registers
 from .operand import Operand
 from .view import View
 
@@ -41,6 +48,27 @@ class RegisterEmitter(Emitter):
         self._check_operand(operand, registers, step)
         (self._load_words if operand.dtype is INT32 else self._load_step)(operand, registers, operand.view(tile), step)
 
+    def as_operand(self, source: object) -> RegisterTile:
+        """A whole tile of A in registers, for `mma`. It copies another emitter's accumulator, or a tile in memory.
+
+        The sums stay in their lanes if the two layouts allow. Else they move by shuffles or, between warps, through
+        shared memory.
+        """
+        self._check_threads()
+        registers = named("operand", T.alloc_local((self.k_steps * self.elements(self.a),), self.a.dtype.storage))
+        if not is_buffer(source) or not source.scope().startswith("local"):  # type: ignore[attr-defined]
+            self._load_steps(registers, self.a.view(source))
+            return RegisterTile(registers, self)
+        maker = self._maker_of(source)
+        partition, emitter = maker.partition, self._in_order_of(maker.partition)
+        how = emitter._conversion(lambda thread, at: partition.owner(*at))
+        if how is None:
+            self._through_shared(maker, source, registers)
+            return RegisterTile(registers, self)
+        narrow(source, partition, values := named("narrowed", T.alloc_local((partition.registers,), registers.dtype)))
+        rearrange(values, registers, how)
+        return RegisterTile(registers, emitter)
+
     def elements(self, operand: Operand) -> int:
         """Those that a thread holds of one step."""
         each = _WORDS if operand.dtype is INT32 else self._pack * self._atom(operand).size("reg")
@@ -65,6 +93,50 @@ class RegisterEmitter(Emitter):
     def _atom(self, operand: Operand) -> BitLayout:
         """A warp's part of one instruction's operand."""
 
+    def _maker_of(self, acc: Buffer) -> Emitter:
+        maker: Emitter | None = remembered("accumulators").get(acc)
+        if maker is None:
+            raise TypeError(f"as_operand takes what an emitter's alloc_acc() gave, or a tile in memory, not {acc.name}")
+        if maker.partition.shape != (wanted := (self.tile[0], self.tile[2])) or maker.threads != self.threads:
+            raise ValueError(
+                f"A is {wanted} in {self.threads} threads, and the accumulator is {maker.partition.shape} "
+                f"in {maker.threads}; its M must be this tile's M, and its N this tile's K"
+            )
+        return maker
+
+    def _in_order_of(self, partition: Partition) -> Self:
+        """An emitter whose order of K suits these sums, if it has a choice."""
+        return self
+
+    def _element(self, thread: int, register: int) -> tuple[int, int]:
+        """The (row, k) that is in a register of a whole tile of A."""
+        step, rest = divmod(register, self.elements(self.a))
+        repeat, within = divmod(rest, self._register(self.a, 1, 0))
+        row, k = self.fragment(self.a)(lane=thread, reg=within)
+        return self.partition.warp_origin(thread, self.partition.register(repeat, 0))[
+            0
+        ] + row, step * self.step_depth + k
+
+    def _conversion(self, owner: Callable[[int, tuple[int, int]], Place]) -> Conversion | None:
+        """Given where a thread finds each (row, k)."""
+        count = self.k_steps * self.elements(self.a)
+        return convert(lambda t, i: owner(t, self._element(t, i)), self.threads, self.target.warp_size, count)
+
+    def _through_shared(self, maker: Emitter, acc: Buffer, registers: Buffer) -> None:
+        rows, depth = maker.partition.shape
+        operand = replace(self.a, k_major=True)
+        tile = named("exchange", T.alloc_shared((rows, depth), registers.dtype))
+        T.annotate_layout({tile: self.swizzle(operand, tile)})
+        self.sync()
+        maker.stmatrix(acc, tile)
+        self.sync()
+        self._load_steps(registers, operand.view(tile), operand)
+
+    @macro_method
+    def _load_steps(self, registers: Buffer, tile: View, operand: Operand | None = None) -> None:
+        for step in T.unroll(self.k_steps):
+            self._load_step(operand or self.a, registers, tile, step, step * self.elements(self.a))
+
     def _fragment_rows(self, operand: Operand) -> tuple[Expr, int]:
         """The first of the warp's first fragment, and the rows from one fragment to the next."""
         return self.partition.unit_origin(T.get_thread_binding())[operand.axis], self.fragment(operand).shape[0]
@@ -74,12 +146,12 @@ class RegisterEmitter(Emitter):
         return (repeat * self._pack + packed) * self._atom(operand).size("reg")
 
     @macro_method
-    def _load_step(self, operand: Operand, registers: Buffer, tile: View, step: Expr) -> None:
+    def _load_step(self, operand: Operand, registers: Buffer, tile: View, step: Expr, first: Expr = 0) -> None:
         size, moves = self.fragment(operand).size("reg"), self.moves(operand, tile.vector, tile.is_shared)
         start, stride = self._fragment_rows(operand)
         for part in T.unroll(self.elements(operand) // size):
             locate = partial(_locate, operand, start + part * stride, step * self.step_depth)
-            load_fragment(registers, part * size, tile, locate, moves)
+            load_fragment(registers, first + part * size, tile, locate, moves)
 
     def _load_words(self, operand: Operand, words: Buffer, tile: View, block: Expr) -> None:
         """Of preshuffled codes, in blocks that are one repeat high and hold a vector for each lane."""
@@ -88,11 +160,31 @@ class RegisterEmitter(Emitter):
             row, lane = self.first_row(operand, repeat) // operand.order.rows, T.get_thread_binding()
             load_vector(words, repeat * _WORDS, tile, (row, block, lane * _WORDS % tile.shape[-1]), _WORDS)
 
+    def _step_of(self, operand: Operand, source: object, step: Expr) -> Registers:
+        """Loads it, if it is in memory."""
+        if isinstance(source, RegisterTile) and operand is self.a:
+            return source.registers, step * self.elements(operand)
+        if is_local(source):
+            self._check_operand(operand, source, step)
+            return source, 0
+        registers = named(operand.name.lower(), T.alloc_local((self.elements(operand),), operand.dtype.storage))
+        self.load(operand, registers, source, step)
+        return registers, 0
+
+    def _check_tile(self, a: RegisterTile, step: Expr | None) -> None:
+        if a.emitter.partition is not self.partition:
+            raise ValueError("a tile in registers must come from this emitter's as_operand()")
+        self._check_step(self.k_steps, step)
+
     def _check_operand(self, operand: Operand, registers: Buffer, step: Expr = 0) -> None:
         what, maker = f"the registers of {operand.name}", f"alloc_{operand.name.lower()}"
         self._check_registers(registers, what, maker, (self.elements(operand),), operand.dtype.storage)
-        steps = operand.shape[1] if operand.dtype is INT32 else self.k_steps  # Words are loaded a block at a time.
-        if not 0 <= (constant(step) or 0) < steps:
+        # Words are loaded a block at a time.
+        self._check_step(operand.shape[1] if operand.dtype is INT32 else self.k_steps, step)
+
+    @staticmethod
+    def _check_step(steps: int, step: Expr | None) -> None:
+        if step is not None and not 0 <= (constant(step) or 0) < steps:
             raise ValueError(f"the tile has {steps} steps, so there is no step {step}")
 
 

@@ -17,7 +17,6 @@ from ._tilelang import (
     macro_method,
     named,
     note_target,
-    thread_extents,
 )
 from .descriptors import DescriptorEmitter, Matrix
 from .epilogue import Corner, Epilogue, Op, Transform
@@ -28,8 +27,6 @@ LANES, COLUMNS = 128, 512
 _SWIZZLE_MODES = {128: 2, 64: 4, 32: 6}
 _FORMATS = {FP16: 0, BF16: 1, TF32: 2, E4M3: 0, E5M2: 1, INT8: 1, FP32: 1, INT32: 2}
 """The instruction descriptor's codes. Those of the inputs depend on the instruction's kind."""
-_NAMED_BARRIER = 15
-"""TileLang takes its own from the low end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,9 +156,8 @@ class TmemEmitter(DescriptorEmitter):
 
     def _sync(self) -> None:
         """Of the emitter's threads, with the fences that order their use of TMEM."""
-        whole_block = thread_extents()[0] == self.threads
         T.evaluate(T.tcgen05_before_thread_sync())
-        T.evaluate(T.sync_threads() if whole_block else T.sync_threads(_NAMED_BARRIER, self.threads))
+        self.sync()
         T.evaluate(T.tcgen05_after_thread_sync())
 
     def _alloc_descriptor(self) -> Buffer:

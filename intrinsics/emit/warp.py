@@ -1,20 +1,27 @@
 """The emitter for instructions that one warp runs on its registers."""
 
+from copy import copy
 from dataclasses import replace
+from functools import cache
 from math import gcd
-from typing import Any, final
+from typing import Any, Self, final
 
 import tilelang.language as T
 
 from ..isa import INT32
 from ..layout.banks import VECTOR_BYTES
-from ..layout.bits import BitLayout, ceil_div, power_of_two_in
+from ..layout.bits import BitLayout, Point, ceil_div, cols, lane_map, power_of_two_in
+from ..layout.conversion import Place
+from ..layout.partition import Partition
 from ..layout.preshuffle import contiguous_k, renumbered
 from ..layout.swizzle import Swizzle, row_major_copy, solve
 from . import instruction
-from ._tilelang import Buffer, Expr, is_local, macro_method
-from .emitter import PROMOTED_INSTRUCTIONS, Scale
+from ._tilelang import Buffer, Expr, each, is_local, macro_method, named, remembered
+from .chain import RegisterTile, rearrange
+from .emitter import PROMOTED_INSTRUCTIONS, Scale, clear_if
+from .instruction import Registers
 from .operand import Operand
+from .ping_pong import PingPong
 from .registers import RegisterEmitter
 
 
@@ -36,6 +43,8 @@ class WarpEmitter(RegisterEmitter):
         super().__init__(in_dtype, accum_dtype, **rest)
         if b_g2l_load and self.b.order is None:
             raise ValueError("b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers")
+        self._lanes: tuple[Point, ...] = ()
+        """If it follows an accumulator's order of K, where each bit of a lane leads."""
         self._wide = a_g2l_load or b_g2l_load or "ldmatrix" not in self.target.features
         along_k = 1 << sum(col > 0 for _, col in self._atom(self.b).bases["reg"])
         filling = ceil_div(VECTOR_BYTES, along_k * self.b.dtype.itemsize)
@@ -46,22 +55,46 @@ class WarpEmitter(RegisterEmitter):
         """A `local` one is a plain array. Each `threads` of a block's threads may then multiply into their own."""
         instruction.declare(self.instruction)
         if local:
-            return T.alloc_local((self.partition.registers,), self.instruction.accum.storage)
+            acc = T.alloc_local((self.partition.registers,), self.instruction.accum.storage)
+            remembered("accumulators")[acc] = self
+            return acc
         return super().alloc_acc()
 
-    def mma(self, a: Buffer, b: Buffer, acc: Buffer, *, scale: Scale | None = None) -> None:
-        """Adds the product of a step to the accumulator, times `scale(register)` if that is given."""
-        self._check_operand(self.a, a)
-        self._check_operand(self.b, b)
+    def mma(
+        self, a: object, b: object, acc: Buffer, *, clear: Expr = False, step: Expr = None, scale: Scale | None = None
+    ) -> None:
+        """Adds a product, times `scale(register)` if that is given. Where `clear` holds, it replaces the sum.
+
+        If an operand is the registers of a step, it multiplies that `step` of the other. Else it takes the whole tile.
+        """
         self._check_acc(acc, any_threads=is_local(acc))
         if scale is not None and self.instruction.accum is INT32:
             raise ValueError("scale needs a float accumulator; scale int32 sums in stmatrix's epilogue")
-        self._multiply(a, b, acc, scale)
+        if is_local(a) != is_local(b) and step is None and self.k_steps > 1:
+            raise ValueError(f"one operand is a step and the other a tile of {self.k_steps}; say which with step=")
+        if isinstance(a, RegisterTile):
+            self._check_tile(a, step)
+            a = self._in_own_order(a) if is_local(b) else a
+        clear_if(clear, acc)
+        emitter = a.emitter if isinstance(a, RegisterTile) else self
+        is_whole = step is None and not (is_local(a) or is_local(b))
+        for at in each(T.unroll(self.k_steps)) if is_whole else [0 if step is None else step]:
+            self._multiply(emitter._step_of(self.a, a, at), emitter._step_of(self.b, b, at), acc, scale)
+
+    def wait(self, acc: Buffer, pending: int = 0) -> None:
+        """As `WarpgroupEmitter`'s, so that one source serves both. A warp's `mma` has ended when it returns."""
+        self._check_acc(acc, any_threads=is_local(acc))
+
+    def ping_pong(self, acc: Buffer, is_wanted: bool) -> PingPong:
+        """Likewise. Warps need no turns."""
+        return PingPong(0, 1)
 
     def fragment(self, operand: Operand) -> BitLayout:
         """It holds as many repeats as a bit layout can."""
         fragment = super().fragment(operand)
-        if self._wide:
+        if self._lanes:
+            fragment = lane_map(lane=self._lanes, reg=[at for at in cols(self.step_depth) if at not in self._lanes])
+        elif self._wide:
             fragment = renumbered(fragment, contiguous_k(super().fragment(self.b), operand.dtype.itemsize))
         return fragment.tile(power_of_two_in(self.partition.repeats[operand.axis]), along="row", by="reg")
 
@@ -79,8 +112,34 @@ class WarpEmitter(RegisterEmitter):
         assert atom is not None
         return atom
 
+    def _in_order_of(self, partition: Partition) -> Self:
+        """Without ldmatrix, B can be loaded in any order. So each lane may keep the columns that it has."""
+        own, given = self._atom(self.a).bases["lane"], partition.atom.bases["lane"]
+        is_free = "ldmatrix" not in self.target.features and self.b.order is None
+        pairs = zip(own, given, strict=True)
+        if not is_free or any(a[0] != b[0] or bool(a[1]) != bool(b[1]) or b[1] >= self.step_depth for a, b in pairs):
+            return self
+        emitter = copy(self)
+        emitter._lanes = given
+        return emitter
+
+    def _in_own_order(self, a: RegisterTile) -> RegisterTile:
+        """That in which `ldmatrix_b` loads."""
+        if a.emitter is self:
+            return a
+        count, lanes = int(a.registers.shape[0]), self.target.warp_size
+
+        @cache
+        def owners(first: int) -> dict[tuple[int, int], Place]:
+            return {a.emitter._element(t, i): (t, i) for t in range(first, first + lanes) for i in range(count)}
+
+        how = self._conversion(lambda thread, at: owners(thread - thread % lanes)[at])
+        assert how is not None
+        rearrange(a.registers, registers := named("reordered", T.alloc_local((count,), a.registers.dtype)), how)
+        return RegisterTile(registers, self)
+
     @macro_method
-    def _multiply(self, a: Buffer, b: Buffer, acc: Buffer, scale: Scale | None = None) -> None:
+    def _multiply(self, a: Registers, b: Registers, acc: Buffer, scale: Scale | None = None) -> None:
         row, partition = self.instruction, self.partition
         for i in T.unroll(partition.repeats[0]):
             for j in T.unroll(partition.repeats[1]):
@@ -97,6 +156,6 @@ class WarpEmitter(RegisterEmitter):
                     for p in T.unroll(self._pack):
                         self._issue(a, b, i, j, p, (acc, partition.register(i, j)))
 
-    def _issue(self, a: Buffer, b: Buffer, i: Expr, j: Expr, p: Expr, into: instruction.Registers) -> Expr:
-        operands = (a, self._register(self.a, i, p)), (b, self._register(self.b, j, p))
+    def _issue(self, a: Registers, b: Registers, i: Expr, j: Expr, p: Expr, into: Registers) -> Expr:
+        operands = (a[0], a[1] + self._register(self.a, i, p)), (b[0], b[1] + self._register(self.b, j, p))
         return instruction.multiply(self.instruction, operands[self.swaps], operands[not self.swaps], into)

@@ -23,6 +23,7 @@ from ._tilelang import (
     macro_method,
     uniform,
 )
+from .chain import RegisterTile
 from .descriptors import DescriptorEmitter, Matrix
 from .emitter import PROMOTED_INSTRUCTIONS, Scale
 from .operand import Operand
@@ -110,11 +111,13 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
         acc: Buffer,
         *,
         clear: Expr = False,
-        step: Expr = 0,
+        step: Expr = None,
         scale: Scale | None = None,
         load_scales: Callable[[], None] = lambda: None,
     ) -> None:
         """The first operand may be the registers of a `step`. Then it multiplies that step alone.
+
+        It may also be what `as_operand` gave: all of that, or one `step`.
 
         Promoted sums are multiplied by `scale(register, k)`. It calls `load_scales` once the last scales are used.
         """
@@ -125,7 +128,9 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
         first, second = [self._source(operand, source, acc, step) for operand, source in given][
             :: -1 if self.swaps else 1
         ]
-        if isinstance(first, Matrix) and constant(step) != 0:
+        if step is None and not isinstance(first, RegisterTile | Matrix):
+            step = 0
+        if isinstance(first, Matrix) and step is not None and constant(step) != 0:
             raise ValueError("step is for an operand in registers; mma multiplies shared tiles whole")
         thread = self._warpgroups[acc] * self.partition.unit_threads if acc in self._warpgroups else None
         grid = _Instructions(self, first, second, T.get_thread_binding() if thread is None else thread, step)
@@ -145,6 +150,9 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
         self._release_tiles(acc)
 
     def _source(self, operand: Operand, source: object, acc: Buffer, step: Expr) -> Matrix | Buffer:
+        if isinstance(source, RegisterTile) and operand is self.a:
+            self._check_tile(source, step)
+            return source
         if not is_local(source):
             return self._matrix(operand, source, acc)
         self._check_operand(operand, source, step)
@@ -186,20 +194,22 @@ class _Instructions:
     """Those of one call, as a grid: `i` counts down the first operand, `j` across the second, and `p` along K."""
 
     emitter: WarpgroupEmitter
-    first: Matrix | Buffer
+    first: Matrix | RegisterTile | Buffer
     second: Matrix
     thread: Expr
     """Any of the warpgroup's."""
-    step: Expr
+    step: Expr | None
+    """Of registers. None is all of them."""
 
     @macro_method
     def start(self, acc: Buffer, clear: Expr) -> None:
         emitter, partition, row = self.emitter, self.emitter.partition, self.emitter.instruction
-        if is_local(self.first):
-            fence(self.first, emitter.elements(emitter.operands[emitter.swaps]))
+        is_whole = self.step is None or isinstance(self.first, Matrix)
+        if not isinstance(self.first, Matrix):
+            fence(self._registers, int(self._registers.shape[0]))
         fence(acc, partition.registers)
         T.warpgroup_arrive()
-        for p in T.unroll((emitter.step_depth if is_local(self.first) else emitter.tile[2]) // row.shape[2]):
+        for p in T.unroll((emitter.tile[2] if is_whole else emitter.step_depth) // row.shape[2]):
             for i in T.unroll(partition.repeats[emitter.swaps]):
                 for j in T.unroll(emitter._across):
                     at = i * (partition.registers // partition.repeats[emitter.swaps]) + j * emitter.batches.registers
@@ -214,16 +224,22 @@ class _Instructions:
             self._issue(*divmod(piece, self.emitter._across), part * count + p, short, 0, p == 0)
         T.warpgroup_commit_batch()
 
+    @property
+    def _registers(self) -> Buffer:
+        return self.first.registers if isinstance(self.first, RegisterTile) else self.first
+
     def _issue(self, i: Expr, j: Expr, p: Expr, into: Buffer, at: Expr, clear: Expr) -> Expr:
         emitter, first, second, row = self.emitter, self.first, self.second, self.emitter.instruction
         (m, _, k), origin = row.shape, emitter.partition.unit_origin(self.thread)
         head = row.accum.storage, f"m{m}n{emitter.width}k{k}"
         kinds = second.operand.k_major, row.dtype.spelling, row.dtype.spelling, row.accum.spelling
-        offset = second.offset(origin[not emitter.swaps] + j * emitter.width, self.step * emitter.step_depth + p * k)
+        along = p if self.step is None else self.step * emitter._pack + p
+        offset = second.offset(origin[not emitter.swaps] + j * emitter.width, along * k)
         tail = second.descriptor.data, offset, into.data, at, T.Select(clear, 0, 1), 1, 1
         if isinstance(first, Matrix):
             source = first.descriptor.data, first.offset(origin[emitter.swaps] + i * m, p * k)
             return T.ptx_wgmma_ss(*head, first.operand.k_major, *kinds, *source, *tail)
-        return T.ptx_wgmma_rs(
-            *head, *kinds, first.data, emitter._register(emitter.operands[emitter.swaps], i, p), *tail
-        )
+        operand = emitter.operands[emitter.swaps]
+        step, p = (along // emitter._pack, along % emitter._pack) if isinstance(first, RegisterTile) else (0, p)
+        register = step * emitter.elements(operand) + emitter._register(operand, i, p)
+        return T.ptx_wgmma_rs(*head, *kinds, self._registers.data, register, *tail)

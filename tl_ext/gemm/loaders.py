@@ -5,11 +5,8 @@ from dataclasses import replace
 
 import tilelang.language as T
 
-from ..intrinsics.emit import MOST_UNROLLED, Buffer, Expr, TileCopy, View, WarpEmitter, macro_method, named
-from .tiles import OperandTiles, Ring
-
-_WORD = 4
-"""Neither cp.async nor a register takes less."""
+from ..intrinsics.emit import MOST_UNROLLED, Buffer, Expr, Ring, TileCopy, View, WarpEmitter, macro_method, named
+from .tiles import OperandTiles
 
 
 class Loader(ABC):
@@ -58,7 +55,7 @@ class _SharedLoader(Loader):
     def _allocate(self) -> None:
         self.ring, self.registers = Ring.of(self.emitter, self.operand, self.stages), self._alloc_step()
         self.offsets = TileCopy(self.tiles[0], self.ring[0], self.emitter.threads).gathered_offsets()
-        self.in_words = self._copy(0, 0).width * self.operand.dtype.itemsize >= _WORD
+        self.in_words = self._copy(0, 0).in_words
         self.is_asynchronous = self.in_words and "cp_async" in self.emitter.target.features
 
     def load(self, k: Expr, step: int) -> Buffer:

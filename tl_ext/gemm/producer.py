@@ -6,12 +6,24 @@ from math import prod
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Expr, Operand, TileCopy, View, branches, macro_method, named, tma, uniform
-from ..intrinsics.layout import CORE_ROWS
+from ..intrinsics.emit import (
+    Buffer,
+    Expr,
+    Operand,
+    Ring,
+    TileCopy,
+    View,
+    branches,
+    macro_method,
+    named,
+    panel_of,
+    tma,
+    uniform,
+)
 from .desc import CopyPath
 from .pipeline import WARP, WARPGROUP, Pipeline
 from .scheduler import Heights, TileScheduler, WorkTile
-from .tiles import OperandTiles, Ring
+from .tiles import OperandTiles
 
 BESIDE_BARRIERS = 512
 """A ring of scales up to this size fits in the gap after them."""
@@ -106,7 +118,10 @@ class Producer:
     def _copies(self, tile: WorkTile, k: Expr, heights: Heights) -> list[TileCopy]:
         """Of A, a panel at a time, so that a thread keeps to one column and a few rows; and of the scales."""
         (least, height), (a, _), target = heights, self.kernel.operands, self.tiles(k)[0]
-        source, shape = replace(tile.a[k], rows=T.max(tile.a.rows, least)), (height, self._panel(a))
+        source, shape = (
+            replace(tile.a[k], rows=T.max(tile.a.rows, least)),
+            (height, panel_of(self.kernel.emitter, a) or a.depth),
+        )
         parts = [(source.part((0, col), shape), target.part((0, col), shape)) for col in range(0, a.depth, shape[1])]
         parts += zip(self._scales_of(tile, k), self.scales, strict=True)
         return [TileCopy(source, target, WARPGROUP) for source, target in parts]
@@ -164,26 +179,9 @@ class Producer:
         """Whether TMA may load only some of its rows."""
         return operand.name == "A" and operand.k_major and operand.extent <= tma.MAX_BOX
 
-    def _panel(self, operand: Operand) -> int:
-        """The columns that lie together in its ring."""
-        return int(self.kernel.emitter.swizzle_pattern(operand, (operand.shape[0], operand.shape[1])).panel)
-
     def _start_tma(self, tiles: OperandTiles, k: Expr, full: Expr) -> None:
-        """Starts loading tile `k`, in as few boxes as TMA allows."""
-        operand, source, stage = tiles.operand, tiles[k], self._stage(tiles.operand, k)
-        (rows, *rest), multiple, only = operand.shape, 1 if operand.order else CORE_ROWS, tiles.box_rows
-        height = max(count for count in range(multiple, tma.MAX_BOX + 1, multiple) if rows % count == 0)
-        if operand.order:
-            panel, box = prod(rest), tma.Box(source, (height, *rest), None)
-        else:
-            panel = self._panel(operand)
-            box = tma.Box(source, (height if only is None else only, panel), panel * source.itemsize)
-        for col in range(0, prod(rest), panel):
-            for row in range(0, rows, height):
-                # TileLang does not apply a buffer's layout to TMA's pointers, so this offset is the physical one.
-                offset = stage * rows * prod(rest) + col * rows + row * panel
-                pointer = self.rings[operand].buffer.access_ptr("w", offset=offset, extent=height * panel)
-                box.load((row, col, *[0] * (len(rest) - 1)), pointer, full, tiles.ranks)
+        operand, panel = tiles.operand, panel_of(self.kernel.emitter, tiles.operand)
+        self.rings[operand].start_tma(self._stage(operand, k), tiles[k], panel, full, tiles.ranks, tiles.box_rows)
 
     def _stage(self, operand: Operand, k: Expr) -> Expr:
         return k if self.kernel.path(operand) == "resident" else self.pipeline.stage

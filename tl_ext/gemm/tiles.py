@@ -1,11 +1,9 @@
-"""Sequences of tiles: along K in a global tensor, and around a ring in shared memory."""
+"""Sequences of tiles along K in a global tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import tilelang.language as T
-
-from ..intrinsics.emit import Buffer, Emitter, Expr, Operand, View, named
+from ..intrinsics.emit import Buffer, Expr, Operand, View
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,19 +47,3 @@ class ScaleTiles:
         tile, depth = self.tiles.first + k, self.tiles.operand.depth
         across = tile * self.shape[1] if depth >= self.group else tile // (self.group // depth)
         return self.tiles.view(self.tensor, (self.top, across, *[0] * (len(self.shape) - 2)), self.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class Ring:
-    buffer: Buffer
-
-    @classmethod
-    def of(cls, emitter: Emitter, operand: Operand, stages: int) -> "Ring":
-        """With the emitter's swizzle."""
-        buffer = named(f"{operand.name.lower()}_tiles", T.alloc_shared((stages, *operand.shape), operand.dtype.storage))
-        T.annotate_layout({buffer: emitter.swizzle(operand, buffer)})
-        return cls(buffer)
-
-    def __getitem__(self, stage: Expr) -> View:
-        shape = tuple(map(int, self.buffer.shape[1:]))
-        return View(self.buffer, (stage, *[0] * len(shape)), shape)

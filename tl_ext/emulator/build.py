@@ -70,7 +70,7 @@ _HOPPER = _Unit("-Og", ("cluster", "descriptors", "mbarrier", "tma", "wgmma"), (
 _ON_DEMAND = (
     _COPIES,
     _HOPPER,
-    _Unit("-Og", ("tmem",), (_COPIES, _HOPPER)),
+    _Unit("-Og", ("launch_control", "tcgen05", "tmem"), (_COPIES, _HOPPER)),
     _Unit("-O1", ("block", "debug", "ptx", "sparse")),
 )
 _LISTED = {stem for unit in (_HOT, *_ON_DEMAND) for stem in unit.stems}

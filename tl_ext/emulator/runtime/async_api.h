@@ -101,13 +101,39 @@ void wait_wgmmas(int pending);
 
 // ---- tmem.cpp. An address has a lane in its high half, and a column in its low half.
 
-void allocate_tmem(uint* address, int columns);
-void free_tmem(uint address, int columns);
-// The 32x32b shape, with its wait.
-void move_tmem(uint address, uint* registers, int columns, bool stores);
-// `kind` is any type of the instruction's kind, and `stationary` its .ws form.
-void start_tcgen05(Type kind, uint instruction, uint64_t a, uint64_t b, uint address, bool accumulates,
-                   bool stationary);
-void arrive_after_tcgen05(const void* barrier);
+void allocate_tmem(uint* address, int columns, bool is_paired);
+void free_tmem(uint address, int columns, bool is_paired);
+
+// tcgen05.ld or tcgen05.st, with its wait. The shape is 32x32b, or has 16 lanes.
+struct TmemMove {
+  int bits, repeats;
+  bool packs, stores;
+};
+void move_tmem(const TmemMove& move, uint address, uint* registers);
+
+// ---- tcgen05.cpp
+
+struct Tcgen05Mma {
+  Type kind;  // Any type of the instruction's kind.
+  uint instruction;
+  uint64_t a, b;  // Descriptors, or A's address.
+  uint sums;
+  bool accumulates, is_paired, is_stationary, a_in_tmem, is_scaled;
+  uint a_scales, b_scales;
+};
+
+void start_tcgen05(const Tcgen05Mma& mma);
+// The 32x128b shape, to each warp's lanes.
+void copy_to_tmem(uint64_t descriptor, uint address, bool is_paired);
+// A pair's commit has a mask.
+void arrive_after_tcgen05(const void* barrier, int mask);
+
+// ---- launch_control.cpp
+
+struct alignas(16) Cancelled {
+  dim3 first_block;
+  uint is_cancelled;
+};
+void try_cancel(void* response, const void* barrier, bool multicasts);
 
 }  // namespace emu

@@ -150,6 +150,8 @@ void release_inits(Signal& signal);
 
 // ---- cluster.cpp
 
+// The ranks in a multicast's mask, or the running block's. `shared` is what they are to get.
+std::vector<int> receivers(const void* shared, int mask);
 // As `write_async`, to a target in any block, and with that block's `barrier`. The block must outlast the write.
 // So must the sender, if `land` reads a `source` in its shared memory.
 void send(const AsyncWrite& write, const void* barrier, const char* verb, std::function<void(Event)> land,

@@ -143,6 +143,16 @@ void arrive_remotely(const void* barrier, int rank, int bytes) {
   expect_bytes(barrier, bytes), arrive(barrier);
 }
 
+std::vector<int> receivers(const void* shared, int mask) {
+  if (mask == no_multicast) return {own_rank};
+  if (!mask || mask >> cluster_size)
+    stop("out_of_bounds", window_of(shared)->name, "it multicasts to %s with the mask %#x, in a cluster of %d",
+         element_name(shared).c_str(), mask, cluster_size);
+  std::vector<int> ranks;
+  for (; mask; mask &= mask - 1) ranks.push_back(__builtin_ctz(mask));
+  return ranks;
+}
+
 void send(const AsyncWrite& write, const void* barrier, const char* verb, std::function<void(Event)> land,
           const void* source) {
   const auto entry = in_flight.insert(in_flight.end(), begin_visit(write.target, verb));

@@ -11,7 +11,8 @@ void read_matrix(const SharedMatrix& matrix, Type type, int first, int rows, int
   const auto field = [&](int bit) -> uint { return (descriptor >> bit & 0x3FFF) * 16; };
   if (descriptor >> 49 & 15) unsupported("a matrix descriptor with a base offset or an absolute leading address");
   const uint start = field(0), leading = field(16), stride = field(32);
-  const int size = size_of(type), span = matrix.span, run = 16 / size;
+  // Sixteen elements of fp4 take 16 bytes too, of which the last 8 are padding.
+  const int size = std::max(size_of(type), 1), span = matrix.span, run = 16 / size;
 
   // In both layouts, eight rows of `span` bytes lie together. They are rows of M or N, or if transposed, of K.
   const auto address = [&](int row, int k) -> uint {

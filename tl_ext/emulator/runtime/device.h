@@ -1,6 +1,7 @@
 // What the source of both vendors needs on the host.
 #pragma once
 #include "arithmetic.h"
+#include "async_api.h"
 #include "atomics.h"
 #include "debug.h"
 #include "nibbles.h"
@@ -18,5 +19,15 @@ inline void __syncthreads() { emu::barrier(0, 0); }
 inline int __syncthreads_count(bool vote) { return emu::count_at_barrier(vote); }
 inline bool __syncthreads_or(bool vote) { return emu::count_at_barrier(vote); }
 inline bool __syncthreads_and(bool vote) { return !emu::count_at_barrier(!vote); }
+
+namespace cooperative_groups {
+
+// A grid that waits for all its blocks runs as one cluster.
+struct grid_group {
+  void sync() const { emu::arrive_at_cluster(false), emu::wait_for_cluster(); }
+};
+inline grid_group this_grid() { return {}; }
+
+}  // namespace cooperative_groups
 
 template <class T> TL_DEVICE T __ldg(const T* address) { return *address; }

@@ -124,7 +124,21 @@ template <class T, int shift> void increase_descriptor_offset(Descriptor<shift>&
   descriptor = descriptor + (bytes >> (4 - shift));
 }
 
-#if __CUDA_ARCH__ == 900
+#if __CUDA_ARCH__ >= 1000
+
+inline void clc_try_cancel(void* response, const void* barrier) { emu::try_cancel(response, barrier, false); }
+inline void clc_try_cancel_multicast(void* response, const void* barrier) { emu::try_cancel(response, barrier, true); }
+
+inline emu::Cancelled clc_answer(const void* response) {
+  const emu::Cancelled answer = *static_cast<const emu::Cancelled*>(response);
+  return fence_proxy_async(), answer;
+}
+inline int clc_is_canceled(const void* response) { return clc_answer(response).is_cancelled; }
+inline uint clc_get_first_ctaid_x(const void* response) { return clc_answer(response).first_block.x; }
+inline uint clc_get_first_ctaid_y(const void* response) { return clc_answer(response).first_block.y; }
+inline uint clc_get_first_ctaid_z(const void* response) { return clc_answer(response).first_block.z; }
+
+#elif __CUDA_ARCH__ == 900
 
 using GmmaDescriptor = Descriptor<0>;
 

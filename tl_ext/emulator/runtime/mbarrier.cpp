@@ -60,6 +60,14 @@ Mbarrier& find_open(const void* barrier) {
   return own;
 }
 
+void require_init_fenced(const void* barrier) {
+  const Mbarrier& own = find(barrier);
+  if (!checking || own.is_fenced || !now().follows(own.init()) || is_fenced(own.init(), now())) return;
+  report("missing_fence", window_of(barrier)->name, {element_of(barrier)}, thread(), now().line, [&] {
+    return thread_name(thread(), now().line) + " gives TMA the mbarrier {}, with no fence after its init";
+  });
+}
+
 }  // namespace
 
 void init_mbarrier(const void* barrier, int count) {
@@ -72,7 +80,7 @@ void init_mbarrier(const void* barrier, int count) {
 }
 
 void fence_inits() {
-  if (!checking || cluster_size == 1) return;
+  if (!checking) return;
   for (auto& [key, each] : mbarriers) each.is_fenced |= now().follows(each.init());
 }
 
@@ -124,6 +132,7 @@ void defer(const void* barrier, std::function<void()> operation) {
 
 void write_async(const AsyncWrite& write, const void* barrier, std::function<void(Event)> land) {
   require_init_seen(barrier), note_start(write.target, write.bytes, write.proxy);
+  if (write.proxy == Proxy::async) require_init_fenced(barrier);
   memset(write.target, poison, write.bytes);
   defer(barrier, [=, land = std::move(land)] {
     const Event done = phase_of(barrier);

@@ -1,7 +1,7 @@
 // CUDA on the host, and TileLang's calls of the warp-level instructions.
 #pragma once
-#include "async_api.h"
 #include "cuda_numbers.h"
+#include "random.h"
 
 // Of our own header. hopper.h has the rest.
 namespace tl_ext {

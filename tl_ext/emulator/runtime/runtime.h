@@ -67,6 +67,8 @@ std::string of_block(int rank);
 
 // Runs a grid, one cluster after the other.
 void launch(int kernel, void* const* arguments);
+// Takes the next cluster out of the grid, if one is left, and gives its first block.
+bool take_cluster(dim3& corner);
 
 // Suspends this thread. `what` names the thing that it waits for, should that never come.
 struct Awaited {

@@ -42,6 +42,7 @@ Block blocks[most_blocks];
 jmp_buf scheduler;
 int running = -1;
 int kernel_number;
+long clusters_taken;
 void* const* kernel_arguments;
 
 std::vector<const EachCluster*>& hooks() {
@@ -274,11 +275,16 @@ void launch(int kernel, void* const* arguments) {
   if (block_threads > most_block_threads)
     fail("a block may have %d threads, not %d", most_block_threads, block_threads);
   block_stride = (block_threads + 127) / 128 * 128;
-  for (uint z = 0; z < gridDim.z; z += cluster_dims.z) {
-    for (uint y = 0; y < gridDim.y; y += cluster_dims.y) {
-      for (uint x = 0; x < gridDim.x; x += cluster_dims.x) run_cluster({x, y, z});
-    }
-  }
+  clusters_taken = 0;
+  for (dim3 corner; take_cluster(corner);) run_cluster(corner);
+}
+
+bool take_cluster(dim3& corner) {
+  const auto [x, y, z] = cluster_dims;
+  const long across = gridDim.x / x, down = gridDim.y / y, number = clusters_taken;
+  if (number == across * down * (gridDim.z / z)) return false;
+  corner = {uint(number % across * x), uint(number / across % down * y), uint(number / across / down * z)};
+  return ++clusters_taken;
 }
 
 void pause() { suspend(Fiber::paused); }

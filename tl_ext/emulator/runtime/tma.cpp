@@ -135,11 +135,7 @@ template <class Land> void load(AsyncWrite write, const void* barrier, int mask,
     visit(barrier, "has TMA signal");
     return write_async(write, barrier, [=](Event done) { land(shared, done, true); });
   }
-  if (!mask || mask >> cluster_size)
-    stop("out_of_bounds", window_of(shared)->name, "it multicasts to %s with the mask %#x, in a cluster of %d",
-         element_name(shared).c_str(), mask, cluster_size);
-  for (int rank = 0; rank < cluster_size; ++rank) {
-    if (!(mask >> rank & 1)) continue;
+  for (const int rank : receivers(shared, mask)) {
     write.target = in_block(rank, shared);
     const bool is_first = mask % (1 << rank) == 0;
     send(write, barrier, "multicasts to", [=](Event done) { land(write.target, done, is_first); });

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from math import prod
 from pathlib import Path
@@ -75,6 +75,15 @@ class Launch:
             )
         if any(blocks % each for blocks, each in zip(self.grid, self.cluster, strict=True)):
             raise ValueError(f"{self.kernel}'s grid {self.grid} is no multiple of its cluster {self.cluster}")
+
+    def all_at_once(self) -> "Launch":
+        """For T.sync_grid. Only a cluster's blocks run together, so the grid becomes one."""
+        if prod(self.cluster) > 1 or prod(self.grid) > _LARGEST_CLUSTER:
+            raise RuntimeError(
+                f"the emulator supports T.sync_grid only without clusters and in up to {_LARGEST_CLUSTER} blocks, "
+                f"and {self.kernel}'s grid is {self.grid}"
+            )
+        return replace(self, cluster=self.grid) if prod(self.grid) else self
 
 
 def require_within_limit(work: int) -> None:

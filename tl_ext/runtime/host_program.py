@@ -59,7 +59,8 @@ class HostProgram:
         work = prod(grid) * block_work(kernel, self._values, prod(block), self._warp_size)
         shared = int(kernel.attrs.get("dyn_shared_memory_buf", 0))
         given, waits = tuple(map(self._argument, arguments[:count])), "has_cuda_pdl_sync" in kernel.attrs
-        return Launch(name.value, grid, block, cluster, shared, given, work, starts_early=waits or prod(cluster) > 1)
+        launch = Launch(name.value, grid, block, cluster, shared, given, work, starts_early=waits or prod(cluster) > 1)
+        return launch.all_at_once() if kernel.attrs.get("use_cooperative_groups") else launch
 
     def _argument(self, expression: Any) -> Argument:
         if expression.dtype == "handle":

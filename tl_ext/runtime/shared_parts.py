@@ -21,9 +21,15 @@ def _parts(kernel: PrimFunc, configs: Mapping[str, Any]) -> Iterator[Part]:
     starts = {s.var: int(s.value.args[1]) for s in body if isinstance(s, tir.Bind) and _is_cut(s.value)}
     ends = list(starts.values()) if configs.get("tl.disable_shared_memory_reuse") else []
     for pointer, start in starts.items():
-        sizes = [int(prod(b.shape)) * dtype_bytes(b.dtype) for b in buffers if b.data.same_as(pointer)]
+        sizes = [_bytes(b) for b in buffers if b.data.same_as(pointer)]
         room = min((end - start for end in ends if end > start), default=None)
         yield Part(max(sizes, default=room), dtype_bytes(pointer.type_annotation.element_type.dtype))
+
+
+def _bytes(buffer: Any) -> int:
+    """TileLang packs these types two to a byte."""
+    count = int(prod(buffer.shape))
+    return (count + 1) // 2 if buffer.dtype in ("int4", "uint4", "float4_e2m1fn") else count * dtype_bytes(buffer.dtype)
 
 
 def _is_cut(value: Any) -> bool:

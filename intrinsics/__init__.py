@@ -1,6 +1,6 @@
 """Tensor-core emitters, for people who write TileLang kernels. Only the names in `__all__` are public."""
 
-from .emit.choice import emitter_for
+from .device import resolve_target
 from .emit.cluster import ClusterReduction
 from .emit.dump import dump_fragment, dump_shape
 from .emit.matrix_core import MatrixCoreIntrinEmitter, MatrixCorePreshuffleIntrinEmitter, make_mfma_swizzle_layout
@@ -19,6 +19,6 @@ __all__ = [
     "WarpgroupEmitter",
     "dump_fragment",
     "dump_shape",
-    "emitter_for",
     "make_mfma_swizzle_layout",
+    "resolve_target",
 ]

@@ -326,6 +326,16 @@ def annotated_registers(fragment: Buffer) -> tuple[int, int, Callable[[Expr, Exp
     return int(layout.get_thread_size()), prod(sizes), element
 
 
+def reads_fragments(expression: Callable[[], Expr]) -> bool:
+    """Whether a function or a macro does. It is traced in a branch that never runs."""
+    loads: list[Any] = []
+    with T.If(T.bool(False)), T.Then() as branch:
+        T.evaluate(expression())
+        for statement in branch.stmts:
+            _tir.stmt_functor.post_order_visit(statement, loads.append)
+    return any(isinstance(node, _tir.BufferLoad) and node.buffer.scope() == "local.fragment" for node in loads)
+
+
 def unravel(offset: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     return tuple(offset // prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 

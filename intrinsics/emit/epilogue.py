@@ -16,7 +16,7 @@ from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
 from ..layout.swizzle import CORE_ROWS, Swizzle, hardware_swizzle, panel_width, row_major_copy, solve
 from . import tma
-from ._tilelang import Buffer, Expr, is_multiple, macro_method, meet, named, parameter_count
+from ._tilelang import Buffer, Expr, is_multiple, macro_method, meet, named, parameter_count, reads_fragments
 from .copies import TileCopy, store_fragment
 from .operand import tile_layout
 from .view import View
@@ -104,7 +104,7 @@ class Epilogue:
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
         """
         out = _with_rows(out, rows)
-        send, apply = self._path_to(out), _with_position(transform)
+        send, (sums, apply) = self._path_to(out), self._without_fragments(acc, out, transform)
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count // self._halves,), out.dtype) if narrows else values
@@ -115,7 +115,7 @@ class Epilogue:
                 for r in T.unroll(count):
                     row, col = partition.element(thread, piece * count + self._register(r))
                     held = (row, col) if len(acc.shape) == 2 else (piece * count * (fetch is None) + self._register(r),)
-                    values[r] = T.cast(apply(acc[held], *out.index((row, col))[-2:]), values.dtype)
+                    values[r] = T.cast(apply(sums[held], *out.index((row, col))[-2:]), values.dtype)
                 if op is not None:
                     op(values, partial(self._position, out, piece * count))
                 if narrows:
@@ -130,6 +130,20 @@ class Epilogue:
     def drain(self) -> None:
         if self._stores_pending:
             T.evaluate(T.tma_store_wait(0))
+
+    def _without_fragments(self, acc: Buffer, out: View, transform: Transform | None) -> tuple[Buffer, Transform]:
+        """Applies a transform that reads other fragments now. Only `T.Parallel` makes their layouts agree."""
+        apply, shape = _with_position(transform), self.partition.shape
+        if (
+            not transform
+            or len(acc.shape) != 2
+            or not reads_fragments(lambda: apply(T.cast(1, acc.dtype), *[T.int32(0) + at for at in out.origin[-2:]]))
+        ):
+            return acc, apply
+        results = named("results", T.alloc_fragment(shape, working_dtype(out)))
+        T.annotate_layout({results: T.Fragment(shape, forward_fn=self.partition.owner)})
+        _apply_in_parallel(apply, acc, results, out)
+        return results, _with_position(None)
 
     def _path_to(self, out: View) -> _Send:
         if out.itemsize != self.itemsize:
@@ -208,6 +222,12 @@ class Epilogue:
 
     def _moves(self, vector: int) -> _Moves:
         return plan(self._stored, self.itemsize, vector, matrix_copies(self.target, stores=True))
+
+
+@T.macro
+def _apply_in_parallel(apply: Transform, acc: Buffer, results: Buffer, out: View) -> None:
+    for row, col in T.Parallel(*acc.shape):
+        results[row, col] = T.cast(apply(acc[row, col], *out.index((row, col))[-2:]), results.dtype)
 
 
 def _with_rows(out: View, rows: Expr | None) -> View:

@@ -13,7 +13,7 @@ from ..layout import BitLayout
 from ..layout.conversion import Conversion, Place, convert
 from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
-from ._tilelang import Buffer, Expr, constant, is_buffer, macro_method, named, remembered
+from ._tilelang import Buffer, Expr, constant, is_buffer, is_local, macro_method, named, remembered
 from .chain import RegisterTile, narrow, rearrange
 from .copies import load_fragment, load_vector
 from .emitter import Emitter
@@ -48,7 +48,7 @@ class RegisterEmitter(Emitter):
         self._check_operand(operand, registers, step)
         (self._load_words if operand.dtype is INT32 else self._load_step)(operand, registers, operand.view(tile), step)
 
-    def as_operand(self, source: object) -> RegisterTile:
+    def as_operand(self, source: Buffer) -> RegisterTile:
         """A whole tile of A in registers, for `mma`. It copies another emitter's accumulator, or a tile in memory.
 
         The sums stay in their lanes if the two layouts allow. Else they move by shuffles or, between warps, through
@@ -56,8 +56,8 @@ class RegisterEmitter(Emitter):
         """
         self._check_threads()
         registers = named("operand", T.alloc_local((self.k_steps * self.elements(self.a),), self.a.dtype.storage))
-        if not is_buffer(source) or not source.scope().startswith("local"):  # type: ignore[attr-defined]
-            self._load_steps(registers, self.a.view(source))
+        if not is_buffer(source) or source.scope() in ("global", "shared", "shared.dyn"):
+            self._load_steps(self.a, registers, self.a.view(source))
             return RegisterTile(registers, self)
         maker = self._maker_of(source)
         partition, emitter = maker.partition, self._in_order_of(maker.partition)
@@ -96,7 +96,9 @@ class RegisterEmitter(Emitter):
     def _maker_of(self, acc: Buffer) -> Emitter:
         maker: Emitter | None = remembered("accumulators").get(acc)
         if maker is None:
-            raise TypeError(f"as_operand takes what an emitter's alloc_acc() gave, or a tile in memory, not {acc.name}")
+            raise TypeError(
+                f"as_operand takes an emitter's accumulator in registers, or a tile in memory, not {acc.name}"
+            )
         if maker.partition.shape != (wanted := (self.tile[0], self.tile[2])) or maker.threads != self.threads:
             raise ValueError(
                 f"A is {wanted} in {self.threads} threads, and the accumulator is {maker.partition.shape} "
@@ -130,12 +132,12 @@ class RegisterEmitter(Emitter):
         self.sync()
         maker.stmatrix(acc, tile)
         self.sync()
-        self._load_steps(registers, operand.view(tile), operand)
+        self._load_steps(operand, registers, operand.view(tile))
 
     @macro_method
-    def _load_steps(self, registers: Buffer, tile: View, operand: Operand | None = None) -> None:
+    def _load_steps(self, operand: Operand, registers: Buffer, tile: View) -> None:
         for step in T.unroll(self.k_steps):
-            self._load_step(operand or self.a, registers, tile, step, step * self.elements(self.a))
+            self._load_step(operand, registers, tile, step, step * self.elements(self.a))
 
     def _fragment_rows(self, operand: Operand) -> tuple[Expr, int]:
         """The first of the warp's first fragment, and the rows from one fragment to the next."""

@@ -67,8 +67,8 @@ class TileLoader:
     ) -> None:
         if not any(operand is each for each in emitter.operands):
             raise ValueError("operand must be the emitter's a or b")
-        if type(stages) is not int or stages < 2:
-            raise ValueError(f"stages must be an int of at least 2, not {stages!r}")
+        if type(stages) is not int or stages < 1:
+            raise ValueError(f"stages must be an int of at least 1, not {stages!r}")
         if in_a_loop():
             raise ValueError("make a TileLoader outside the kernel's loops, and number all its tiles in one sequence")
         emitter._check_threads()
@@ -78,6 +78,7 @@ class TileLoader:
         self._ring, self._is_held = Ring.of(emitter, operand, stages), False
         self._number = named("tile_number", T.alloc_var("uint32", init=0))
         self._by_tma = isinstance(emitter, DescriptorEmitter) and tma.addressable(self._source(self._at), False)
+        self._has_cp_async = "cp_async" in emitter.target.features
         if self._by_tma:
             warps = emitter.threads // emitter.target.warp_size
             self._full = named("loaded", T.alloc_barrier([1] * stages))
@@ -120,7 +121,7 @@ class TileLoader:
 
     @macro_method
     def _begin(self) -> None:
-        for number in T.unroll(self.stages - (not self._by_tma)):
+        for number in T.unroll(self.stages):
             (self._start_tma if self._by_tma else self._copy)(number, number)
 
     @macro_method
@@ -128,12 +129,11 @@ class TileLoader:
         if self._by_tma:
             T.mbarrier_wait_parity(self._full[self._stage], self._phase)
         else:
-            if "cp_async" in self.emitter.target.features:
-                T.ptx_wait_group(self.stages - 2)  # Another loader's groups can only make this wait for more.
+            if self._has_cp_async:
+                T.ptx_wait_group(self.stages - 1)  # Another loader's groups can only make this wait for more.
             if isinstance(self.emitter, DescriptorEmitter):
                 T.fence_proxy_async()
-            self.emitter.sync()  # Every thread has also left the stage before.
-            self._copy(self._at + self.stages - 1, (self._stage + self.stages - 1) % self.stages)
+            self.emitter.sync()
 
     @macro_method
     def _release(self) -> None:
@@ -141,27 +141,27 @@ class TileLoader:
             if T.shuffle_elect(self.emitter.target.warp_size):
                 T.mbarrier_arrive(self._empty[self._stage])
             self._start_tma(self._at + self.stages, self._stage, is_refill=True)
+        else:
+            self.emitter.sync()
+            self._copy(self._at + self.stages, self._stage)
         self._number[0] += 1
 
     @macro_method
     def _start_tma(self, number: Expr, stage: Expr, is_refill: bool = False) -> None:
-        is_due = self._leads and number < self.count
+        is_due = self._leads and number < self.count  # With no name, TileLang would test it for each statement.
         if is_due:
             if is_refill:
                 T.mbarrier_wait_parity(self._empty[stage], self._phase)
-            is_elected = T.shuffle_elect(self.emitter.target.warp_size)
-            if is_elected:
+            if T.shuffle_elect(self.emitter.target.warp_size):
                 T.mbarrier_arrive_expect_tx(self._full[stage], self.operand.bytes)
                 panel = panel_of(self.emitter, self.operand)
                 self._ring.start_tma(stage, self._source(number), panel, self._full[stage])
 
     @macro_method
     def _copy(self, number: Expr, stage: Expr) -> None:
-        copy, has_cp_async = (
-            TileCopy(self._source(number), self._ring[stage], self.emitter.threads),
-            "cp_async" in self.emitter.target.features,
-        )
-        if number < self.count:
-            (copy.start if has_cp_async and copy.in_words else copy.run)()
-        if has_cp_async:
+        copy = TileCopy(self._source(number), self._ring[stage], self.emitter.threads)
+        is_due = number < self.count
+        if is_due:
+            (copy.start if self._has_cp_async and copy.in_words else copy.run)()
+        if self._has_cp_async:
             T.ptx_commit_group()

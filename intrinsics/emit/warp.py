@@ -10,7 +10,7 @@ import tilelang.language as T
 
 from ..isa import INT32
 from ..layout.banks import VECTOR_BYTES
-from ..layout.bits import BitLayout, Point, ceil_div, cols, lane_map, power_of_two_in
+from ..layout.bits import BitLayout, ceil_div, cols, lane_map, power_of_two_in
 from ..layout.conversion import Place
 from ..layout.partition import Partition
 from ..layout.preshuffle import contiguous_k, renumbered
@@ -43,8 +43,8 @@ class WarpEmitter(RegisterEmitter):
         super().__init__(in_dtype, accum_dtype, **rest)
         if b_g2l_load and self.b.order is None:
             raise ValueError("b_g2l_load needs b_preshuffle: only a preshuffled B suits loads straight to registers")
-        self._lanes: tuple[Point, ...] = ()
-        """If it follows an accumulator's order of K, where each bit of a lane leads."""
+        self._step: BitLayout | None = None
+        """A repeat's fragment, if it follows an accumulator's order of K."""
         self._wide = a_g2l_load or b_g2l_load or "ldmatrix" not in self.target.features
         along_k = 1 << sum(col > 0 for _, col in self._atom(self.b).bases["reg"])
         filling = ceil_div(VECTOR_BYTES, along_k * self.b.dtype.itemsize)
@@ -92,8 +92,8 @@ class WarpEmitter(RegisterEmitter):
     def fragment(self, operand: Operand) -> BitLayout:
         """It holds as many repeats as a bit layout can."""
         fragment = super().fragment(operand)
-        if self._lanes:
-            fragment = lane_map(lane=self._lanes, reg=[at for at in cols(self.step_depth) if at not in self._lanes])
+        if self._step:
+            fragment = self._step
         elif self._wide:
             fragment = renumbered(fragment, contiguous_k(super().fragment(self.b), operand.dtype.itemsize))
         return fragment.tile(power_of_two_in(self.partition.repeats[operand.axis]), along="row", by="reg")
@@ -105,7 +105,10 @@ class WarpEmitter(RegisterEmitter):
         if operand.order:  # The swizzle is of one block. Further blocks count as lower rows.
             lanes = [(row + col // shape[1] * shape[0], col % shape[1]) for row, col in reader.lanes]
             reader = replace(reader, lanes=tuple(lanes))
-        return solve(shape, itemsize, self.target.banks, (writer, reader))
+        readers = [reader]
+        if operand is self.b and not operand.k_major and (chained := self._in_order_of(self.partition)) is not self:
+            readers.append(chained.moves(operand, 1, True).access(itemsize, writes=False))
+        return solve(shape, itemsize, self.target.banks, (writer, *readers))
 
     def _atom(self, operand: Operand) -> BitLayout:
         atom = (self.instruction.a, self.instruction.b)[operand.axis ^ self.swaps]
@@ -113,14 +116,16 @@ class WarpEmitter(RegisterEmitter):
         return atom
 
     def _in_order_of(self, partition: Partition) -> Self:
-        """Without ldmatrix, B can be loaded in any order. So each lane may keep the columns that it has."""
-        own, given = self._atom(self.a).bases["lane"], partition.atom.bases["lane"]
-        is_free = "ldmatrix" not in self.target.features and self.b.order is None
-        pairs = zip(own, given, strict=True)
-        if not is_free or any(a[0] != b[0] or bool(a[1]) != bool(b[1]) or b[1] >= self.step_depth for a, b in pairs):
+        """Without ldmatrix, B can be loaded in any order. So a lane keeps the columns that it has, as it has them."""
+        if "ldmatrix" in self.target.features or self.b.order:
             return self
+        own, given, along_k = self._atom(self.a).bases["lane"], partition.atom.bases, cols(self.step_depth)
+        lanes = [theirs if ours[1] else ours for ours, theirs in zip(own, given["lane"], strict=True)]
+        if any(ours[1] and at not in along_k for ours, at in zip(own, lanes, strict=True)):
+            return self
+        registers = [at for at in dict.fromkeys([*given["reg"], *along_k]) if at in along_k and at not in lanes]
         emitter = copy(self)
-        emitter._lanes = given
+        emitter._step = lane_map(lane=lanes, reg=registers)
         return emitter
 
     def _in_own_order(self, a: RegisterTile) -> RegisterTile:

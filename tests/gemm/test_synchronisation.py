@@ -3,7 +3,6 @@
 import re
 import traceback
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -96,8 +95,7 @@ def survey(monkeypatch):
 
     survey = Survey()
     monkeypatch.setattr(builder, "Evaluate", survey.mark(builder.Evaluate))
-    monkeypatch.setattr(build.Build, "emulation", property(cache(survey.emulation)))
-    monkeypatch.setattr(build.Build, "lowered", None)
+    monkeypatch.setattr(vars(build.Build)["emulation"], "func", survey.emulation)
     monkeypatch.setattr(context, "target_named", lambda name: replace(TARGETS[name], processors=2))
     forget()
     with tl_ext.emulation("sm_90a"):

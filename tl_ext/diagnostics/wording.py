@@ -13,6 +13,7 @@ from .indices import coverage, runs
 
 _WARNINGS = {
     "guard": "out_of_bounds",
+    "unfenced_copy": "missing_fence",
     "early": "missing_wait",
     "unnamed_lane": "absent_lane",
     "bank_conflict": "bank_conflict",

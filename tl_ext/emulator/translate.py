@@ -17,6 +17,8 @@ _ARRAY = re.compile(
     re.MULTILINE,
 )
 _PART = re.compile(r"void\* (?P<name>\w+) = \(\(void\*\)\(\(char\*\)buf_dyn_shmem \+ (?P<offset>\d+)\)\);")
+_LOADED_POINTER = re.compile(r"^ *void\* (\w+) = \(\*\(void\* ?\*\)\(&", re.MULTILINE)
+"""What T.make_tensor makes of an integer. It would be an address in Python's process."""
 _EVERYTHING = 2**30
 
 
@@ -39,6 +41,8 @@ class Translation:
 def translate(source: str, parts: Mapping[str, Sequence[Part]]) -> Translation:
     """Each kernel's `parts` come in the order of its source."""
     source = _OWN_HEADER.sub(lambda found: "\n" * found[0].count("\n"), source)
+    if found := _LOADED_POINTER.search(source):
+        raise RuntimeError(f"the emulator does not support a tensor at an address that is a number, as {found[1]} is")
     sites, kernels, remaining = count(), list[str](), {name: iter(each) for name, each in parts.items()}
 
     def array(match: re.Match[str]) -> str:

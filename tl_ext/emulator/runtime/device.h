@@ -7,7 +7,8 @@
 #include "nibbles.h"
 #include "scans.h"
 
-#define __global__
+// g++ reports no access to a struct that a call takes or gives, so a kernel may make no calls of its own.
+#define __global__ __attribute__((flatten))
 #define __device__
 #define __host__
 #define __grid_constant__

@@ -1,4 +1,4 @@
-"""Runs one test in the emulator and on a Hopper GPU."""
+"""Runs one test in the emulator and on a Hopper GPU, and makes and reads its tensors."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import tl_ext
 from tl_ext.intrinsics.emit._tilelang import IS_OLDEST
 
 ON_HOPPER = pytest.param("cuda", marks=pytest.mark.cuda)
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 newest = pytest.mark.skipif(IS_OLDEST, reason="TileLang 0.1.12 cannot lower it")
 
 
@@ -24,3 +25,7 @@ def run(program, target, *tensors):
 def unset(shape, dtype):
     """NaN, or -1."""
     return torch.full((*shape[:-1], shape[-1] * dtype.itemsize), 255, dtype=torch.uint8).view(dtype)
+
+
+def nibbles(packed):
+    return torch.stack([packed & 15, packed >> 4 & 15], -1).flatten(-2).long()

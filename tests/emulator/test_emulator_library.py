@@ -4,7 +4,7 @@ import pytest
 import tilelang.language as T
 import torch
 from cases import one_in
-from places import ON_HOPPER, newest, run, unset
+from places import E2M1, ON_HOPPER, newest, nibbles, run, unset
 
 import tl_ext
 
@@ -179,13 +179,6 @@ def test_vector_atomics(target):
     assert torch.equal(z.float(), x.sum(0))
 
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-
-
-def nibbles(packed):
-    return torch.stack([packed & 15, packed >> 4 & 15], -1).flatten(-2).long()
-
-
 def narrow_types(dtype):
     @T.prim_func
     def main(
@@ -279,3 +272,69 @@ def test_clearing_shared_memory(target):
     x, y = run(main, target, torch.randn(48, 64).half(), unset((64, 64), torch.float16))
     assert torch.equal(y.flip(0), torch.cat([x, torch.zeros(16, 64)]))
     assert not tl_ext.check(main, target).faults
+
+
+def test_random_numbers():
+    @T.prim_func
+    def main(Words: T.Tensor((2, 6), "uint32"), Floats: T.Tensor((2, 4096), "float32")):
+        with T.Kernel(1, threads=1):
+            for offset in T.serial(2):
+                T.rng_init(0, 0, 3 * offset)
+                for i in T.serial(6):
+                    Words[offset, i] = T.rng_rand()
+            for i in T.serial(4096):
+                Floats[0, i] = T.rng_rand_float()
+                Floats[1, i] = T.rng_rand_float(dist="normal")
+
+    words, floats = run(main, "sm_80", unset((2, 6), torch.uint32), unset((2, 4096), torch.float32))
+    assert words[0, :4].tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]  # Random123's known answer.
+    assert words[1, :3].tolist() == words[0, 3:].tolist()
+    shares = torch.stack([floats[0], torch.special.ndtr(floats[1])]).sort().values
+    assert (shares - torch.linspace(0, 1, 4096)).abs().max() < 1.95 / 64  # Kolmogorov's bound at 0.1%.
+
+
+def across_the_grid(blocks, waits=True):
+    @T.prim_func
+    def main(X: T.Tensor((blocks, 64), "int32"), Y: T.Tensor((blocks, 64), "int32")):
+        with T.Kernel(blocks, threads=64) as block:
+            t = T.get_thread_binding()
+            X[block, t] += 1
+            T.sync_grid()
+            Y[block, t] = X[blocks - 1 - block, 63 - t]
+            if waits:
+                T.sync_grid()
+            X[block, t] = 0
+
+    return main
+
+
+def test_the_grids_barrier():
+    x = torch.randint(-99, 99, (5, 64), dtype=torch.int32)
+    assert torch.equal(run(across_the_grid(5), "sm_80", x.clone(), unset((5, 64), x.dtype))[1], x.flip(0, 1) + 1)
+    assert not tl_ext.check(across_the_grid(5), "sm_80").findings
+    assert [each.kind for each in tl_ext.check(across_the_grid(5, waits=False), "sm_80").faults] == ["race"]
+    with pytest.raises(RuntimeError, match=r"T.sync_grid only .* up to 16 blocks"):
+        tl_ext.check(across_the_grid(17), "sm_80")
+
+
+def test_check_sees_a_store_of_what_a_call_returns():
+    @T.prim_func
+    def main(X: T.Tensor((32,), "float16"), Y: T.Tensor((32,), "float16")):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            T.import_source("__device__ half_t twice(half_t x) { return x + x; }")
+            Y[t // 2] = T.call_extern("float16", "twice", X[t])
+
+    assert {each.kind for each in tl_ext.check(main, "sm_80").faults} == {"overwritten", "unwritten"}
+
+
+@newest
+def test_a_table_of_pointers_is_refused():
+    @T.prim_func
+    def main(Table: T.Tensor((1,), T.ptr)):
+        with T.Kernel(1, threads=1):
+            line = T.make_tensor(Table[0], (4,), "float32")
+            line[0] = 1
+
+    with pytest.raises(RuntimeError, match="does not support a tensor at an address that is a number"):
+        tl_ext.compile(main, "sm_80").emulate(torch.zeros(1, dtype=torch.int64))

@@ -28,7 +28,7 @@ from tl_ext.files import replacing
 
 _SECONDS = 600
 """For a case."""
-_OUTCOMES = "wrong", "agrees", "not compared", "refused", "not run"
+_OUTCOMES = "wrong", "faulty", "agrees", "not compared", "refused", "not run"
 """A kernel has the first that any of its cases gives it."""
 
 
@@ -38,7 +38,7 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", help="run the cases that match one again; else, those with no result")
     parser.add_argument("--out", type=Path, default=Path("build/examples"), help="where the results are kept")
     parser.add_argument("--failed", action="store_true", help="also run again those that failed or had a finding")
-    parser.add_argument("--cases", default="sweep.cases", help="the module of CASES and LEFT_OUT")
+    parser.add_argument("--cases", default="sweep.cases", help="the module of CASES, LEFT_OUT and FAULTY")
     options = parser.parse_args()
     examples, folder = (options.tilelang / "examples").resolve(), options.out.resolve()
     if not examples.is_dir():
@@ -56,7 +56,7 @@ def main() -> int:
             print(f"{name} ({time.monotonic() - start:.0f} s)", *_trouble(result), sep="\n  ", file=sys.stderr)
         if result:
             results[name] = result
-    outcomes = _outcomes(all_sites(examples), results, table.LEFT_OUT)
+    outcomes = _outcomes(all_sites(examples), results, table)
     _report(outcomes, results)
     return any(outcome == "wrong" for outcome, _ in outcomes.values())
 
@@ -98,7 +98,7 @@ def _trouble(result: Mapping[str, Any]) -> list[str]:
     return lines + [each.split("\n")[0] for program in result["programs"] for each in program.get("findings", ())]
 
 
-def _outcomes(sites: list[str], results: Mapping[str, Any], left_out: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+def _outcomes(sites: list[str], results: Mapping[str, Any], table: Any) -> dict[str, tuple[str, str]]:
     """For each kernel, with its cause."""
     found = {site: [("not run", "")] for site in sites}
     for result in results.values():
@@ -106,13 +106,19 @@ def _outcomes(sites: list[str], results: Mapping[str, Any], left_out: Mapping[st
             for site in program["sites"]:
                 cause = program["cause"]
                 found[site].append(("refused", cause.split("\n")[0]) if cause else ("not compared", ""))
-        is_asserted = (result["failure"] or "").startswith("AssertionError")
+        # An assertion that no comparison explains may be about any of them.
+        is_asserted = str(result["failure"]).startswith("Assertion") and all(c["agrees"] for c in result["comparisons"])
         for comparison in result["comparisons"]:
             for site in comparison["sites"]:
-                found[site].append(("agrees" if comparison["agrees"] and not is_asserted else "wrong", ""))
+                if comparison["agrees"] and not is_asserted:
+                    found[site].append(("agrees", ""))
+                elif site in table.FAULTY:
+                    found[site].append(("faulty", table.FAULTY[site]))
+                elif table.FAULTY.keys().isdisjoint(comparison["sites"]):
+                    found[site].append(("wrong", ""))
     outcomes = {site: min(each, key=lambda pair: _OUTCOMES.index(pair[0])) for site, each in found.items()}
     return outcomes | {
-        site: ("left out", cause) for site in sites for start, cause in left_out.items() if site.startswith(start)
+        site: ("left out", cause) for site in sites for start, cause in table.LEFT_OUT.items() if site.startswith(start)
     }
 
 

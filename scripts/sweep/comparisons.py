@@ -10,6 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_ATEN = torch.ops.aten
+
 
 def origins(value: object) -> set[str]:
     """The kernels that these tensors' values came from."""
@@ -26,14 +28,19 @@ def tensors(value: object) -> Iterator[torch.Tensor]:
 
 
 class Following(TorchDispatchMode):
-    """Carries origins through torch's operators, and fills empty tensors with bytes of 0xFF."""
+    """Carries origins through torch's operators, and fills empty tensors with bytes of 0xFF.
+
+    As on a GPU, it divides by a number as a product with its inverse, which some examples' exact references rely on.
+    """
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if operator is _ATEN.div.Tensor and arguments[0].dtype == torch.float32 and isinstance(arguments[1], float):
+            operator, arguments = _ATEN.mul.Tensor, (arguments[0], 1 / arguments[1])
         result, name = operator(*arguments, **keywords or {}), operator.__name__
         if "empty" in name:
             result.untyped_storage().fill_(0xFF)
-        elif "_like" not in name and not name.startswith("new_") and (sites := origins((arguments, keywords))):
-            add_origins(result, sites)
+        elif "_like" not in name and not name.startswith("new_"):
+            add_origins(result, origins(arguments[0] if operator is _ATEN.index.Tensor else (arguments, keywords)))
         return result
 
 

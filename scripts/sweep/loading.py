@@ -28,7 +28,7 @@ class Case:
     """Outside its kernels, in place of what it assigns or passes to these names, and of these numbers."""
     target: str = "sm_90a"
     until: tuple[str, Callable[[Any], Any] | None] | None = None
-    """It ends at its function's last assignment to this name, with a call of this on the variables there."""
+    """It ends at the last assignment to this `function.name` or global, with a call of this on the variables there."""
     tolerance: float = 0.02
     """For `comparisons.error`."""
 
@@ -51,7 +51,8 @@ def run(case: Case, examples: Path, compare: Comparisons) -> None:
     vars(module).update(__file__=str(path), _watching=compare.watching, _end=end, _values=case.values)
     sys.modules[module.__name__], sys.argv = module, [str(path), *(case.run.split() if is_script else ())]
     sys.path[:0] = str(path.parent), str(examples.parent)
-    tree = ast.fix_missing_locations(_Rewriter(case).visit(ast.parse(path.read_bytes())))
+    tree = ast.parse(path.read_bytes())
+    ast.fix_missing_locations(_Rewriter(case, tree).visit(tree))
     try:
         exec(compile(tree, path, "exec"), vars(module))
         if not is_script:
@@ -61,25 +62,25 @@ def run(case: Case, examples: Path, compare: Comparisons) -> None:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, case: Case) -> None:
-        self._values, self._last = case.values, case.until and case.until[0]
-        self._ends: list[ast.AST] = []
-
-    def visit_Module(self, node: ast.Module | ast.FunctionDef) -> ast.AST:
-        assignments = sorted(filter(self._assigns_last, ast.walk(node)), key=lambda each: each.lineno)
-        self._ends += assignments[-1:]
-        return self.generic_visit(node)
+    def __init__(self, case: Case, tree: ast.Module) -> None:
+        self._values, self._last = case.values, None
+        if case.until:
+            function, _, name = case.until[0].rpartition(".")
+            scope = next((node for node in tree.body if getattr(node, "name", None) == function), tree)
+            self._last = max(
+                (node for node in ast.walk(scope) if name in _assigned(node)), key=lambda node: node.lineno
+            )
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        return node if any(map(is_site, ast.walk(node))) else self.visit_Module(node)
+        return node if any(map(is_site, ast.walk(node))) else self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.AST]:
         self.generic_visit(node)
-        names = [each.id for each in ast.walk(ast.Tuple(node.targets)) if isinstance(each, ast.Name)]
+        names = _assigned(node)
         if isinstance(node.targets[0], ast.Name) and names[0] in self._values:
             node.value = self._value(names[0], node.value)
         more = [f"{name} = _values[{name!r}]" for name in names if name in self._values]
-        more += ["_end(locals())"] * (node in self._ends)
+        more += ["_end(locals())"] * (node is self._last)
         return [node, *ast.parse("\n".join(more)).body]
 
     def visit_keyword(self, node: ast.keyword) -> ast.AST:
@@ -98,6 +99,11 @@ class _Rewriter(ast.NodeTransformer):
     def _value(self, key: object, own: ast.expr) -> ast.expr:
         return ast.parse(f"_values[{key!r}]", mode="eval").body if key in self._values else own
 
-    def _assigns_last(self, node: ast.AST) -> bool:
-        targets = ast.Tuple(node.targets if isinstance(node, ast.Assign) else [])
-        return any(isinstance(each, ast.Name) and each.id == self._last for each in ast.walk(targets))
+
+def _assigned(node: ast.AST) -> list[str]:
+    targets = ast.Tuple(node.targets if isinstance(node, ast.Assign) else [])
+    return [
+        each.id
+        for each in ast.walk(targets)
+        if isinstance(getattr(each, "ctx", None), ast.Store) and isinstance(each, ast.Name)
+    ]

@@ -153,6 +153,8 @@ def test_made_up_indices_cause_no_fault():
     for ends, faults in (([32, 31], 1), ([32, 32], 0)):
         report = tl_ext.check(main, "sm_80", inputs={"Ends": ends})
         assert (len(report.faults), report.notes) == (faults, [])
+    (finding,) = tl_ext.check(main, "sm_80", inputs={"Ends": [32, 31], "Y": torch.zeros(2, 32).int()}).findings
+    assert (finding.kind, finding.is_fault) == ("unwritten", False)
 
 
 def test_shapes_that_are_expressions():

@@ -1,7 +1,6 @@
 """`check`: runs any kernel in the emulator."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 from ..emulator import build
@@ -17,11 +16,8 @@ from ..runtime.toolchain import host_compiler
 from .findings import Report
 from .guards import with_reports
 from .inputs import Inputs, completed, require_few_elements
-from .steering import steers
+from .steering import excused
 from .wording import Wording
-
-_OF_INDICES = "unwritten", "overwritten", "race"
-"""In a tensor, made-up indices alone can cause these."""
 
 
 def check(program: KernelLike, target: str | None = None, *, inputs: Inputs = None) -> Report:
@@ -55,7 +51,7 @@ class Checker:
         self._lines: list[str] = []
 
     def __call__(self, inputs: Inputs = None) -> Report:
-        values, assumed, counted = completed(self._program, self._parameters, inputs, self._held)
+        values, given, assumed, counted = completed(self._program, self._parameters, inputs, self._held)
         tensors, results, numbers = Call.of(self._parameters, self._results, values, stamp_of(self._program))
         require_few_elements(sum(len(span(tensor)) // tensor.itemsize for tensor in tensors.values()))
         trace = self._built().check(tensors, numbers, new=results)
@@ -71,14 +67,9 @@ class Checker:
             *wording.conflicts(costs, self._target.warp_size),
         ]
         wavefronts = sum(each.count * needed for each, (needed, _) in costs.items())
-        notes = [*self._notes]
+        findings, excuses = excused(findings, self._program, tensors, given, counted)
+        notes = self._notes + excuses
         notes += [f"Assumed {', '.join(f'{name} = {value}' for name, value in assumed.items())}."] * bool(assumed)
-        is_found = any(finding.kind != "bank_conflict" for finding in findings)
-        if is_found and (indices := ", ".join(name for name in counted if steers(self._program, name))):
-            findings = [
-                replace(f, is_fault=False) if f.kind in _OF_INDICES and f.buffer in tensors else f for f in findings
-            ]
-            notes += [f"Made up {indices}, which the kernel follows. Give real values to check where it writes."]
         notes += ["The kernel stopped at a fault, and what follows it is unchecked."] * (not trace.is_whole)
         findings.sort(key=lambda finding: not finding.is_fault)
         return Report(findings, self._target.name, wavefronts, notes, "\n".join(self._lines))

@@ -16,6 +16,7 @@ _SIZE = 128
 
 class Completed(NamedTuple):
     arguments: list[Any]
+    given: list[str]
     assumed: dict[str, Any]
     """The numbers that were not given."""
     counted: list[str]
@@ -29,7 +30,7 @@ def completed(program: PrimFunc, parameters: Sequence[Parameter], inputs: Inputs
             f"inputs must be a list of the kernel's arguments, or a dict of some, not {type(inputs).__name__}"
         )
     if isinstance(inputs, Sequence):
-        return Completed(list(inputs), {}, [])
+        return Completed(list(inputs), [each.name for each in parameters], {}, [])
     given = {**held, **(inputs or {})}
     sizes = [size for buffer in program.buffer_map.values() for size in buffer.shape]
     symbols = [variable.name for size in sizes for variable in tir.analysis.undefined_vars(size)]
@@ -54,7 +55,7 @@ def completed(program: PrimFunc, parameters: Sequence[Parameter], inputs: Inputs
     generator = torch.Generator().manual_seed(0)
     given |= {each.name: _tensor(each, shape, least, generator) for each, shape in shapes.items()}
     counted = [each.name for each in shapes if _is_counted(each)]
-    return Completed([given[each.name] for each in parameters], assumed, counted)
+    return Completed([given[each.name] for each in parameters], [*held, *(inputs or ())], assumed, counted)
 
 
 def require_few_elements(count: int) -> None:

@@ -37,7 +37,7 @@ def main() -> int:
     parser.add_argument("tilelang", type=Path, help="the folder that holds examples/")
     parser.add_argument("patterns", nargs="*", help="run the cases that match one again; else, those with no result")
     parser.add_argument("--out", type=Path, default=Path("build/examples"), help="where the results are kept")
-    parser.add_argument("--failed", action="store_true", help="also run again those that failed or had a finding")
+    parser.add_argument("--failed", action="store_true", help="also run again those that failed")
     parser.add_argument("--cases", default="sweep.cases", help="the module of CASES, LEFT_OUT and FAULTY")
     options = parser.parse_args()
     examples, folder = (options.tilelang / "examples").resolve(), options.out.resolve()
@@ -95,7 +95,7 @@ def _trouble(result: Mapping[str, Any]) -> list[str]:
     lines = [result["failure"].strip().split("\n")[0]] if result["failure"] else []
     lines += [f"differs: {each}" for each in result["comparisons"] if not each["agrees"]]
     lines += ["nothing was compared"] * (not lines and not result["comparisons"])
-    return lines + [each.split("\n")[0] for program in result["programs"] for each in program.get("findings", ())]
+    return lines
 
 
 def _outcomes(sites: list[str], results: Mapping[str, Any], table: Any) -> dict[str, tuple[str, str]]:

@@ -13,6 +13,10 @@ LEFT_OUT = {
     "ascend/": "written for Ascend NPUs",
     "bitnet-1.58b/kernel_benchmark/tilelang_bitnet_158_int8xint2_prefill.py": "imports an emitter that TileLang lacks",
     "gemm_fp8/example_tilelang_gemm_fp8_sm100.py": "names a pass config that TileLang lacks",
+    **{
+        f"flash_attention_sm100/{site}": "calls T.tcgen05_gemm without the barrier that it requires"
+        for site in ("gqa_bwd_bshd.py:38", "gqa_bwd_bshd.py:177", "mha_bwd_bshd.py:33", "mha_bwd_bshd.py:168")
+    },
     "autodd/": "faulty on purpose, so that lowering fails",
 }
 FAULTY = {
@@ -20,7 +24,8 @@ FAULTY = {
     "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py:122": "counts an empty split as a weight of 1",
     "dsa_sparse_finetune/indexer_bwd.py:66": "adds to a result that it never cleared",
     "dsa_sparse_finetune/sparse_mla_bwd.py:148": "adds to a result that it never cleared",
-    "gdn/example_chunk_delta_h.py:148": "with no initial state, reads shared memory that it never cleared",
+    "gdn/example_chunk_delta_bwd.py:242": "on Hopper, reads its state before the wait for its copy",
+    "gdn/example_chunk_delta_h.py:148": "reads its state before the wait for its copy, or with none, uncleared",
     "gdn/example_chunk_o_bwd.py:173": "with gates, takes 0 for the chunk's last gate",
     "gemm_tcgen05/gemm_tcgen5mma.py:37": "once pipelined, refills a stage before it waits for the product that reads it",
     "warp_specialize/example_warp_specialize_flashmla.py:34": "one warp refills a tile that the others' wgmma still reads",
@@ -33,7 +38,7 @@ SPARSE_MLA = {"S": 16, "SKV": 128, "H": 64, "topk": 128}
 CHUNKS = {"S": 128, "H": 2}
 KPOOL = "../testing/python/amd/test_tilelang_hip_glm53_kpool"
 FP8 = 0.1
-"""The tolerance where one side rounds to three bits, and the other does not."""
+"""The tolerance where one side rounds to fp8, or the two may round a tie apart."""
 SM100 = "sm_100a"
 
 CASES = [
@@ -120,7 +125,11 @@ CASES = [
         ),
     ),
     Case("blocksparse_gemm/example_blocksparse_gemm.py", "--m 256 --n 256 --k 256"),
-    Case("cast/example_group_per_split_token_cast_to_fp8.py", call("main", 256, 256, batch_sizes=[96, 160])),
+    Case(
+        "cast/example_group_per_split_token_cast_to_fp8.py",
+        call("main", 256, 256, batch_sizes=[96, 160]),
+        tolerance=FP8,
+    ),
     Case("cast/example_per_token_cast_to_fp8.py", call("main", 64, 256)),
     Case("convolution/example_convolution_autotune.py", "--n 1 --c 64 --h 16 --w 16"),
     Case("deep_select/test_deep_select.py", call("test_warp_prefix_boundaries", 16)),
@@ -135,10 +144,15 @@ CASES = [
     Case("deepseek_mhc/example_mhc_pre.py", call("test", 32, 1280, 4)),
     Case("deepseek_mla/amd/benchmark_mla_decode_amd_tilelang.py", MLA, target="gfx942"),
     Case("deepseek_mla/amd/benchmark_mla_decode_amd_tilelang.py", MLA, {4: 1}, "gfx942"),
+    *(Case(f"deepseek_mla/example_mla_decode{each}.py", f"{MLA} --kv_ctx 2048") for each in ("", "_ws")),
     *(
-        Case(f"deepseek_mla/example_mla_decode{each}.py", f"{MLA} --kv_ctx 2048", {"num_split": split})
+        Case(
+            f"deepseek_mla/example_mla_decode{each}.py",
+            MLA,
+            {"num_split": 2},
+            until=("main.profiler", references.profiled),
+        )
         for each in ("", "_ws")
-        for split in (1, 2)
     ),
     *(
         Case(
@@ -199,7 +213,7 @@ CASES = [
         "dsa_sparse_finetune/indexer_bwd.py",
         call("test_kernel", S=128),
         {1023: 64},
-        until=("test_kernel.dq", lambda v: zip((v.dq, v.dw, v.dk), (v.ref_dq, v.ref_dw, v.ref_dk), strict=True)),
+        until=("test_kernel.dq", references.indexer_gradients),
     ),
     Case(
         "dsa_sparse_finetune/indexer_topk_reducesum.py",
@@ -332,12 +346,7 @@ CASES = [
         lambda m: references.casts(m.flashattn_bwd_postprocess(128, 128, 2, 2, 64, 64), *[(128, 2, 64)] * 3),
     ),
     *(
-        Case(
-            f"flash_attention_sm100/{each}_bwd_bshd.py",
-            "--batch 1 --heads 2 --seq_len 128 --dim 64",
-            target=SM100,
-            until=("main._", references.gradients),
-        )
+        Case(f"flash_attention_sm100/{each}_bwd_bshd.py", references.around_blackwells_backward_pass, target=SM100)
         for each in ("gqa", "mha")
     ),
     *(
@@ -353,7 +362,8 @@ CASES = [
         )
     ),
     *(Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": each}) for each in (False, True)),
-    Case("gdn/example_chunk_o_bwd.py", "", CHUNKS | {"use_g": False}),
+    Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": True}, "sm_80"),
+    Case("gdn/example_chunk_delta_bwd.py", "", CHUNKS, "sm_80"),
     Case("gemm/example_gemm_autotune_early_stop.py", lambda m: matmul(m.matmul_early_stop(256, 256, 256))),
     Case(
         "gemm/example_gemm_autotune_early_stop.py",

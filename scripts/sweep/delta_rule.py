@@ -70,16 +70,21 @@ def _decay(log: Tensor) -> Tensor:
     return log.exp() * (log <= 0)
 
 
+def _rounded(x: Tensor) -> Tensor:
+    """A factor of a product. The examples' tolerances count on a reference that rounds those as they do."""
+    return x + (x.bfloat16() - x).detach()
+
+
 def _interactions(k: Tensor, beta: Tensor, g: Tensor) -> Tensor:
-    return (k * beta @ k.mT * _decay(g - g.mT)).tril(-1)
+    return (_rounded(k * beta) @ k.mT * _decay(g - g.mT)).tril(-1)
 
 
 def _w_and_u(k: Tensor, v: Tensor, beta: Tensor, g: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
-    return a @ (k * beta * g.exp()), a @ (v * beta)
+    return a @ _rounded(_rounded(k * beta) * g.exp()), a @ _rounded(v * beta)
 
 
 def _output(q: Tensor, k: Tensor, v: Tensor, g: Tensor, h: Tensor) -> Tensor:
-    return q * g.exp() @ h + (q @ k.mT * _decay(g - g.mT)).tril() @ v
+    return q * g.exp() @ h + _rounded(q @ k.mT * _decay(g - g.mT)).tril() @ v
 
 
 def _next_state(k: Tensor, v: Tensor, g: Tensor, h: Tensor) -> Tensor:

@@ -21,6 +21,21 @@ def convolution(example: Any) -> Pairs:
     return [(example.kernel(x, weights, 1, 1, 1, 64, 128, 32, 3, 256), expected.permute(0, 2, 3, 1))]
 
 
+def profiled(v: Any) -> Pairs:
+    """For a variant that the example never runs, and that its tolerance is not for."""
+    inputs = v.profiler._get_inputs()  # noqa: SLF001
+    return [(v.kernel(*inputs), v.ref_program(*(x.double() for x in inputs)))]
+
+
+def indexer_gradients(v: Any) -> Pairs:
+    """The example's reference, but not in bfloat16."""
+    index_score, *expected = v.ref_indexer_bwd(
+        *(x.detach().float() for x in (v.q, v.w, v.k)), v.topk_indices, v.attn_score, v.offsets
+    )
+    found = v.indexer_bwd_interface(v.q, v.w, v.k, v.attn_score, index_score.detach(), v.topk_indices, v.offsets)
+    return list(zip(found, expected, strict=True))
+
+
 def gemvs(example: Any) -> Pairs:
     matrix, vector = torch.randn(128, 512).half(), torch.randn(512).half()
     return [(example.get_autotuned_kernel(vector, matrix), matrix.double() @ vector.double())]
@@ -31,12 +46,13 @@ def rms_norm(example: Any) -> Pairs:
     return [(example.rms_norm_splitk(x, 1, 512), example.ref_program(x))]
 
 
-def gradients(v: Any) -> Pairs:
-    """From the variables of a backward pass of attention."""
-    q, k, values = inputs = [x.double().requires_grad_() for x in (v.Q, v.K, v.V)]
-    out = _attention(q, k, values, is_causal=v.is_causal)
-    expected = torch.autograd.grad(out, inputs, v.dO.double())
-    return list(zip((v.O, v._, v.dK, v.dV), (out, *expected), strict=True))
+def around_blackwells_backward_pass(example: Any) -> Pairs:
+    """The gradient's memory holds tiles of 8 × 8, as the lanes of an mma do."""
+    (out, d_out), d_q = torch.randn(2, 1, 128, 2, 64).bfloat16(), torch.randn(1, 128, 2, 64)
+    tiled = d_q.view(16, 8, 2, 8, 4, 2).permute(0, 2, 3, 5, 1, 4).reshape(d_q.shape)
+    deltas = (out.double() * d_out.double()).sum(-1).mT
+    before, after = example.flashattn_bwd_preprocess(1, 2, 128, 64), example.flashattn_bwd_postprocess(1, 2, 128, 64)
+    return [(before(out, d_out), deltas), (after(tiled), d_q)]
 
 
 def around_a_backward_pass(example: Any) -> Pairs:
@@ -117,6 +133,7 @@ def key_gradients(example: Any) -> Pairs:
     keys, values = k.double().requires_grad_(), v.double().requires_grad_()
     out, settings = _attention(q, keys, values, is_causal=True), {"block_size": 32, "groups": 16, "selected_blocks": 1}
     mask, dk, dv = torch.ones(1, 32, 1, 1, dtype=torch.int32), torch.empty_like(k[None]), torch.empty_like(v)
+    example.H = 1  # The kernel prints this global of the script.
     _, lse = example.tilelang_kernel_fwd(q, k, v, 0 * mask, 32, True, **settings)
     example.tilelang_kernel_bwd_dkv(
         q, k, v, lse, (out * d_out).sum(-1).float(), d_out, dk, dv, mask, 32, True, **settings

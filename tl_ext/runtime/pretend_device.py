@@ -15,6 +15,7 @@ from ..intrinsics.isa import Target
 from ._tilelang.targets import gpu_assumed
 
 _CPU = torch.device("cpu")
+_PLACES = {torch.Tensor.is_cuda.__get__: True, torch.Tensor.device.__get__: torch.device("cuda", 0)}  # type: ignore[attr-defined]
 _LOCK = RLock()
 _pretended: list[Target] = []
 
@@ -77,14 +78,10 @@ class _OnTheCpu(TorchFunctionMode):
         keywords = dict(keywords or {})
         if function is torch.Tensor.cuda:
             return arguments[0]
-        if function == torch.Tensor.is_cuda.__get__ and _is_from_a_user():  # type: ignore[attr-defined]
-            return True
-        if function is torch.device:
-            return (
-                function("cuda", *arguments)
-                if arguments and type(arguments[0]) is int
-                else function(*arguments, **keywords)
-            )
+        if function in _PLACES and arguments[0].is_cpu and _is_from_a_user():
+            return _PLACES[function]
+        if function is torch.device:  # A number alone makes torch look for an accelerator.
+            return function(*["cuda"] * (tuple(map(type, arguments)) == (int,)), *arguments, **keywords)
         if function is torch.Tensor.to:
             arguments = [_CPU if _is_a_gpu(each) else each for each in arguments[:2]] + list(arguments[2:])
         if _is_a_gpu(keywords.get("device")):

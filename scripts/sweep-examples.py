@@ -104,8 +104,12 @@ def _outcomes(sites: list[str], results: Mapping[str, Any], table: Any) -> dict[
     for result in results.values():
         for program in result["programs"]:
             for site in program["sites"]:
-                cause = program["cause"]
-                found[site].append(("refused", cause.split("\n")[0]) if cause else ("not compared", ""))
+                if not (cause := program["cause"]):
+                    found[site].append(("not compared", ""))
+                elif site in table.FAULTY and "findings" in program:  # The emulator stopped at its fault.
+                    found[site].append(("faulty", table.FAULTY[site]))
+                else:
+                    found[site].append(("refused", cause.split("\n")[0]))
         # An assertion that no comparison explains may be about any of them.
         is_asserted = str(result["failure"]).startswith("Assertion") and all(c["agrees"] for c in result["comparisons"])
         for comparison in result["comparisons"]:

@@ -17,6 +17,7 @@ LEFT_OUT = {
         f"flash_attention_sm100/{site}": "calls T.tcgen05_gemm without the barrier that it requires"
         for site in ("gqa_bwd_bshd.py:38", "gqa_bwd_bshd.py:177", "mha_bwd_bshd.py:33", "mha_bwd_bshd.py:168")
     },
+    "deepseek_nsa/example_tilelang_nsa_bwd.py:220": "assigns numbers to its parameters K and V",
     "autodd/": "faulty on purpose, so that lowering fails",
 }
 FAULTY = {
@@ -27,6 +28,8 @@ FAULTY = {
     "gdn/example_chunk_delta_bwd.py:242": "on Hopper, reads its state before the wait for its copy",
     "gdn/example_chunk_delta_h.py:148": "reads its state before the wait for its copy, or with none, uncleared",
     "gdn/example_chunk_o_bwd.py:173": "with gates, takes 0 for the chunk's last gate",
+    **{f"gemm_sp/sparse_utils.py:{line}": "reads and writes one past the end of nz_idx" for line in (45, 117)},
+    "kda/chunk_delta_h_fwd.py:126": "on Hopper, reads its state before the wait for its copy",
     "gemm_tcgen05/gemm_tcgen5mma.py:37": "once pipelined, refills a stage before it waits for the product that reads it",
     "warp_specialize/example_warp_specialize_flashmla.py:34": "one warp refills a tile that the others' wgmma still reads",
     "warp_specialize/example_warp_specialize_gemm_copy_gemm_0_1.py:17": "with several steps of K, has no barrier before it refills A",
@@ -188,7 +191,7 @@ CASES = [
         until=("test_topk_selector.indexes_ref", lambda v: [(v.indexes.sort().values, v.indexes_ref.sort().values)]),
     ),
     Case("deepseek_v4/act_quant.py", call("test_fp8_act_quant", 64, 256)),
-    Case("deepseek_v4/act_quant.py", call("test_fp4_act_quant", 64, 256), target=SM100),
+    Case("deepseek_v4/act_quant.py", references.fp4_rounding, target=SM100),
     Case("deepseek_v4/fp8_fp4_gemm_1d1d_sm100.py", call("check_correctness", 256, 8192, 256), target=SM100),
     Case("deepseek_v4/sparse_attn_fwd_sm90.py", call("test_correctness", 1, 64, 4, 256, 128, 128)),
     Case("dequantize_gemm/example_dequant_gemm_bf16_fp4_hopper.py", call("main", 256, 128, 256)),
@@ -204,14 +207,14 @@ CASES = [
         for split in (1, 2)
     ),
     Case("dequantize_gemm/example_dequant_gemm_w4a8.py", "--m 64 --n 64 --k 256"),
-    Case("dequantize_gemm/example_dequant_gemv_fp16xint4.py", "", {"N": 64}),
+    Case("dequantize_gemm/example_dequant_gemv_fp16xint4.py", references.int4_gemv),
     Case("dsa_hisa/block_sparse_mqa_fp8.py", call("test_fp8_block_sparse_mqa", 128, kv_block_size=64, topk=2)),
     Case("dsa_hisa/clean_and_maintain_logits.py", call("test_clean_and_maintain_logits", 16, 4096, 2)),
     Case("dsa_hisa/fp8_block_mean_pooling.py", call("test_fp8_block_mean_pooling", 512), tolerance=FP8),
     Case("dsa_hisa/pool_mqa_fp8.py", call("test_pool_mqa_fp8", 256, k_block_size=1)),
     Case(
         "dsa_sparse_finetune/indexer_bwd.py",
-        call("test_kernel", S=128),
+        call("test_kernel", S=128, D=64),
         {1023: 64},
         until=("test_kernel.dq", references.indexer_gradients),
     ),
@@ -265,6 +268,7 @@ CASES = [
     Case("gemm_int4/example_tilelang_gemm_int4.py", call("check_int4_gemm_correctness", 128, 128, 256), target="sm_80"),
     Case("gemm_sm120/sm120_nvfp4_blockscaled_gemm.py", "--m 128 --n 128 --k 512 --verify", target="sm_120"),
     Case("gemm_sp/example_gemm_sp.py", call("main", 128, 128, 256)),
+    Case("gemm_sp/example_gemm_sp.py", references.sparse_matmul, target="sm_80"),
     Case("gemm_splitk/example_tilelang_gemm_splitk.py", "", {1024: 256}),
     Case("gemm_splitk/example_tilelang_gemm_splitk_vectorize_atomicadd.py", "", {1024: 256}),
     Case("gemm_streamk/example_tilelang_gemm_streamk.py", "", {"m": 64, "n": 512, "k": 128, "total_sm": 6}),
@@ -293,7 +297,6 @@ CASES = [
             "chunk_bwd_intra",
             "chunk_delta_bwd",
             "chunk_delta_h_fwd",
-            "chunk_inter_solve_fused",
             "wy_fast",
             "wy_fast_bwd",
         )
@@ -302,7 +305,7 @@ CASES = [
         "kda/chunk_intra_token_parallel.py",
         "",
         {"S": 64, "H": 2},
-        until=("run_test.Akk_tilelang", lambda v: [(v.Aqk_tilelang, v.Aqk_ref), (v.Akk_tilelang, v.Akk_ref)]),
+        until=("run_test.Akk_tilelang", references.lower_triangles),
     ),
     Case("kda/example_safe_gated_kda_decode.py", "", {8: 2}),
     *(
@@ -333,7 +336,6 @@ CASES = [
     Case("deepseek_mla/experimental/example_mla_decode_kv_fp8.py", MLA, until=("kernel", references.fp8_cache)),
     Case("deepseek_nsa/benchmark/benchmark_nsa_fwd.py", references.block_selection),
     Case("deepseek_nsa/example_tilelang_nsa_bwd.py"),
-    Case("deepseek_nsa/example_tilelang_nsa_bwd.py", references.key_gradients),
     Case("deepseek_nsa/example_tilelang_nsa_fwd_varlen.py"),
     Case("deepseek_v32/inference/kernel.py", references.deepseek_inference, tolerance=FP8),
     Case("dequantize_gemm/example_dequant_gemm_w4a8.py", references.int4_conversion),
@@ -363,7 +365,9 @@ CASES = [
     ),
     *(Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": each}) for each in (False, True)),
     Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": True}, "sm_80"),
-    Case("gdn/example_chunk_delta_bwd.py", "", CHUNKS, "sm_80"),
+    Case("gdn/example_chunk_delta_bwd.py", "", CHUNKS | {"num_stages": 0}, "sm_80"),
+    Case("kda/chunk_delta_h_fwd.py", "", CHUNKS, "sm_80"),
+    Case("kda/chunk_inter_solve_fused.py", references.unpipelined_solve, CHUNKS),
     Case("gemm/example_gemm_autotune_early_stop.py", lambda m: matmul(m.matmul_early_stop(256, 256, 256))),
     Case(
         "gemm/example_gemm_autotune_early_stop.py",

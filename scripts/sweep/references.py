@@ -1,5 +1,7 @@
 """Cases for the kernels that their examples never launch, or never compare. Each gives pairs of tensors."""
 
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -28,7 +30,7 @@ def profiled(v: Any) -> Pairs:
 
 
 def indexer_gradients(v: Any) -> Pairs:
-    """The example's reference, but not in bfloat16."""
+    """The example's reference, in float32."""
     index_score, *expected = v.ref_indexer_bwd(
         *(x.detach().float() for x in (v.q, v.w, v.k)), v.topk_indices, v.attn_score, v.offsets
     )
@@ -127,18 +129,38 @@ def block_selection(example: Any) -> Pairs:
     return [(out, _attention(q, k, v, attn_mask=mask.bool()))]
 
 
-def key_gradients(example: Any) -> Pairs:
-    """Of causal attention within one block."""
-    q, k, v, d_out = (torch.randn(1, 32, heads, 32).half() for heads in (16, 1, 1, 16))
-    keys, values = k.double().requires_grad_(), v.double().requires_grad_()
-    out, settings = _attention(q, keys, values, is_causal=True), {"block_size": 32, "groups": 16, "selected_blocks": 1}
-    mask, dk, dv = torch.ones(1, 32, 1, 1, dtype=torch.int32), torch.empty_like(k[None]), torch.empty_like(v)
-    example.H = 1  # The kernel prints this global of the script.
-    _, lse = example.tilelang_kernel_fwd(q, k, v, 0 * mask, 32, True, **settings)
-    example.tilelang_kernel_bwd_dkv(
-        q, k, v, lse, (out * d_out).sum(-1).float(), d_out, dk, dv, mask, 32, True, **settings
-    )
-    return list(zip((dk[0], dv), torch.autograd.grad(out, (keys, values), d_out.double()), strict=True))
+def unpipelined_solve(example: Any) -> None:
+    """TileLang cannot plan the pipeline that it asks for."""
+    example.tilelang_chunk_kda_fwd_inter_fused = partial(example.tilelang_chunk_kda_fwd_inter_fused, num_stages=0)
+    example.main()
+
+
+def lower_triangles(v: Any) -> Pairs:
+    """The example's reference writes nothing else."""
+    return [(x[~y.isnan()], y[~y.isnan()]) for x, y in ((v.Aqk_tilelang, v.Aqk_ref), (v.Akk_tilelang, v.Akk_ref))]
+
+
+def sparse_matmul(example: Any) -> None:
+    """Without the kernel that compresses."""
+    example.compress = import_module("sparse_utils").torch_compress
+    example.main(128, 128, 256)
+
+
+def int4_gemv(example: Any) -> Pairs:
+    """The example's own reference takes the interleaved weights for plain ones."""
+    x, codes, y = torch.randn(1, 1024).half(), torch.randint(0, 256, (64, 512)), torch.empty(1, 64).half()
+    interleaved = import_module("quantize.utils").interleave_weight(codes.char(), 4, "float16")
+    example.dequantize_gemv(1, 64, 1024, "float16", "float16", "float16", fast_decoding=True)(x, interleaved, y)
+    return [(y, x.double() @ torch.stack((codes & 15, codes >> 4), -1).flatten(1).double().T)]
+
+
+def fp4_rounding(example: Any) -> Pairs:
+    """The example's own reference rounds a tie towards zero, and not to even."""
+    x, steps = torch.randn(64, 256).bfloat16(), torch.tensor([0, 1, 2, 4, 0.5, 1.5, 3, 6])
+    (codes, scales), (_, expected_scales) = example.fp4_act_quant(x), example.fp4_act_quant_ref(x)
+    each = expected_scales.repeat_interleave(32, 1)
+    expected = steps[((x / each).abs()[..., None] - steps).abs().argmin(-1)] * x.sign() * each
+    return [(example.fp4_dequant_to_float(codes, scales, 256), expected)]
 
 
 def verticals_and_slashes(example: Any) -> Pairs:

@@ -21,8 +21,8 @@ LEFT_OUT = {
     "autodd/": "faulty on purpose, so that lowering fails",
 }
 FAULTY = {
-    "attention_sink/example_gqa_sink_bwd_varlen.py:349": "reads lse and Delta past a sequence's end, where nothing wrote",
-    "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py:122": "counts an empty split as a weight of 1",
+    "attention_sink/example_gqa_sink_bwd_varlen.py:349": "reads lse and Delta where nothing wrote them",
+    "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py:122": "gives an empty split a weight",
     "dsa_sparse_finetune/indexer_bwd.py:66": "adds to a result that it never cleared",
     "dsa_sparse_finetune/sparse_mla_bwd.py:148": "adds to a result that it never cleared",
     "gdn/example_chunk_delta_bwd.py:242": "on Hopper, reads its state before the wait for its copy",
@@ -30,9 +30,9 @@ FAULTY = {
     "gdn/example_chunk_o_bwd.py:173": "with gates, takes 0 for the chunk's last gate",
     **{f"gemm_sp/sparse_utils.py:{line}": "reads and writes one past the end of nz_idx" for line in (45, 117)},
     "kda/chunk_delta_h_fwd.py:126": "on Hopper, reads its state before the wait for its copy",
-    "gemm_tcgen05/gemm_tcgen5mma.py:37": "once pipelined, refills a stage before it waits for the product that reads it",
-    "warp_specialize/example_warp_specialize_flashmla.py:34": "one warp refills a tile that the others' wgmma still reads",
-    "warp_specialize/example_warp_specialize_gemm_copy_gemm_0_1.py:17": "with several steps of K, has no barrier before it refills A",
+    "gemm_tcgen05/gemm_tcgen5mma.py:37": "refills a stage before the wait for the product that reads it",
+    "warp_specialize/example_warp_specialize_flashmla.py:34": "refills tiles that other warps' wgmma still reads",
+    "warp_specialize/example_warp_specialize_gemm_copy_gemm_0_1.py:17": "has no barrier before it refills A",
 }
 """Those whose own source explains why they differ from their references."""
 MLA = "--batch 1 --heads 64 --kv_ctx 256"
@@ -165,7 +165,7 @@ CASES = [
         )
         for split in (1, 2)
     ),
-    Case("deepseek_mla/example_mla_decode_persistent.py", f"{MLA} --batch 2"),
+    Case("deepseek_mla/example_mla_decode_persistent.py", f"{MLA} --batch 3", processors=4),
     Case("deepseek_nsa/example_tilelang_nsa_decode.py"),
     Case("deepseek_nsa/example_tilelang_nsa_fwd.py"),
     Case(
@@ -278,12 +278,13 @@ CASES = [
     *(
         Case(
             "gemm_tcgen05/gemm_tcgen5mma_ws_persistent.py",
-            f"--m 256 --n 512 --k 256 --group_size 1 {flag}",
+            f"--m 256 --n 1024 --k 256 --group_size 1 {flag}",
             target=SM100,
+            processors=4,
         )
         for flag in ("", "--no-enable_2cta_tcgen5mma")
     ),
-    Case("gemm_tcgen05/gemm_tcgen5mma_ws_persistent_streamk.py", "--m 256 --n 512 --k 4736", target=SM100),
+    Case("gemm_tcgen05/gemm_tcgen5mma_ws_persistent_streamk.py", "--m 256 --n 768 --k 256", target=SM100, processors=4),
     Case("grouped_gemm/example_grouped_gemm_bwd.py", "--K 128 --M 128"),
     Case("grouped_gemm/example_grouped_gemm_fwd.py", "--K 128 --M 128 --batch_sizes 63,77"),
     Case("grouped_gemm/example_grouped_gemm_fwd_ptr.py", call("test_grouped_gemm_ptr")),
@@ -367,7 +368,12 @@ CASES = [
     Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": True}, "sm_80"),
     Case("gdn/example_chunk_delta_bwd.py", "", CHUNKS | {"num_stages": 0}, "sm_80"),
     Case("kda/chunk_delta_h_fwd.py", "", CHUNKS, "sm_80"),
-    Case("kda/chunk_inter_solve_fused.py", references.unpipelined_solve, CHUNKS),
+    Case(
+        "kda/chunk_inter_solve_fused.py",
+        references.unpipelined_solve,
+        CHUNKS,
+        until=("run_test.Akk_tilelang", references.lower_triangles),
+    ),
     Case("gemm/example_gemm_autotune_early_stop.py", lambda m: matmul(m.matmul_early_stop(256, 256, 256))),
     Case(
         "gemm/example_gemm_autotune_early_stop.py",

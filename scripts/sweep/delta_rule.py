@@ -53,7 +53,7 @@ def chunk_gated_delta_rule_bwd_dhu(*arguments: Any) -> Any:
     for qs, ks, ws, gs, dos, dvs in [*zip(*(x.unbind(1) for x in _chunked(q, k, w, g, do, dv)), strict=True)][::-1]:
         values.insert(0, dvs + ks * _decay(gs[..., -1:, :] - gs) @ states[0])
         states.insert(0, states[0] * gs[..., -1:, :].exp() + scale * (qs * gs.exp()).mT @ dos - ws.mT @ values[0])
-    return torch.stack(states[1:], 1), states[0], _joined(torch.stack(values, 1), dv)
+    return torch.stack(states[1:], 1).to(q.dtype), states[0].float(), _joined(torch.stack(values, 1), dv)
 
 
 def chunk_bwd_dqkwg(*tensors: Any, scale: float, **_: Any) -> list[Tensor]:

@@ -29,6 +29,8 @@ class Case:
     target: str = "sm_90a"
     until: tuple[str, Callable[[Any], Any] | None] | None = None
     """It ends at the last assignment to this `function.name` or global, with a call of this on the variables there."""
+    processors: int | None = None
+    """The GPU's SMs, if not the usual number."""
     tolerance: float = 0.02
     """For `comparisons.error`."""
 

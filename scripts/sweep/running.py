@@ -4,6 +4,7 @@ import random
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -28,10 +29,11 @@ from .stand_ins import stand_ins
 def run(case: loading.Case, examples: Path, folder: Path) -> dict[str, Any]:
     """It leaves the process changed."""
     compare, launch, failure = Comparisons(case.tolerance), _Launcher(folder), None
+    target = target_named(case.target)
     random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
     with ExitStack() as stack:
         for context in (
-            pretending(target_named(case.target), launch),
+            pretending(replace(target, processors=case.processors or target.processors), launch),
             marking_sites(examples),
             stand_ins(),
             patch.object(

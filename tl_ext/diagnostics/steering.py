@@ -17,7 +17,7 @@ def excused(
     given: Collection[str],
     counted: Collection[str],
 ) -> tuple[list[Finding], list[str]]:
-    """With warnings in place of those faults, and notes. The caller has `given` some tensors, and we `counted` others."""
+    """With warnings in place of those faults, and notes. The caller has `given` some tensors; we `counted` others."""
     if all(finding.kind == "bank_conflict" for finding in findings):
         return findings, []
     made_up, is_steered = [name for name in counted if _steer(program, [name])], _steer(program, tensors)

@@ -160,7 +160,7 @@ class WarpgroupEmitter(DescriptorEmitter, RegisterEmitter):
 
     def _atom(self, operand: Operand) -> BitLayout:
         """Each warp holds its 16 rows as it would for mma.sync."""
-        if operand is not self.operands[self.swaps]:
+        if operand.axis != self.swaps:
             remedy = "leave out swap_operands" if self.swaps else "pass swap_operands=True"
             raise ValueError(f"wgmma takes only its first operand from registers; for {operand.name}, {remedy}")
         if self.promotes:

@@ -73,7 +73,7 @@ def test_check_is_clean_and_nothing_spills(target, dim, causal):
 @pytest.mark.exhaustive
 def test_on_hopper_it_needs_each_wait_for_a_tile_a_turn_or_a_product():
     program = attention(1, 1, 1, 640, 128, False, target="sm_90a")
-    intact, others = checked_without(program, r"loaded|released|warpgroup_wait|_partial|named_barrier")
+    intact, others = checked_without(program, r"\]\.(wait|arrive)|warpgroup_wait|_partial|named_barrier")
     assert intact.findings == []
     assert len(others) > 20
     assert [intact.source.split("\n")[line - 1] for line, report in others.items() if not report.faults] == []

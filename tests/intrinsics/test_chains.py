@@ -66,7 +66,7 @@ CHAINS = [  # The target, how the sums must travel, and the rest.
     ("sm_80", "shuffle", {"dtype": "int8"}),
     ("sm_80", "shuffle", {"dtype": "tf32"}),
     ("sm_80", "shuffle", {"first": SWAPPED}),
-    ("sm_80", "shuffle", {"second": SWAPPED}),
+    ("sm_80", "stay", {"second": SWAPPED}),
     ("sm_80", "shuffle", {"second": {"a_g2l_load": True}}),
     ("sm_80", "shared", {"first": {"warps": (1, 4)}, "second": {"a_transposed": True}}),
     ("sm_89", "shuffle", {"dtype": "e4m3"}),

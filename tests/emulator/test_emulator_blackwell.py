@@ -7,8 +7,6 @@ from cases import one_in
 from faults import checked_without
 from places import E2M1, newest, nibbles, run, unset
 
-import tl_ext
-
 TARGET = "sm_100a"
 pytestmark = newest
 

@@ -209,7 +209,7 @@ def narrow_types(dtype):
 @pytest.mark.parametrize(
     ("target", "dtype"),
     [
-        *one_in(3, [("sm_100a", "bfloat16"), ("sm_90a", "float16"), ("sm_90a", "float32")]),
+        *one_in(4, [("sm_100a", "bfloat16"), ("sm_90a", "float16"), ("sm_90a", "float32"), ("gfx950", "float32")]),
         pytest.param("cuda", "bfloat16", marks=pytest.mark.cuda),
     ],
 )
@@ -264,6 +264,7 @@ def test_clearing_shared_memory(target):
         with T.Kernel(1, threads=128):
             tile = T.alloc_shared((64, 64), "float16")
             T.clear(tile)
+            T.sync_threads()  # TileLang 0.1.12 leaves it out.
             for i, j in T.Parallel(48, 64):
                 tile[i, j] = X[i, j]
             for i, j in T.Parallel(64, 64):
@@ -322,7 +323,7 @@ def test_check_sees_a_store_of_what_a_call_returns():
     def main(X: T.Tensor((32,), "float16"), Y: T.Tensor((32,), "float16")):
         with T.Kernel(1, threads=32):
             t = T.get_thread_binding()
-            T.import_source("__device__ half_t twice(half_t x) { return x + x; }")
+            T.import_source("__device__ half_t twice(half_t x) { return x + x; }\n")
             Y[t // 2] = T.call_extern("float16", "twice", X[t])
 
     assert {each.kind for each in tl_ext.check(main, "sm_80").faults} == {"overwritten", "unwritten"}

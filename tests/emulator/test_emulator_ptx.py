@@ -194,7 +194,7 @@ def program_of(function, rows):
     @T.prim_func
     def main(X: T.Tensor((3, N), "int32"), Y: T.Tensor((rows, N), "int32")):
         with T.Kernel(1, threads=N):
-            T.import_source(f"__device__ void own(const int* X, int* Y, int t) {{\n{function}\n}}")
+            T.import_source(f"__device__ void own(const int* X, int* Y, int t) {{\n{function}\n}}\n")
             T.call_extern("handle", "own", T.address_of(X[0, 0]), T.address_of(Y[0, 0]), T.get_thread_binding())
 
     return main
@@ -292,6 +292,7 @@ TOGETHER = r"""
   const unsigned tile = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(tile + 4 * t), "l"(X + t) : "memory");
   asm volatile("cp.async.commit_group;\n\t" /* a comment, with a ) */ "cp.async.wait_group 0;" ::: "memory");
+  asm volatile("membar.cta;" ::: "memory");
   asm volatile("bar.sync 1, 256;" ::: "memory");
   asm volatile("red.global.add.s32 [%0], %1;" :: "l"(Y + 1280 + lane), "r"(t) : "memory");
   asm volatile("ld.shared.u32 %0, [%1 + -4];" : "=r"(Y[1536 + t]) : "r"(tile + 4 * (256 - t)));
@@ -311,7 +312,7 @@ def together(function=TOGETHER):
     def main(X: T.Tensor((3, N), "int32"), Y: T.Tensor((8, N), "int32")):
         with T.Kernel(1, threads=N):
             tile = T.alloc_shared((N,), "int32")
-            T.import_source(f"__device__ void own(const int* X, int* Y, int* shared, int t) {{{function}}}")
+            T.import_source(f"__device__ void own(const int* X, int* Y, int* shared, int t) {{{function}}}\n")
             places = T.address_of(X[0, 0]), T.address_of(Y[0, 0]), T.access_ptr(tile, "rw")
             T.call_extern("handle", "own", *places, T.get_thread_binding())
 
@@ -373,5 +374,6 @@ def test_other_assembly_is_refused_by_name(template, words):
 def test_only_statements_are_taken_for_assembly():
     source = '// asm("a")\n/* asm("b") */ f("asm(", \'"\'); int plasm(int);\n'
     assert without_assembly(source) == source
-    with pytest.raises(RuntimeError, match="made by a macro"):
-        without_assembly('asm("add." #type " %0, %0, 1;" : "+r"(x));')
+    for hidden in 'asm("add." #type " %0, %0, 1;" : "+r"(x));', "#define PTX asm volatile\n", 'asm goto("ret;");':
+        with pytest.raises(RuntimeError, match="does not support inline assembly that"):
+            without_assembly(hidden)

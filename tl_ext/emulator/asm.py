@@ -7,7 +7,7 @@ from .ptx import Operand, translated
 
 _COMMENT, _STRING = r"//[^\n]*|/\*.*?\*/", r'"(?:[^"\\\n]|\\.)*"'
 _START = re.compile(
-    rf"{_COMMENT}|{_STRING}|'\\?.'|(?P<asm>\b(?:asm|__asm|__asm__)\b\s*(?:(?:__)?volatile(?:__)?\s*)?\()", re.DOTALL
+    rf"{_COMMENT}|{_STRING}|'\\?.'|(?P<asm>\b(?:asm|__asm|__asm__)\b\s*(?:(?:__)?volatile(?:__)?\s*)?\(?)", re.DOTALL
 )
 _TOKEN = re.compile(rf"(?P<blank>{_COMMENT}|\s+|\\\n)|{_STRING}|'\\?.'|\w+|.", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
@@ -18,11 +18,11 @@ def without_assembly(source: str) -> str:
     pieces, done = [], 0
     for found in _START.finditer(source):
         if found["asm"] and found.start() >= done:
+            if not found["asm"].endswith("("):
+                raise RuntimeError("the emulator does not support inline assembly that is not a plain asm(...)")
             sections, end = _sections(source, found.end())
-            code, has_semicolon = (
-                translated(_template(sections[0]), list(_operands(sections[1:3]))),
-                source[end:][:1] == ";",
-            )
+            code = translated(_template(sections[0]), list(_operands(sections[1:3])))
+            has_semicolon = source.startswith(";", end)
             line_ends = "".join(re.findall(r"\\?\n", source[found.start() : end]))
             pieces += [source[done : found.start()], code, ";" * has_semicolon, line_ends]
             done = end + has_semicolon

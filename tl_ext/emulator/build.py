@@ -30,13 +30,13 @@ _FLAGS = (
 _INCLUDES = f"-I{HEADERS}", f"-I{_RUNTIME}"
 # The sanitizer's calls go to our runtime. -Og keeps each vector access whole.
 _KERNEL_FLAGS = "-std=c++20", "-Og", "-fsanitize=thread"
-_UNIT_FLAGS = ("-std=c++17",)
-"""Its standard headers take half the time of C++20's."""
+_UNIT_STANDARD = "-std=c++17"
+"""Its headers take half the time of C++20's."""
 _INCLUDE = re.compile(r"^\s*#\s*include", re.MULTILINE)
-_CALLED, _DEFINED = (
-    re.compile(rb"_ZN3emu(?:3ptx)?\d+([a-z_0-9]+)"),
-    re.compile(r"^(?:\w[^(\n]* |FUNCTION\()(\w+)[(,]", re.MULTILINE),
-)
+_CALLED = re.compile(rb"_ZN3emu(?:3ptx)?\d+([a-z_0-9]+)")
+"""A function of the runtime's, among an object file's symbols."""
+_DEFINED = re.compile(r"^(?:\w[^(\n]* |FUNCTION\()(\w+)[(,]", re.MULTILINE)
+"""The same in the runtime's source."""
 _UNKNOWN_NAME = re.compile(
     r"error: (?:(?:use of undeclared identifier|no (?:member|template|type) named|unknown type name) '([\w:]+)'"
     r"|'([\w:]+)' (?:was not declared|is not a member|has not been declared|(?:in namespace \S+ )?does not name))"
@@ -58,7 +58,7 @@ class _Unit:
     def object_file(self, compiler: str) -> Path:
         def make(out: Path) -> None:
             text = "".join(f'#include "{stem}.cpp"\n' for stem in self.stems)
-            _run(compiler, [*_UNIT_FLAGS, self.level, "-c", "-x", "c++", "-", "-o", out.name], out.parent, text=text)
+            _run(compiler, [_UNIT_STANDARD, self.level, "-c", "-x", "c++", "-", "-o", out.name], out.parent, text=text)
 
         return cached("emulator", (_sources(), _version(compiler), self), make)
 
@@ -73,6 +73,7 @@ _ON_DEMAND = (
     _Unit("-Og", ("launch_control", "tcgen05", "tmem"), (_COPIES, _HOPPER)),
     _Unit("-O1", ("block", "debug", "ptx", "sparse")),
 )
+"""Each is built when a kernel first calls into it."""
 _LISTED = {stem for unit in (_HOT, *_ON_DEMAND) for stem in unit.stems}
 _CORE = _HOT, _Unit("-Og", tuple(sorted({path.stem for path in _RUNTIME.glob("*.cpp")} - _LISTED)))
 

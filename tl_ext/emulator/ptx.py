@@ -50,7 +50,7 @@ _SPECIAL = {
     "lanemask_ge": "(~0u << portable::lane())",
     "lanemask_gt": "(~1u << portable::lane())",
     **{
-        f"{name}.{axis}": f"{variable}.{axis}"
+        f"{name}.{axis}": f"::{variable}.{axis}"
         for name, variable in {"tid": "threadIdx", "ntid": "blockDim", "ctaid": "blockIdx", "nctaid": "gridDim"}.items()
         for axis in "xyz"
     },
@@ -361,6 +361,7 @@ _HANDLERS: tuple[tuple[str, Sequence[int], Callable[..., str]], ...] = (
     ),
     (rf"mma\.sync\.aligned\.m16n8({_FACTORS}|{_BYTE_FACTORS})", [4], _Assembly.multiplied),
     (r"fence\.proxy\.async(\.shared::cta)?", [0], _calling("emu::fence_proxy")),
+    (rf"membar\.(cta|gl|sys)|fence(\.sc|\.acq_rel|\.acquire|\.release)?{_SCOPE}", [0], _calling("__threadfence")),
     (r"nanosleep\.u32", [1], _calling("__nanosleep")),
     (r"trap", [0], _calling("__trap")),
     (r"prefetch(\.global)?\.L[12](::evict_\w+)?|setmaxnreg\.(inc|dec)\.sync\.aligned\.u32", [1], lambda *_: ""),

@@ -17,6 +17,8 @@ _ARRAY = re.compile(
     re.MULTILINE,
 )
 _PART = re.compile(r"void\* (?P<name>\w+) = \(\(void\*\)\(\(char\*\)buf_dyn_shmem \+ (?P<offset>\d+)\)\);")
+_UNROLL = re.compile(r"^ *#pragma (?:no)?unroll\b.*", re.MULTILINE)
+"""clang wants a loop right after it, where a check puts a statement."""
 _LOADED_POINTER = re.compile(r"^ *void\* (\w+) = \(\*\(void\* ?\*\)\(&", re.MULTILINE)
 """What T.make_tensor makes of an integer. It would be an address in Python's process."""
 _EVERYTHING = 2**30
@@ -64,7 +66,7 @@ def translate(source: str, parts: Mapping[str, Sequence[Part]]) -> Translation:
         kernels.append(match[1])
         return _PART.sub(part, _ARRAY.sub(array, match[0])).replace(" return;", " return emu::leave();")
 
-    text = _KERNEL.sub(kernel, without_assembly(without_includes(source)))
+    text = _KERNEL.sub(kernel, without_assembly(without_includes(_UNROLL.sub("", source))))
     calls = "".join(f"  if (kernel == {i}) emu::call(::{name}, arguments);\n" for i, name in enumerate(kernels))
     return Translation(
         f"{text}\nvoid emu::enter(int kernel, void* const* arguments) {{\n{calls}}}\n", kernels, next(sites)

@@ -26,17 +26,20 @@ struct fp4_e2_t {
   uchar __x;
 
   fp4_e2_t() = default;
+#ifdef __CUDA_ARCH__
   fp4_e2_t(uchar code) : __x(code) {}  // As in TileLang, a byte is a code and no number.
+#endif
   template <class T, class = decltype(float(*static_cast<T*>(nullptr)))>
   fp4_e2_t(T value) : __x(portable::E2M1::encode(portable::to_odd(double(value)))) {}
   operator float() const { return portable::E2M1::decode(__x % 16); }
+  static fp4_e2_t from_bits(uchar code) { return portable::bit_cast<fp4_e2_t>(code); }
 };
 
 struct fp4_e2_2_t {
   uchar __x;
 
-  fp4_e2_t x() const { return uchar(__x % 16); }
-  fp4_e2_t y() const { return uchar(__x / 16); }
+  fp4_e2_t x() const { return fp4_e2_t::from_bits(__x % 16); }
+  fp4_e2_t y() const { return fp4_e2_t::from_bits(__x / 16); }
   void set_x(fp4_e2_t value) { emu::set_nibble(this, 0, value.__x); }
   void set_y(fp4_e2_t value) { emu::set_nibble(this, 1, value.__x); }
 };
@@ -45,7 +48,9 @@ struct float4_e2m1_unpacked_t {
   uchar __x;
 };
 
-inline fp4_e2_t tl_fp4_packed_load(const void* bytes, int index) { return uchar(emu::nibble(bytes, index)); }
+inline fp4_e2_t tl_fp4_packed_load(const void* bytes, int index) {
+  return fp4_e2_t::from_bits(emu::nibble(bytes, index));
+}
 inline void tl_fp4_packed_store(void* bytes, int index, fp4_e2_t value) { emu::set_nibble(bytes, index, value.__x); }
 inline fp4_e2_t __tl_float_to_fp4(float value) { return value; }
 

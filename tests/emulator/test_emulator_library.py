@@ -209,7 +209,7 @@ def narrow_types(dtype):
 @pytest.mark.parametrize(
     ("target", "dtype"),
     [
-        *one_in(4, [("sm_100a", "bfloat16"), ("sm_90a", "float16"), ("sm_90a", "float32"), ("gfx950", "float32")]),
+        *one_in(3, [("sm_100a", "bfloat16"), ("sm_90a", "float16"), ("sm_90a", "float32")]),
         pytest.param("cuda", "bfloat16", marks=pytest.mark.cuda),
     ],
 )

@@ -47,9 +47,9 @@ class Skipping(Emulation):
 
 def without(lines, run):
     """What `run` gives if a `Skipping` leaves these out, and the lines that it could have left out."""
-    with NamedTemporaryFile("r") as reached:
-        with patch.dict(os.environ, {f"SKIP_{line}": "1" for line in lines}, REACHED_LINES=reached.name):
-            return run(), sorted(set(map(int, reached.read().split())))
+    skipped = {f"SKIP_{line}": "1" for line in lines}
+    with NamedTemporaryFile("r") as reached, patch.dict(os.environ, skipped, REACHED_LINES=reached.name):
+        return run(), sorted(set(map(int, reached.read().split())))
 
 
 def checked_without(program, pattern, target=None):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from calls import BF16, assert_product, on_one_target, poisoned, random
+from cases import one_in
 from models import assert_as_close, checkpoint, write
 from pass_kernels import gemm
 from torch import distributed, nn
@@ -17,7 +18,7 @@ import tl_ext
 from tl_ext.formats import FORMATS
 from tl_ext.gemm import ACTIVATIONS
 from tl_ext.integrations import transformers
-from tl_ext.intrinsics import ClusterReduction, TmemEmitter, WarpEmitter, WarpgroupEmitter
+from tl_ext.intrinsics import ClusterReduction, TileLoader, TmemEmitter, WarpEmitter, WarpgroupEmitter
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -32,19 +33,20 @@ def run(tmp_path, monkeypatch):
     """Runs some of a page's blocks, given the names that its text takes for granted. TileLang needs them in a file."""
     monkeypatch.chdir(tmp_path)
 
-    def run(page, *numbers, **given):
-        (path := tmp_path / "page.py").write_text("\n".join(blocks(page)[number] for number in numbers))
+    def run(page, *numbers, edit=str, **given):
+        (path := tmp_path / "page.py").write_text(edit("\n".join(blocks(page)[number] for number in numbers)))
         return runpy.run_path(str(path), given)
 
     return run
 
 
 def test_no_block_is_new_to_these_tests():
-    once = "checkpoints", "debugging", "emitters", "emulator", "experts", "passes", "porting", "quantised"
+    once = "checkpoints", "debugging", "emulator", "experts", "passes", "porting", "quantised"
     counts = dict.fromkeys(once, 1) | {
         "README": 4,
         "integrations": 2,
         "CONTRIBUTING": 2,
+        "emitters": 2,
         "layouts": 2,
         "torch": 2,
         "models": 3,
@@ -130,8 +132,17 @@ def test_sharded_layers(run, monkeypatch):
     assert_as_close(y, whole(x), whole.double()(x.double()))
 
 
-def test_emitters(run):
-    assert run("emitters", 0)["emitter"].threads == 128
+@pytest.mark.parametrize("target", one_in(4, ["sm_90a", "sm_80", "gfx942", "gfx1100"]))
+def test_from_a_gemm_to_attention(run, target):
+    names = run("emitters", 0, 1, edit=lambda text: text.replace('target = "sm_90a"', f'target = "{target}"'))
+    q, k, v = (names[name] for name in "qkv")
+    assert_product(names["scores"], q, k.T)
+    weights = (q.double() @ k.double().T / 8).softmax(1)
+    # The weights and the result are rounded to fp16, and the scores' own error is a tenth of either.
+    assert ((names["out"] - weights @ v.double()).abs() <= 1.1 * 2**-10 * weights @ v.double().abs()).all()
+
+
+def test_porting(run):
     assert run("porting", 0)["shuffle_weight"] is tl_ext.shuffle_weight
 
 
@@ -140,7 +151,9 @@ def test_every_member_of_an_emitter_is_documented():
     for kind, target in [(WarpEmitter, "sm_80"), (WarpgroupEmitter, "sm_90a"), (TmemEmitter, "sm_100a")]:
         emitter = kind("fp16", "fp32", tile=(128, 64, 64), warps=(4, 1), target=target)
         assert [name for name in dir(emitter) if name[0] != "_" and not re.search(rf"`{name}[`(]", code)] == []
-    assert [name for name in dir(ClusterReduction) if name[0] != "_" and f"`{name}(" not in code] == []
+    assert [
+        name for name in dir(ClusterReduction) + dir(TileLoader) if name[0] != "_" and f"`{name}(" not in code
+    ] == []
 
 
 def test_the_reference_has_every_public_name_with_its_signature():

@@ -106,3 +106,15 @@ def test_a_layout_that_comes_after_ldmatrix_and_splits_its_rows():
 
     with pytest.raises(ValueError, match="tile's layout splits"):
         tl_ext.compile(main)
+
+
+def test_parameters_that_share_a_declaration():
+    vector = T.Tensor((32,), "float32")
+
+    @T.prim_func
+    def main(X: vector, Y: vector):
+        with T.Kernel(1, threads=32):
+            T.copy(X, Y)
+
+    with pytest.raises(ValueError, match=r"call T\.Tensor for each"):
+        tl_ext.compile(main, "sm_80")

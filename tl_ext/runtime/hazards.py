@@ -12,6 +12,8 @@ _FP8_NAMES = {dtype.name for dtype in FP8} | {"float8_e4m3"}
 
 
 def refuse_hazards(program: PrimFunc, target: Target) -> None:
+    if len({buffer.data for buffer in program.buffer_map.values()}) < len(program.buffer_map):
+        raise ValueError("TileLang makes one tensor of parameters that share a T.Tensor; call T.Tensor for each")
     if NEEDS_GUARDS in program.attrs and not guards_global_reads(program):
         raise ValueError(
             "tl.disable_safe_memory_legalize was set after PreshuffleOperand, whose copies rely on those guards; "

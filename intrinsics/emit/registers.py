@@ -1,8 +1,6 @@
 """What the emitters share whose instructions take an operand from registers."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -10,11 +8,10 @@ import tilelang.language as T
 
 from ..isa import INT32, MatrixCopy, matrix_copies
 from ..layout import BitLayout
-from ..layout.conversion import Conversion, Place, convert
 from ..layout.moves import Moves, plan
 from ..layout.partition import Partition
-from ._tilelang import Buffer, Expr, constant, is_buffer, is_local, macro_method, named, remembered
-from .chain import RegisterTile, narrow, rearrange
+from ._tilelang import Buffer, Expr, constant, is_buffer, is_local, macro_method, named
+from .chain import RegisterTile
 from .copies import load_fragment, load_vector
 from .emitter import Emitter
 from .instruction import Registers
@@ -55,19 +52,9 @@ class RegisterEmitter(Emitter):
         shared memory.
         """
         self._check_threads()
-        registers = named("operand", T.alloc_local((self.k_steps * self.elements(self.a),), self.a.dtype.storage))
-        if not is_buffer(source) or source.scope() in ("global", "shared", "shared.dyn"):
-            self._load_steps(self.a, registers, self.a.view(source))
-            return RegisterTile(registers, self)
-        maker = self._maker_of(source)
-        partition, emitter = maker.partition, self._in_order_of(maker.partition)
-        how = emitter._conversion(lambda thread, at: partition.owner(*at))
-        if how is None:
-            self._through_shared(maker, source, registers)
-            return RegisterTile(registers, self)
-        narrow(source, partition, values := named("narrowed", T.alloc_local((partition.registers,), registers.dtype)))
-        rearrange(values, registers, how)
-        return RegisterTile(registers, emitter)
+        if is_buffer(source) and source.scope() not in ("global", "shared", "shared.dyn"):
+            return RegisterTile.of_accumulator(self, source)
+        return RegisterTile.loaded(self, self.a, self.a.view(source))
 
     def elements(self, operand: Operand) -> int:
         """Those that a thread holds of one step."""
@@ -93,51 +80,9 @@ class RegisterEmitter(Emitter):
     def _atom(self, operand: Operand) -> BitLayout:
         """A warp's part of one instruction's operand."""
 
-    def _maker_of(self, acc: Buffer) -> Emitter:
-        maker: Emitter | None = remembered("accumulators").get(acc)
-        if maker is None:
-            raise TypeError(
-                f"as_operand takes an emitter's accumulator in registers, or a tile in memory, not {acc.name}"
-            )
-        if maker.partition.shape != (wanted := (self.tile[0], self.tile[2])) or maker.threads != self.threads:
-            raise ValueError(
-                f"A is {wanted} in {self.threads} threads, and the accumulator is {maker.partition.shape} "
-                f"in {maker.threads}; its M must be this tile's M, and its N this tile's K"
-            )
-        return maker
-
     def _in_order_of(self, partition: Partition) -> Self:
         """An emitter whose order of K suits these sums, if it has a choice."""
         return self
-
-    def _element(self, thread: int, register: int) -> tuple[int, int]:
-        """The (row, k) that is in a register of a whole tile of A."""
-        step, rest = divmod(register, self.elements(self.a))
-        repeat, within = divmod(rest, self._register(self.a, 1, 0))
-        row, k = self.fragment(self.a)(lane=thread, reg=within)
-        return self.partition.warp_origin(thread, self.partition.register(repeat, 0))[
-            0
-        ] + row, step * self.step_depth + k
-
-    def _conversion(self, owner: Callable[[int, tuple[int, int]], Place]) -> Conversion | None:
-        """Given where a thread finds each (row, k)."""
-        count = self.k_steps * self.elements(self.a)
-        return convert(lambda t, i: owner(t, self._element(t, i)), self.threads, self.target.warp_size, count)
-
-    def _through_shared(self, maker: Emitter, acc: Buffer, registers: Buffer) -> None:
-        rows, depth = maker.partition.shape
-        operand = replace(self.a, k_major=True)
-        tile = named("exchange", T.alloc_shared((rows, depth), registers.dtype))
-        T.annotate_layout({tile: self.swizzle(operand, tile)})
-        self.sync()
-        maker.stmatrix(acc, tile)
-        self.sync()
-        self._load_steps(operand, registers, operand.view(tile))
-
-    @macro_method
-    def _load_steps(self, operand: Operand, registers: Buffer, tile: View) -> None:
-        for step in T.unroll(self.k_steps):
-            self._load_step(operand, registers, tile, step, step * self.elements(self.a))
 
     def _fragment_rows(self, operand: Operand) -> tuple[Expr, int]:
         """The first of the warp's first fragment, and the rows from one fragment to the next."""

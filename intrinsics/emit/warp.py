@@ -2,7 +2,6 @@
 
 from copy import copy
 from dataclasses import replace
-from functools import cache
 from math import gcd
 from typing import Any, Self, final
 
@@ -11,13 +10,12 @@ import tilelang.language as T
 from ..isa import INT32
 from ..layout.banks import VECTOR_BYTES
 from ..layout.bits import BitLayout, ceil_div, cols, lane_map, power_of_two_in
-from ..layout.conversion import Place
 from ..layout.partition import Partition
 from ..layout.preshuffle import contiguous_k, renumbered
 from ..layout.swizzle import Swizzle, row_major_copy, solve
 from . import instruction
-from ._tilelang import Buffer, Expr, each, is_local, macro_method, named, remembered
-from .chain import RegisterTile, rearrange
+from ._tilelang import Buffer, Expr, each, is_local, macro_method, remembered
+from .chain import RegisterTile
 from .emitter import PROMOTED_INSTRUCTIONS, Scale, clear_if
 from .instruction import Registers
 from .operand import Operand
@@ -74,7 +72,7 @@ class WarpEmitter(RegisterEmitter):
             raise ValueError(f"one operand is a step and the other a tile of {self.k_steps}; say which with step=")
         if isinstance(a, RegisterTile):
             self._check_tile(a, step)
-            a = self._in_own_order(a) if is_local(b) else a
+            a = a.reordered(self) if is_local(b) else a
         clear_if(clear, acc)
         emitter = a.emitter if isinstance(a, RegisterTile) else self
         is_whole = step is None and not (is_local(a) or is_local(b))
@@ -107,6 +105,7 @@ class WarpEmitter(RegisterEmitter):
             reader = replace(reader, lanes=tuple(lanes))
         readers = [reader]
         if operand is self.b and not operand.k_major and (chained := self._in_order_of(self.partition)) is not self:
+            # After `as_operand`, its lanes are other rows apart.
             readers.append(chained.moves(operand, 1, True).access(itemsize, writes=False))
         return solve(shape, itemsize, self.target.banks, (writer, *readers))
 
@@ -127,21 +126,6 @@ class WarpEmitter(RegisterEmitter):
         emitter = copy(self)
         emitter._step = lane_map(lane=lanes, reg=registers)
         return emitter
-
-    def _in_own_order(self, a: RegisterTile) -> RegisterTile:
-        """That in which `ldmatrix_b` loads."""
-        if a.emitter is self:
-            return a
-        count, lanes = int(a.registers.shape[0]), self.target.warp_size
-
-        @cache
-        def owners(first: int) -> dict[tuple[int, int], Place]:
-            return {a.emitter._element(t, i): (t, i) for t in range(first, first + lanes) for i in range(count)}
-
-        how = self._conversion(lambda thread, at: owners(thread - thread % lanes)[at])
-        assert how is not None
-        rearrange(a.registers, registers := named("reordered", T.alloc_local((count,), a.registers.dtype)), how)
-        return RegisterTile(registers, self)
 
     @macro_method
     def _multiply(self, a: Registers, b: Registers, acc: Buffer, scale: Scale | None = None) -> None:

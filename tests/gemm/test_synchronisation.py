@@ -75,7 +75,8 @@ class Survey:
                 self.missed.add(site)
 
     def assert_all_missed(self, at_least):
-        assert ["\n".join(site) for site in sorted(self.reached - self.missed) if FOR_SPEED not in site[0]] == []
+        spare = [site for site in sorted(self.reached - self.missed) if FOR_SPEED not in site[0]]
+        assert not spare, "\n".join(map(", from ".join, spare))
         assert len(self.missed) >= at_least
 
 
@@ -126,8 +127,8 @@ def test_all_kernels(survey, force_linear, monkeypatch):
         for each in (ids, torch.full_like(ids, -1)):
             tl_ext.moe(tokens_for(gate_up, tokens), gate_up, down, each, weights)
     tl_ext.grouped_linear(tokens_for(down, 40), down, torch.tensor([3, 20, 35], dtype=torch.int32))
-    for options in ({"blocks": 1}, {"blocks": 1, "tma": False}, {"schedule": "tiled"}):
-        config = tl_ext.Config(tile=(64, 256, 64), stages=2, **options)
+    for options in ({}, {"tma": False}, {"schedule": "tiled"}):
+        config = tl_ext.Config(tile=(64, 256, 64), stages=2, blocks=1, **options)
         staging = None if "tma" in options else ("streamed", "resident")
         case = Case(192, 256, 192, "bf16", target="sm_90a", staging=staging, config=config)
         tl_ext.compile(case.program()).emulate(random(192, 192), random(256, 192), random(192, 256))

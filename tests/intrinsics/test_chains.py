@@ -1,6 +1,8 @@
 """One product's sums as the next one's operand, and what TileLang's own operations make of an accumulator."""
 
 import re
+from contextlib import suppress
+from random import Random
 
 import pytest
 import tilelang.language as T
@@ -9,7 +11,8 @@ from cases import gpu_mark, one_in, sampled, skip_unless_runs
 
 import tl_ext
 from tl_ext.intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
-from tl_ext.intrinsics.isa import TARGETS, as_dtype
+from tl_ext.intrinsics.emit.chain import RegisterTile
+from tl_ext.intrinsics.isa import TARGETS, as_dtype, mmas_on
 
 M, N, K, WIDTH = 64, 64, 32, 32
 EMITTERS = {"warp": WarpEmitter, "warpgroup": WarpgroupEmitter}
@@ -228,3 +231,29 @@ def test_reductions_and_an_epilogue_that_reads_them(target, kind, warps):
 def test_reductions_on_a_gpu(target, kind, warps):
     skip_unless_runs(target)
     assert_reduced(tl_ext.compile(reductions(target, kind, warps)), "cuda")
+
+
+@pytest.mark.parametrize("target", one_in(3, ["sm_90a", "gfx90a", "gfx950", "gfx942", "gfx1100", "gfx1201"]))
+def test_every_lane_gets_its_own_element(target):
+    """The moves are derived from a few lanes. Here any lane of any pair of emitters is followed, with no kernel."""
+    draw, rows, followed = Random(target), mmas_on(TARGETS[target], "warp"), 0
+    while followed < 8:
+        (m, n), made = (draw.choice([32, 64, 96, 192]) for _ in range(2)), []
+        for tile in (m, n, 64), (m, 32, n):
+            row, warps = draw.choice(rows), draw.choice([(2, 1), (2, 1), (1, 2)])
+            options = {"instruction": row.name, "swap_operands": draw.random() < 0.3, "k_pack": draw.choice([1, 2])}
+            with suppress(ValueError):
+                made.append(
+                    WarpEmitter(row.dtype.name, row.accum.name, tile=tile, warps=warps, target=target, **options)
+                )
+        if len(made) < 2:
+            continue
+        (partition, two), count = (made[0].partition, made[1]), made[1].k_steps * made[1].elements(made[1].a)
+        tile = RegisterTile(two._in_order_of(partition), torch.empty(count))  # noqa: SLF001
+        if how := tile._conversion(lambda _, at: partition.owner(*at)):  # noqa: B023, SLF001
+            followed += 1
+            for thread, i in ((draw.randrange(two.threads), draw.randrange(count)) for _ in range(200)):
+                lane = thread % partition.lanes
+                xor, register = how.sources[i][lane & how.choosers]
+                source = thread - lane + (how.lanes(lane=lane)[0] ^ xor)
+                assert partition.element(source, register) == tile._element(thread, i)  # noqa: SLF001

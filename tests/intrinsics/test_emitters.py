@@ -109,7 +109,7 @@ def linear_then_mma(e, tile, acc, C):
         ("warp", lambda e, t, acc, C: load(e, T.alloc_shared((64, 32), "bfloat16")), TypeError, "must be float16"),
         ("warp", lambda e, t, acc, C: load(e, t[8, 0]), ValueError, "does not fit"),
         ("warp", lambda e, t, acc, C: load(e, t, step=2), ValueError, "no step 2"),
-        ("warp", lambda e, t, acc, C: e.mma(t, t, acc), TypeError, "alloc_a"),
+        ("warp", lambda e, t, acc, C: e.mma(acc, t, acc), ValueError, "shared or global memory"),
         ("warp", lambda e, t, acc, C: e.stmatrix(e.alloc_a(), C), ValueError, "alloc_acc"),
         ("warp", lambda e, t, acc, C: e.stmatrix(acc, C, epilogue=lambda a, b: a), TypeError, r"of \(value\)"),
         ("warp", lambda e, t, acc, C: e.stmatrix(acc, C, epilogue=lambda a: None), TypeError, "must return"),

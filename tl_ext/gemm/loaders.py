@@ -127,8 +127,7 @@ class PerWarpLoader(Loader):
         self.registers, self.offsets = self._alloc_step(), self._copy(0, 0, None).gathered_offsets()
 
     def refill(self, k: Expr, step: int, clamped: int = 0) -> None:
-        if step == 0:
-            T.evaluate(T.sync_warp())
+        """The lanes have met since they read the stage, at the instructions that took it."""
         self._copy(k, step, self.offsets).start()
 
     def _copy(self, k: Expr, step: int, offsets: Buffer | None) -> TileCopy:

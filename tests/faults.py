@@ -52,10 +52,15 @@ def without(lines, run):
         return run(), sorted(set(map(int, reached.read().split())))
 
 
-def checked_without(program, pattern, target=None):
-    """The kernel's report, and its report without each such statement, by line."""
+def skipping_checker(program, pattern, target=None):
     checker = Checker(program, target)
     built = checker._built()  # noqa: SLF001
     checker._emulation = Skipping(built._lowered, built._target, pattern)  # noqa: SLF001
+    return checker
+
+
+def checked_without(program, pattern, target=None):
+    """The kernel's report, and its report without each such statement, by line."""
+    checker = skipping_checker(program, pattern, target)
     intact, lines = without([], checker)
     return intact, {line: without([line], checker)[0] for line in lines}

@@ -3,7 +3,7 @@
 import pytest
 import tilelang.language as T
 from cases import one_in, sampled
-from faults import checked_without
+from faults import checked_without, skipping_checker, without
 from faulty_kernels import BY_HAND, F32
 
 import tl_ext
@@ -14,7 +14,7 @@ def found(program, target="sm_90a"):
     return {(each.kind, each.buffer, each.is_fault) for each in tl_ext.check(program, target).findings}
 
 
-def bulk_store(fence):
+def bulk_store(fence, is_copied=False):
     """TileLang does not see the copy, and so adds no fence of its own."""
 
     @T.prim_func
@@ -24,7 +24,12 @@ def bulk_store(fence):
             t, line = T.get_thread_binding(), T.alloc_shared((128,), F32)
             if fence == "before the store":
                 T.fence_proxy_async()
-            line[t] = X[127 - t]
+            if is_copied:
+                T.ptx_cp_async(T.access_ptr(line[t], "w", extent=1), T.access_ptr(X[127 - t], "r", extent=1), 1)
+                T.ptx_commit_group()
+                T.ptx_wait_group(0)
+            else:
+                line[t] = X[127 - t]
             if fence == "each writer" or (t < 96 if fence == "some writers" else False):
                 T.fence_proxy_async()
             T.sync_threads()
@@ -47,8 +52,41 @@ def test_a_proxy_fence_must_lie_between_a_store_and_tma(fence):
     assert found(bulk_store(fence)) == (set() if is_right else {("missing_fence", "line", True)})
 
 
-@pytest.mark.parametrize("is_fenced", one_in(2, [False, True]))
-def test_tma_may_not_overtake_a_store(is_fenced):
+@pytest.mark.exhaustive
+def test_after_cp_async_its_lack_is_a_warning():
+    assert found(bulk_store("none", is_copied=True)) == {("missing_fence", "line", False)}
+    assert found(bulk_store("each writer", is_copied=True)) == set()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_second_arrival_at_an_open_barrier(waits):
+    @T.prim_func
+    def main(Y: T.Tensor((64,), F32)):
+        with T.Kernel(1, threads=64):
+            for _ in T.serial(2):
+                if T.get_thread_binding() < 32:
+                    T.named_barrier_arrive(1, 64)
+                else:
+                    T.sync_threads(1, 64)
+                if waits:
+                    T.sync_threads()
+            Y[T.get_thread_binding()] = 1
+
+    assert found(main) == (set() if waits else {("deadlock", "barrier 1", True)})
+
+
+@pytest.mark.exhaustive
+def test_an_mbarriers_init_needs_a_fence_and_a_barrier():
+    checker = skipping_checker(bulk_load(is_fenced=True), r"fence_barrier_init|fence_proxy|syncthreads", "sm_90a")
+    intact, lines = without([], checker)
+    fences, barriers = lines[::2], lines[1::2]
+    assert intact.findings == []
+    assert ("missing_fence", "full") in {(each.kind, each.buffer) for each in without(fences, checker)[0].faults}
+    assert ("uninitialised", "full") in {(each.kind, each.buffer) for each in without(barriers, checker)[0].faults}
+
+
+def bulk_load(is_fenced):
     @T.prim_func
     def main(X: T.Tensor((128,), F32), Y: T.Tensor((128,), F32)):
         T.annotate_pass_configs(BY_HAND)
@@ -64,7 +102,12 @@ def test_tma_may_not_overtake_a_store(is_fenced):
             T.mbarrier_wait_parity(full, 0)
             Y[t] = line[t]
 
-    assert found(main) == (set() if is_fenced else {("missing_fence", "line", True)})
+    return main
+
+
+@pytest.mark.parametrize("is_fenced", one_in(2, [False, True]))
+def test_tma_may_not_overtake_a_store(is_fenced):
+    assert found(bulk_load(is_fenced)) == (set() if is_fenced else {("missing_fence", "line", True)})
 
 
 def test_wgmma_needs_both_fences_and_its_registers():

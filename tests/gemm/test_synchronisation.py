@@ -18,6 +18,7 @@ import tl_ext
 from tl_ext.bench.case import Case
 from tl_ext.gemm import GemmConfig
 from tl_ext.intrinsics.isa import TARGETS
+from tl_ext.ops import grouped
 from tl_ext.ops.linear import forget_choices
 from tl_ext.runtime import build, context
 from tl_ext.runtime._tilelang.lowering import lower
@@ -90,7 +91,7 @@ def survey(monkeypatch):
     """On a GPU of two SMs, so that blocks take several tiles."""
 
     def forget():
-        for each in context.launcher, context.context_of, tl_ext.ops.moe.plan_for, tl_ext.ops.grouped.gemm_for:
+        for each in context.launcher, context.context_of, tl_ext.ops.moe.plan_for, grouped.gemm_for:
             each.cache_clear()
         forget_choices()
 
@@ -126,7 +127,9 @@ def test_all_kernels(survey, force_linear, monkeypatch):
         (gate_up, down), (ids, weights) = experts(kind, 3, size, size), routing(tokens, 2, 3)
         for each in (ids, torch.full_like(ids, -1)):
             tl_ext.moe(tokens_for(gate_up, tokens), gate_up, down, each, weights)
-    tl_ext.grouped_linear(tokens_for(down, 40), down, torch.tensor([3, 20, 35], dtype=torch.int32))
+    monkeypatch.setattr(grouped, "_refuse_disorder", lambda offs, m: None)
+    for offs in ([3, 20, 35], [3, 20, 99]):
+        tl_ext.grouped_linear(tokens_for(down, 40), down, torch.tensor(offs, dtype=torch.int32))
     for options in ({}, {"tma": False}, {"schedule": "tiled"}):
         config = tl_ext.Config(tile=(64, 256, 64), stages=2, blocks=1, **options)
         staging = None if "tma" in options else ("streamed", "resident")

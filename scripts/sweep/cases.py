@@ -6,35 +6,11 @@ from operator import methodcaller as call
 import torch
 
 from . import references
+from .known import FAULTY as FAULTY
+from .known import LEFT_OUT as LEFT_OUT
 from .loading import Case
 from .references import matmul
 
-LEFT_OUT = {
-    "ascend/": "written for Ascend NPUs",
-    "bitnet-1.58b/kernel_benchmark/tilelang_bitnet_158_int8xint2_prefill.py": "imports an emitter that TileLang lacks",
-    "gemm_fp8/example_tilelang_gemm_fp8_sm100.py": "names a pass config that TileLang lacks",
-    **{
-        f"flash_attention_sm100/{site}": "calls T.tcgen05_gemm without the barrier that it requires"
-        for site in ("gqa_bwd_bshd.py:38", "gqa_bwd_bshd.py:177", "mha_bwd_bshd.py:33", "mha_bwd_bshd.py:168")
-    },
-    "deepseek_nsa/example_tilelang_nsa_bwd.py:220": "assigns numbers to its parameters K and V",
-    "autodd/": "faulty on purpose, so that lowering fails",
-}
-FAULTY = {
-    "attention_sink/example_gqa_sink_bwd_varlen.py:349": "reads lse and Delta where nothing wrote them",
-    "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py:122": "gives an empty split a weight",
-    "dsa_sparse_finetune/indexer_bwd.py:66": "adds to a result that it never cleared",
-    "dsa_sparse_finetune/sparse_mla_bwd.py:148": "adds to a result that it never cleared",
-    "gdn/example_chunk_delta_bwd.py:242": "on Hopper, reads its state before the wait for its copy",
-    "gdn/example_chunk_delta_h.py:148": "reads its state before the wait for its copy, or with none, uncleared",
-    "gdn/example_chunk_o_bwd.py:173": "with gates, takes 0 for the chunk's last gate",
-    **{f"gemm_sp/sparse_utils.py:{line}": "reads and writes one past the end of nz_idx" for line in (45, 117)},
-    "kda/chunk_delta_h_fwd.py:126": "on Hopper, reads its state before the wait for its copy",
-    "gemm_tcgen05/gemm_tcgen5mma.py:37": "refills a stage before the wait for the product that reads it",
-    "warp_specialize/example_warp_specialize_flashmla.py:34": "refills tiles that other warps' wgmma still reads",
-    "warp_specialize/example_warp_specialize_gemm_copy_gemm_0_1.py:17": "has no barrier before it refills A",
-}
-"""Those whose own source explains why they differ from their references."""
 MLA = "--batch 1 --heads 64 --kv_ctx 256"
 GQA_BWD = "--batch 1 --h 2 --groups 2 --n_ctx 256 --d_head_qk 64 --d_head_v 64 --causal"
 SPARSE_MLA = {"S": 16, "SKV": 128, "H": 64, "topk": 128}
@@ -45,30 +21,28 @@ FP8 = 0.1
 SM100 = "sm_100a"
 
 CASES = [
-    Case("quickstart.py", "", {1024: 256}),
-    Case("gemm/example_gemm.py", "", {1024: 256}, "sm_80"),
-    Case("flash_attention/example_mha_bwd_bhsd.py", "--batch 1 --h 2 --n_ctx 128"),
-    Case("convolution/example_convolution.py", "--n 1 --c 64 --h 16 --w 16"),
-    Case("hadamard_transform/example_hadamard.py", "--batch 2 --dim 1024"),
-    Case("gemv/example_gemv.py", "--n 128 --k 512"),
-    Case("kda/chunk_o.py", "", CHUNKS),
-    Case("gemm_tcgen05/gemm_tcgen5mma_ws.py", "--m 256 --n 256 --k 512", target=SM100),
-    Case("gemm_tcgen05/gemm_tcgen5mma_ws.py", "--m 256 --n 256 --k 512 --no-enable_2cta_tcgen5mma", target=SM100),
-    Case("amd/example_amd_flash_attn_fwd.py", "--heads 2 --seq_len 128 --dim 64", target="gfx942"),
     Case(
         "amd/example_amd_flash_attn_bwd.py", "--heads 2 --seq_len 128", target="gfx942", until=("main.dv_close", None)
     ),
+    Case("amd/example_amd_flash_attn_fwd.py", "--heads 2 --seq_len 128 --dim 64", target="gfx942"),
+    Case("analyze/example_conv_analyze.py", references.convolution),
+    Case(
+        "analyze/example_gemm_analyze.py",
+        lambda m: matmul(lambda a, b: m.kernel(a, b, 128, 128, 32, 3, 128, True)),
+        {1024: 256},
+    ),
     Case("attention_sink/example_gqa_sink_bwd_bhsd.py", call("main", 1, 2, 256, 64, 2, 128)),
     Case("attention_sink/example_gqa_sink_bwd_varlen.py", call("main", 2, 2, 128, 128, 64, 2)),
+    Case("attention_sink/example_gqa_sink_bwd_varlen.py", call("main", 2, 2, 128, 128, 64, 2), {"mode": "full"}),
     Case("attention_sink/example_gqa_sink_fwd_varlen.py", call("main", 2, 2, 192, 192, 64, 2)),
     Case("attention_sink/example_mha_sink_bwd_bhsd.py", call("main", 1, 2, 256, 64)),
     Case("attention_sink/example_mha_sink_fwd_bhsd.py", call("main", dim=64)),
     *(
-        Case("aws/gemm.py", f"--kernel gemm{each} --m 256 --n 4096 --k 128", target=SM100)
+        Case("aws/flash_attention.py", f"--kernel flash_attention{each} --heads 1 --seq_len 512", target=SM100)
         for each in ("", "_manual", "_ws")
     ),
     *(
-        Case("aws/flash_attention.py", f"--kernel flash_attention{each} --heads 1 --seq_len 512", target=SM100)
+        Case("aws/gemm.py", f"--kernel gemm{each} --m 256 --n 4096 --k 128", target=SM100)
         for each in ("", "_manual", "_ws")
     ),
     Case("bitnet-1.58b/kernel_benchmark/tilelang_bitnet_158_int8xint2_decode.py", target="sm_80"),
@@ -95,16 +69,6 @@ CASES = [
     ),
     Case("blocksparse_attention/example_tilelang_block_sparse_attn.py"),
     Case(
-        "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_indice.py",
-        call("main", 2, 8, 2, 1024, sparse_ratio=0.5),
-        {100: 1, 10: 0},
-    ),
-    Case(
-        "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py",
-        call("main", 2, 8, 2, 512, sparse_ratio=0.5),
-        {100: 1, 10: 0},
-    ),
-    Case(
         "blocksparse_attention/example_tilelang_sparse_gqa_decode_paged.py",
         "--batch 2 --heads 8 --heads_kv 2 --max_cache_seqlen 512 --sparse_ratio 0.3 --num_pages 4",
         target="sm_80",
@@ -127,6 +91,21 @@ CASES = [
             ],
         ),
     ),
+    Case(
+        "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_indice.py",
+        call("main", 2, 8, 2, 1024, sparse_ratio=0.5),
+        {100: 1, 10: 0},
+    ),
+    Case(
+        "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py",
+        call("main", 2, 8, 2, 512, sparse_ratio=0.5),
+        {100: 1, 10: 0},
+    ),
+    Case(
+        "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py",
+        call("main", 2, 8, 2, 512, sparse_ratio=0),
+        {100: 1, 10: 0},
+    ),
     Case("blocksparse_gemm/example_blocksparse_gemm.py", "--m 256 --n 256 --k 256"),
     Case(
         "cast/example_group_per_split_token_cast_to_fp8.py",
@@ -134,7 +113,9 @@ CASES = [
         tolerance=FP8,
     ),
     Case("cast/example_per_token_cast_to_fp8.py", call("main", 64, 256)),
+    Case("convolution/example_convolution.py", "--n 1 --c 64 --h 16 --w 16"),
     Case("convolution/example_convolution_autotune.py", "--n 1 --c 64 --h 16 --w 16"),
+    Case("deep_select/example_deep_select.py", references.selections),
     Case("deep_select/test_deep_select.py", call("test_warp_prefix_boundaries", 16)),
     Case("deepseek_deepgemm/example_deepgemm_fp8_2xAcc.py", call("main"), {1024: 128, 8192: 512}),
     Case(
@@ -147,6 +128,15 @@ CASES = [
     Case("deepseek_mhc/example_mhc_pre.py", call("test", 32, 1280, 4)),
     Case("deepseek_mla/amd/benchmark_mla_decode_amd_tilelang.py", MLA, target="gfx942"),
     Case("deepseek_mla/amd/benchmark_mla_decode_amd_tilelang.py", MLA, {4: 1}, "gfx942"),
+    *(
+        Case(
+            "deepseek_mla/example_mla_decode_paged.py",
+            "--batch 2 --h_q 64 --cache_seqlen 250",
+            {"num_kv_splits": split},
+        )
+        for split in (1, 2)
+    ),
+    Case("deepseek_mla/example_mla_decode_persistent.py", f"{MLA} --batch 3", processors=4),
     *(Case(f"deepseek_mla/example_mla_decode{each}.py", f"{MLA} --kv_ctx 2048") for each in ("", "_ws")),
     *(
         Case(
@@ -157,17 +147,12 @@ CASES = [
         )
         for each in ("", "_ws")
     ),
-    *(
-        Case(
-            "deepseek_mla/example_mla_decode_paged.py",
-            "--batch 2 --h_q 64 --cache_seqlen 250",
-            {"num_kv_splits": split},
-        )
-        for split in (1, 2)
-    ),
-    Case("deepseek_mla/example_mla_decode_persistent.py", f"{MLA} --batch 3", processors=4),
+    Case("deepseek_mla/experimental/example_mla_decode_kv_fp8.py", MLA, until=("kernel", references.fp8_cache)),
+    Case("deepseek_nsa/benchmark/benchmark_nsa_fwd.py", references.block_selection),
+    Case("deepseek_nsa/example_tilelang_nsa_bwd.py"),
     Case("deepseek_nsa/example_tilelang_nsa_decode.py"),
     Case("deepseek_nsa/example_tilelang_nsa_fwd.py"),
+    Case("deepseek_nsa/example_tilelang_nsa_fwd_varlen.py"),
     Case(
         "deepseek_v32/fp8_lighting_indexer.py",
         call("test_fp8_lighting_indexer", 64, 512),
@@ -175,6 +160,7 @@ CASES = [
         until=("test_fp8_lighting_indexer.diff", None),
         tolerance=FP8,
     ),
+    Case("deepseek_v32/inference/kernel.py", references.deepseek_inference, tolerance=FP8),
     Case("deepseek_v32/sparse_mla_bwd.py", "", SPARSE_MLA | {"S": 8, "topk": 64}),
     Case("deepseek_v32/sparse_mla_fwd.py", "", SPARSE_MLA),
     Case("deepseek_v32/sparse_mla_fwd_fp8.py", call("test_sparse_mla_fwd_fp8", **SPARSE_MLA), tolerance=FP8),
@@ -207,6 +193,7 @@ CASES = [
         for split in (1, 2)
     ),
     Case("dequantize_gemm/example_dequant_gemm_w4a8.py", "--m 64 --n 64 --k 256"),
+    Case("dequantize_gemm/example_dequant_gemm_w4a8.py", references.int4_conversion),
     Case("dequantize_gemm/example_dequant_gemv_fp16xint4.py", references.int4_gemv),
     Case("dsa_hisa/block_sparse_mqa_fp8.py", call("test_fp8_block_sparse_mqa", 128, kv_block_size=64, topk=2)),
     Case("dsa_hisa/clean_and_maintain_logits.py", call("test_clean_and_maintain_logits", 16, 4096, 2)),
@@ -224,10 +211,19 @@ CASES = [
         until=("test_kernel.topk_score", lambda v: [(v.topk_score.sort().values, v.ref_topk_score.sort().values)]),
     ),
     Case("dsa_sparse_finetune/sparse_mla_bwd.py", "", {"S": 32, "topk": 32}),
+    Case("dsa_sparse_finetune/sparse_mla_bwd.py", references.around_a_backward_pass),
     Case("dsa_sparse_finetune/sparse_mla_fwd.py", "", {"S": 66, "H": 16, "topk": 32, "block_I": 32, "threads": 128}),
     Case("dsa_sparse_finetune/sparse_mla_topk_reducesum.py", call("test_kernel", S=128, topk=64), {1023: 64}),
     Case("dynamic_shape/example_dynamic.py", call("main", 200, 136, 256)),
     Case("elementwise/example_elementwise_add.py", "--m 64 --n 128"),
+    Case(
+        "flash_attention/example_gqa_bwd_tma_reduce.py",
+        lambda m: references.casts(m.flashattn_bwd_postprocess(1, 2, 2, 128, 64, 64), *[(1, 128, 2, 64)] * 3),
+    ),
+    Case(
+        "flash_attention/example_gqa_bwd_tma_reduce_varlen.py",
+        lambda m: references.casts(m.flashattn_bwd_postprocess(128, 128, 2, 2, 64, 64), *[(128, 2, 64)] * 3),
+    ),
     *(
         Case(f"flash_attention/example_gqa_bwd{each}.py", f"{GQA_BWD} --use_{way}")
         for each in ("", "_tma_reduce", "_tma_reduce_varlen")
@@ -235,10 +231,15 @@ CASES = [
     ),
     Case("flash_attention/example_gqa_fwd_bshd.py", "--heads 2 --groups 2 --seq_len 192 --dim 64 --is_causal"),
     Case("flash_attention/example_gqa_fwd_varlen.py", call("main", 2, 2, 256, 256, 64, 2)),
+    Case("flash_attention/example_mha_bwd_bhsd.py", "--batch 1 --h 2 --n_ctx 128"),
     Case("flash_attention/example_mha_bwd_bshd.py", "--batch 1 --h 2 --n_ctx 128"),
     Case("flash_attention/example_mha_fwd_bhsd.py"),
     Case("flash_attention/example_mha_fwd_bshd.py", call("main", 1, 1, 256, 64, True)),
     Case("flash_attention/example_mha_fwd_varlen.py", call("main", 2, 2, 128, 64)),
+    *(
+        Case(f"flash_attention_sm100/{each}_bwd_bshd.py", references.around_blackwells_backward_pass, target=SM100)
+        for each in ("gqa", "mha")
+    ),
     *(
         Case(
             f"flash_attention_sm100/{each}_fwd_bshd.py",
@@ -255,13 +256,49 @@ CASES = [
     Case("flash_decoding/example_gqa_decode_varlen_logits.py", call("main"), {8192: 512, "q_heads": 8, "kv_heads": 2}),
     Case("flash_decoding/example_mha_inference.py", call("main", 1, 1, 128, 512)),
     Case("fusedmoe/example_fusedmoe_tilelang.py", call("main", 256, 128, 2, 1, 2, 1, 128)),
+    Case("gdn/example_chunk_delta_bwd.py", "", CHUNKS | {"num_stages": 0}, "sm_80"),
+    *(Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": each}) for each in (False, True)),
+    Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": True}, "sm_80"),
+    *(
+        Case(f"gdn/example_{each}.py", "", CHUNKS)
+        for each in (
+            "chunk_delta_bwd",
+            "chunk_o",
+            "chunk_o_bwd",
+            "chunk_scaled_dot_kkt",
+            "cumsum",
+            "wy_fast",
+            "wy_fast_bwd_split",
+        )
+    ),
+    Case("gemm/example_gemm.py", "", {1024: 256}, "sm_80"),
+    Case("gemm/example_gemm_autotune_early_stop.py", lambda m: matmul(m.matmul_early_stop(256, 256, 256))),
+    Case(
+        "gemm/example_gemm_autotune_early_stop.py",
+        call("run_api_mode"),
+        {4096: 256},
+        until=("run_api_mode.result", lambda v: matmul(v.result.kernel)),
+    ),
+    Case(
+        "gemm/example_gemm_autotune_pass_configs.py",
+        lambda m: matmul(m.get_best_config(256, 256, 256).kernel) + matmul(m.matmul_decorator(256, 256, 256)),
+    ),
+    Case("gemm/example_gemm_intrinsics.py", call("main", 256, 256, 256), target="sm_80"),
+    Case("gemm/example_gemm_persistent.py", "--M 256 --N 512 --K 256"),
     *(
         Case(f"gemm/example_gemm{each}_autotune.py", f"--m 256 --n 256 --k 256 {flag}")
         for each in ("", "_advanced")
         for flag in ("", "--use_autotune")
     ),
-    Case("gemm/example_gemm_intrinsics.py", call("main", 256, 256, 256), target="sm_80"),
-    Case("gemm/example_gemm_persistent.py", "--M 256 --N 512 --K 256"),
+    Case(
+        "gemm_fp8/example_tilelang_gemm_amd.py",
+        lambda m: [
+            *chain(
+                *(matmul(m.fp8_matmul(256, 256, 256, gemm_type=each), torch.float8_e4m3fnuz) for each in ("ss", "rs"))
+            )
+        ],
+        target="gfx942",
+    ),
     Case("gemm_fp8/example_tilelang_gemm_amd_fp8_preshuffle.py", "", {512: 256}, "gfx942"),
     Case("gemm_fp8/example_tilelang_gemm_fp8.py", call("test_gemm_fp8", 128, 128, 256, "float8_e4m3fn"), tolerance=FP8),
     Case("gemm_fp8/example_tilelang_gemm_fp8_2xAcc.py", call("test_gemm_fp8", 128, 128, 512, "float8_e4m3fn")),
@@ -269,11 +306,14 @@ CASES = [
     Case("gemm_sm120/sm120_nvfp4_blockscaled_gemm.py", "--m 128 --n 128 --k 512 --verify", target="sm_120"),
     Case("gemm_sp/example_gemm_sp.py", call("main", 128, 128, 256)),
     Case("gemm_sp/example_gemm_sp.py", references.sparse_matmul, target="sm_80"),
+    Case("gemm_sp/sparse_utils.py", references.compression),
     Case("gemm_splitk/example_tilelang_gemm_splitk.py", "", {1024: 256}),
     Case("gemm_splitk/example_tilelang_gemm_splitk_vectorize_atomicadd.py", "", {1024: 256}),
     Case("gemm_streamk/example_tilelang_gemm_streamk.py", "", {"m": 64, "n": 512, "k": 128, "total_sm": 6}),
     Case("gemm_tcgen05/gemm_mma.py", target=SM100),
     Case("gemm_tcgen05/gemm_tcgen5mma.py", "", {4096: 256, 8192: 384}, SM100),
+    Case("gemm_tcgen05/gemm_tcgen5mma_ws.py", "--m 256 --n 256 --k 512", target=SM100),
+    Case("gemm_tcgen05/gemm_tcgen5mma_ws.py", "--m 256 --n 256 --k 512 --no-enable_2cta_tcgen5mma", target=SM100),
     Case("gemm_tcgen05/gemm_tcgen5mma_ws_clc.py", "--m 256 --n 512 --k 256 --group_size 1", target=SM100),
     *(
         Case(
@@ -285,10 +325,28 @@ CASES = [
         for flag in ("", "--no-enable_2cta_tcgen5mma")
     ),
     Case("gemm_tcgen05/gemm_tcgen5mma_ws_persistent_streamk.py", "--m 256 --n 768 --k 256", target=SM100, processors=4),
+    Case("gemv/example_gemv.py", "--n 128 --k 512"),
+    Case("gemv/example_gemv.py", references.gemvs),
     Case("grouped_gemm/example_grouped_gemm_bwd.py", "--K 128 --M 128"),
     Case("grouped_gemm/example_grouped_gemm_fwd.py", "--K 128 --M 128 --batch_sizes 63,77"),
     Case("grouped_gemm/example_grouped_gemm_fwd_ptr.py", call("test_grouped_gemm_ptr")),
+    Case("hadamard_transform/example_hadamard.py", "--batch 2 --dim 1024"),
     *(Case(f"iket/{each}.py", "--iket-output-dir iket") for each in ("all_features", "minimal", "payload_minimal")),
+    Case("kda/chunk_delta_h_fwd.py", "", CHUNKS, "sm_80"),
+    Case(
+        "kda/chunk_inter_solve_fused.py",
+        references.unpipelined_solve,
+        CHUNKS,
+        until=("run_test.Akk_tilelang", references.lower_triangles),
+    ),
+    Case(
+        "kda/chunk_intra_token_parallel.py",
+        "",
+        {"S": 64, "H": 2},
+        until=("run_test.Akk_tilelang", references.lower_triangles),
+    ),
+    Case("kda/chunk_o.py", "", CHUNKS),
+    Case("kda/example_safe_gated_kda_decode.py", "", {8: 2}),
     *(
         Case(f"kda/{each}.py", "", CHUNKS)
         for each in (
@@ -302,100 +360,6 @@ CASES = [
             "wy_fast_bwd",
         )
     ),
-    Case(
-        "kda/chunk_intra_token_parallel.py",
-        "",
-        {"S": 64, "H": 2},
-        until=("run_test.Akk_tilelang", references.lower_triangles),
-    ),
-    Case("kda/example_safe_gated_kda_decode.py", "", {8: 2}),
-    *(
-        Case(f"linear_attention/example_mamba_chunk_{each}.py", "--batch 1 --heads 2 --seq_len 512")
-        for each in ("scan", "state")
-    ),
-    Case("norm/layernorm.py", "", {4096: 64, 8192: 256}),
-    Case("norm/rms_norm.py", call("test_rms_norm", 16, 1024)),
-    Case("online_softmax/online_softmax.py", "", {"M": 2, "N": 16384}),
-    Case("rand/rand_uint.py", call("test_rand_1d", 256, 42)),
-    Case("seer_attention/block_sparse_attn_tilelang.py", call("test_topk_sparse_attention", 1, 1)),
-    Case("topk/example_topk.py", "--M 128"),
-    Case("visual_layout_inference/visual_layout_inference.py"),
-    Case("warp_specialize/example_warp_specialize_flashmla.py", MLA),
-    *(
-        Case(f"warp_specialize/example_warp_specialize_gemm_{each}.py", call("main", 128, 256, 256))
-        for each in ("barrierpipe_stage2", "copy_0_gemm_1", "copy_1_gemm_0", "softpipe_stage2")
-    ),
-    Case("warp_specialize/example_warp_specialize_gemm_copy_gemm_0_1.py", "", {"K": 256}),
-    Case("analyze/example_conv_analyze.py", references.convolution),
-    Case(
-        "analyze/example_gemm_analyze.py",
-        lambda m: matmul(lambda a, b: m.kernel(a, b, 128, 128, 32, 3, 128, True)),
-        {1024: 256},
-    ),
-    Case("attention_sink/example_gqa_sink_bwd_varlen.py", call("main", 2, 2, 128, 128, 64, 2), {"mode": "full"}),
-    Case("deep_select/example_deep_select.py", references.selections),
-    Case("deepseek_mla/experimental/example_mla_decode_kv_fp8.py", MLA, until=("kernel", references.fp8_cache)),
-    Case("deepseek_nsa/benchmark/benchmark_nsa_fwd.py", references.block_selection),
-    Case("deepseek_nsa/example_tilelang_nsa_bwd.py"),
-    Case("deepseek_nsa/example_tilelang_nsa_fwd_varlen.py"),
-    Case("deepseek_v32/inference/kernel.py", references.deepseek_inference, tolerance=FP8),
-    Case("dequantize_gemm/example_dequant_gemm_w4a8.py", references.int4_conversion),
-    Case(
-        "flash_attention/example_gqa_bwd_tma_reduce.py",
-        lambda m: references.casts(m.flashattn_bwd_postprocess(1, 2, 2, 128, 64, 64), *[(1, 128, 2, 64)] * 3),
-    ),
-    Case(
-        "flash_attention/example_gqa_bwd_tma_reduce_varlen.py",
-        lambda m: references.casts(m.flashattn_bwd_postprocess(128, 128, 2, 2, 64, 64), *[(128, 2, 64)] * 3),
-    ),
-    *(
-        Case(f"flash_attention_sm100/{each}_bwd_bshd.py", references.around_blackwells_backward_pass, target=SM100)
-        for each in ("gqa", "mha")
-    ),
-    *(
-        Case(f"gdn/example_{each}.py", "", CHUNKS)
-        for each in (
-            "chunk_delta_bwd",
-            "chunk_o",
-            "chunk_o_bwd",
-            "chunk_scaled_dot_kkt",
-            "cumsum",
-            "wy_fast",
-            "wy_fast_bwd_split",
-        )
-    ),
-    *(Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": each}) for each in (False, True)),
-    Case("gdn/example_chunk_delta_h.py", "", CHUNKS | {"use_initial_state": True}, "sm_80"),
-    Case("gdn/example_chunk_delta_bwd.py", "", CHUNKS | {"num_stages": 0}, "sm_80"),
-    Case("kda/chunk_delta_h_fwd.py", "", CHUNKS, "sm_80"),
-    Case(
-        "kda/chunk_inter_solve_fused.py",
-        references.unpipelined_solve,
-        CHUNKS,
-        until=("run_test.Akk_tilelang", references.lower_triangles),
-    ),
-    Case("gemm/example_gemm_autotune_early_stop.py", lambda m: matmul(m.matmul_early_stop(256, 256, 256))),
-    Case(
-        "gemm/example_gemm_autotune_early_stop.py",
-        call("run_api_mode"),
-        {4096: 256},
-        until=("run_api_mode.result", lambda v: matmul(v.result.kernel)),
-    ),
-    Case(
-        "gemm/example_gemm_autotune_pass_configs.py",
-        lambda m: matmul(m.get_best_config(256, 256, 256).kernel) + matmul(m.matmul_decorator(256, 256, 256)),
-    ),
-    Case(
-        "gemm_fp8/example_tilelang_gemm_amd.py",
-        lambda m: [
-            *chain(
-                *(matmul(m.fp8_matmul(256, 256, 256, gemm_type=each), torch.float8_e4m3fnuz) for each in ("ss", "rs"))
-            )
-        ],
-        target="gfx942",
-    ),
-    Case("gemm_sp/sparse_utils.py", references.compression),
-    Case("gemv/example_gemv.py", references.gemvs),
     Case(f"{KPOOL}_compress.py", call("test_glm53_kpool_compress_reordered_masked_cache_write", True), target="gfx942"),
     Case(f"{KPOOL}_decode_tail.py", call("test_glm53_kpool_seed_tail_cache_multi_request"), target="gfx942"),
     Case(
@@ -408,15 +372,27 @@ CASES = [
     ),
     Case(f"{KPOOL}_topk_transform.py", call("test_glm53_kpool_topk_transform_paged_and_ragged"), target="gfx942"),
     *(Case(f"linear_attention/example_linear_attn_{each}.py", "--B 1 --S 192 --H 2") for each in ("bwd", "fwd")),
+    *(
+        Case(f"linear_attention/example_mamba_chunk_{each}.py", "--batch 1 --heads 2 --seq_len 512")
+        for each in ("scan", "state")
+    ),
     Case(
         "linear_attention/example_retention_fwd.py", "--B 1 --S 192 --H 2", until=("main.kernel", references.retention)
     ),
     Case("minference/example_vertical_slash_sparse_attn.py", references.verticals_and_slashes),
+    Case("norm/layernorm.py", "", {4096: 64, 8192: 256}),
+    Case("norm/rms_norm.py", call("test_rms_norm", 16, 1024)),
     Case("norm/rms_norm.py", references.rms_norm),
-    Case(
-        "blocksparse_attention/example_tilelang_sparse_gqa_decode_varlen_mask.py",
-        call("main", 2, 8, 2, 512, sparse_ratio=0),
-        {100: 1, 10: 0},
+    Case("online_softmax/online_softmax.py", "", {"M": 2, "N": 16384}),
+    Case("quickstart.py", "", {1024: 256}),
+    Case("rand/rand_uint.py", call("test_rand_1d", 256, 42)),
+    Case("seer_attention/block_sparse_attn_tilelang.py", call("test_topk_sparse_attention", 1, 1)),
+    Case("topk/example_topk.py", "--M 128"),
+    Case("visual_layout_inference/visual_layout_inference.py"),
+    Case("warp_specialize/example_warp_specialize_flashmla.py", MLA),
+    Case("warp_specialize/example_warp_specialize_gemm_copy_gemm_0_1.py", "", {"K": 256}),
+    *(
+        Case(f"warp_specialize/example_warp_specialize_gemm_{each}.py", call("main", 128, 256, 256))
+        for each in ("barrierpipe_stage2", "copy_0_gemm_1", "copy_1_gemm_0", "softpipe_stage2")
     ),
-    Case("dsa_sparse_finetune/sparse_mla_bwd.py", references.around_a_backward_pass),
 ]

@@ -176,6 +176,8 @@ def test_inputs_are_made_or_given_and_never_changed():
         ({"Z": 1}, ValueError, "no 'Z'; inputs may name X, Rows, scale, Y, rows"),
         ({"rows": "many"}, ValueError, "whole numbers"),
         ({"rows": 2**40}, ValueError, "33554432 elements in all"),
+        ({"Rows": [0.5] * 8}, ValueError, "Rows must be a list of torch.int32"),
+        ({"Rows": [0, [1]]}, ValueError, "Rows must be a list"),
         ({"Rows": torch.ones(8)}, TypeError, "Rows must be torch.int32"),
         ({"Y": torch.empty(8, 32, device="meta")}, ValueError, "CPU tensors"),
     ],

@@ -157,6 +157,25 @@ def test_made_up_indices_cause_no_fault():
     assert (finding.kind, finding.is_fault) == ("unwritten", False)
 
 
+def test_four_bit_tensors_hold_two_to_a_byte():
+    width = T.dynamic("width")
+
+    @T.prim_func
+    def main(X: T.Tensor((2, width), "float4_e2m1fn"), Y: T.Tensor((2, width), "float4_e2m1fn")):
+        with T.Kernel(width // 32, threads=2) as block:
+            for i in T.vectorized(32):
+                Y[T.get_thread_binding(), block * 32 + i] = X[1 - T.get_thread_binding(), block * 32 + i]
+
+    kernel, x = (
+        tl_ext.compile(main.with_attr("tilelang_out_idx", [1]), "sm_100a"),
+        torch.randint(-128, 128, (2, 32)).char(),
+    )
+    assert torch.equal(kernel.emulate(x).view(torch.int8), x.flip(0))
+    assert not tl_ext.check(main, "sm_100a", inputs={"X": x}).findings
+    with pytest.raises(ValueError, match=r"shape \[2, 64\], not \[2, 128\]; a byte counts as 2"):
+        tl_ext.check(main, "sm_100a", inputs=[x, x.repeat(1, 2)])
+
+
 def test_shapes_that_are_expressions():
     rows = T.dynamic("rows")
 

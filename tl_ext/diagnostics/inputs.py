@@ -1,6 +1,7 @@
 """Makes the arguments that a user leaves out."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ def completed(program: PrimFunc, parameters: Sequence[Parameter], inputs: Inputs
         raise ValueError(f"the kernel has no {unknown[0]!r}; inputs may name {', '.join(names)}")
     for each in parameters:
         if each.shape and isinstance(listed := given.get(each.name), list | tuple):
-            given[each.name] = torch.tensor(listed, dtype=each.dtype, device="cpu")
+            given[each.name] = _from_list(each, listed)
         if isinstance(tensor := given.get(each.name), torch.Tensor):
             extents = zip(each.shape or (), in_elements(each, tensor)[0], strict=False)
             given = {s: size for s, size in extents if isinstance(s, str)} | given
@@ -61,6 +62,14 @@ def completed(program: PrimFunc, parameters: Sequence[Parameter], inputs: Inputs
 def require_few_elements(count: int) -> None:
     if count > MOST_ELEMENTS:
         raise ValueError(f"check takes tensors of {MOST_ELEMENTS} elements in all, not {count}; take a smaller shape")
+
+
+def _from_list(parameter: Parameter, values: Sequence[Any]) -> torch.Tensor:
+    with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+        tensor = torch.tensor(values, dtype=parameter.dtype, device="cpu")
+        if tensor.is_floating_point() or torch.equal(tensor.double(), tensor.new_tensor(values, dtype=torch.float64)):
+            return tensor
+    raise ValueError(f"{parameter.name} must be a list of {parameter.dtype} values, or of such lists of one length")
 
 
 def _shape(parameter: Parameter, given: Mapping[str, Any]) -> tuple[int, ...]:

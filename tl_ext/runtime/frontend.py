@@ -71,7 +71,7 @@ def _from_jit(
     kernel: partial[Any], asked: Target | None, call: Callable[[Factory], Any], note: Callable[[str], object]
 ) -> tuple[PrimFunc, Target]:
     jit = jit_in(kernel.func)
-    asked = own_target(jit, asked) or (resolve_target(None) if EMULATED.get() else default_target())
+    asked = own_target(jit, asked) or (None if EMULATED.get() else default_target())
     with targeting(asked), pretend_device(asked) if asked and not can_run(asked) else nullcontext():
         program = call(tracer(kernel, note))
     chosen = _target_of(program, asked)

@@ -37,6 +37,7 @@ CASES = [
     Case("attention_sink/example_gqa_sink_fwd_varlen.py", call("main", 2, 2, 192, 192, 64, 2)),
     Case("attention_sink/example_mha_sink_bwd_bhsd.py", call("main", 1, 2, 256, 64)),
     Case("attention_sink/example_mha_sink_fwd_bhsd.py", call("main", dim=64)),
+    Case("autodd/tilelang_buggy.py", call("main"), {512: 256, 128: 32}),  # Its bug needs tiles that are not square.
     *(
         Case("aws/flash_attention.py", f"--kernel flash_attention{each} --heads 1 --seq_len 512", target=SM100)
         for each in ("", "_manual", "_ws")

@@ -9,7 +9,6 @@ LEFT_OUT = {
         for site in ("gqa_bwd_bshd.py:38", "gqa_bwd_bshd.py:177", "mha_bwd_bshd.py:33", "mha_bwd_bshd.py:168")
     },
     "deepseek_nsa/example_tilelang_nsa_bwd.py:220": "assigns numbers to its parameters K and V",
-    "autodd/": "faulty on purpose, so that lowering fails",
 }
 """Those that TileLang cannot lower for any of our targets."""
 FAULTY = {
@@ -20,7 +19,7 @@ FAULTY = {
     "dsa_sparse_finetune/sparse_mla_bwd.py:148": "adds to a result that it never cleared",
     "gdn/example_chunk_delta_bwd.py:242": "on Hopper, reads its state before the wait for its copy",
     "gdn/example_chunk_delta_h.py:148": "reads its state before the wait for its copy, or with none, uncleared",
-    "gdn/example_chunk_o_bwd.py:173": "with gates, takes 0 for the chunk's last gate",
+    "gdn/example_chunk_o_bwd.py:173": "takes 0 for a chunk's last gate, and lacks two masks",
     **{f"gemm_sp/sparse_utils.py:{line}": "reads and writes one past the end of nz_idx" for line in (45, 117)},
     "kda/chunk_delta_h_fwd.py:126": "on Hopper, reads its state before the wait for its copy",
     "gemm_tcgen05/gemm_tcgen5mma.py:37": "refills a stage before the wait for the product that reads it",

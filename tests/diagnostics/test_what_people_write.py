@@ -187,15 +187,21 @@ def test_shapes_that_are_expressions():
     assert not tl_ext.check(main, "sm_80", inputs={"rows": 5}).findings
 
 
-def test_loops_whose_lengths_follow_an_outer_one_count_as_they_run():
-    @T.prim_func
-    def main(X: T.Tensor((1024,), "float32")):
-        with T.Kernel(1, threads=1):
-            for level in T.serial(10):
-                half = 1 << level
-                for group in T.serial(512 // half):
-                    for i in T.serial(half):
-                        X[2 * half * group + half + i] += X[2 * half * group + i]
+def test_loops_whose_lengths_follow_an_outer_one_are_not_overcounted(monkeypatch):
+    @T.macro
+    def butterflies(X, levels):
+        for level in T.serial(levels):
+            size = 1 << (level + 1)
+            for group in T.serial(1024 // size):
+                for i in T.serial(size // 2):
+                    X[size * group + size // 2 + i] += X[size * group + i]
 
-    tl_ext.compile(main, "sm_80").emulate(x := torch.ones(1024))
-    assert x.tolist() == [2 ** i.bit_count() for i in range(1024)]
+    @T.prim_func
+    def main(X: T.Tensor((1024,), "float32"), Y: T.Tensor((1024,), "float32"), Levels: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            butterflies(X, 10)
+            butterflies(Y, Levels[0])
+
+    monkeypatch.setenv("TL_EXT_EMULATION_LIMIT", "6000")
+    tl_ext.compile(main, "sm_80").emulate(x := torch.ones(1024), y := torch.ones(1024), torch.tensor([10]).int())
+    assert x.tolist() == y.tolist() == [2 ** i.bit_count() for i in range(1024)]

@@ -43,7 +43,6 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
     def work(statement: Any, warps: Sequence[int]) -> int:
         """`warps` are the first threads of those that get here."""
         nonlocal thread
-        repeats = 1
         if isinstance(statement, tir.BufferStore):
             if stores[buffer := statement.buffer] == 1 and buffer.scope() == "local.var":
                 bind(variable := tir.Var(f"held {buffer.name}", buffer.dtype), statement.value)
@@ -62,22 +61,29 @@ def block_work(kernel: PrimFunc, values: Mapping[str, Any], threads: int, warp_s
             return work(taken, [w for w in warps if holds[w]]) + work(other, [w for w in warps if not holds[w]])
         if isinstance(statement, tir.Bind):
             bind(statement.var, statement.value)
-        elif isinstance(statement, tir.For) and not is_data(extent := resolved(statement.extent)):
-            most = bounds.const_int_bound(bounds.simplify(extent)).max_value
-            if most <= _MOST_TURNS and _sets_lengths(statement):
-                total = 0
-                for turn in range(most):
-                    bind(statement.loop_var, statement.min + turn)
-                    total += work(statement.body, warps)
-                bound.pop(statement.loop_var, None)
-                return total
-            repeats = max(most, 0) if most < _UNBOUNDED else 1
-            if 0 < most < _UNBOUNDED and isinstance(start := statement.min, tir.IntImm):  # An inner loop may use it.
-                bounds.update(statement.loop_var, ConstIntBound(int(start), int(start) + most - 1), override=True)
+        elif isinstance(statement, tir.For):
+            return loop_work(statement, warps)
         elif isinstance(statement, tir.AttrStmt) and statement.attr_key == "thread_extent":
             bounds.bind(statement.node.var, Range(0, substituted(statement.value, values)))
             thread = statement.node.var.name if statement.node.thread_tag == "threadIdx.x" else thread
-        return repeats * sum(work(child, warps) for child in children(statement))
+        return sum(work(child, warps) for child in children(statement))
+
+    def loop_work(loop: Any, warps: Sequence[int]) -> int:
+        variable, start, extent = loop.loop_var, resolved(loop.min), resolved(loop.extent)
+        most = _UNBOUNDED if is_data(extent) else max(bounds.const_int_bound(bounds.simplify(extent)).max_value, 0)
+        if most >= _UNBOUNDED or is_data(start):
+            loaded.add(variable)  # Or its type's range would pass for its own.
+        elif most <= _MOST_TURNS and _sets_lengths(loop):
+            total = 0
+            for turn in range(most):
+                bind(variable, start + turn)
+                total += work(loop.body, warps)
+            bound.pop(variable, None)
+            return total
+        elif most:
+            first = bounds.const_int_bound(start)
+            bounds.update(variable, ConstIntBound(first.min_value, first.max_value + most - 1), override=True)
+        return (most if most < _UNBOUNDED else 1) * work(loop.body, warps)
 
     return work(kernel.body, range(0, threads, warp_size))
 

@@ -24,7 +24,7 @@ READERS_SWIZZLE = r"(ldmatrix.*a_tiles.*|\(a \+ .*a_tiles.*) \^ "
         ("sm_80", r"tl::cp_async_wait<1>", "tl::cp_async_wait<2>"),
         ("sm_80", READERS_SWIZZLE, r"\1 ^ 0 * "),
         ("gfx942", READERS_SWIZZLE, r"\1 ^ 0 * "),
-        ("gfx942", r"\*\(float4\*\)\(acc .* = make_float4.*", ""),
+        ("gfx942", r"\*\(float4\*\)\(\w+ .* = make_float4\(broadcast.*", ""),
     ],
     ids=["barrier", "barrier on AMD", "wait", "short wait", "swizzle", "swizzle on AMD", "uncleared sums"],
 )
@@ -202,6 +202,13 @@ def test_only_the_host_compiler_is_called_and_only_once(monkeypatch):
     commands.clear()
     assert not case.check(tl_ext.compile(case.program()).emulate, "cpu").wrong
     assert len(commands) == 1
+
+
+def test_a_plain_kernel_builds_only_the_runtimes_core(tmp_path, monkeypatch):
+    monkeypatch.setenv("TL_EXT_CACHE_DIR", str(tmp_path))
+    kernel_of(lambda *_: None, "sm_100a").emulate(torch.zeros(128), y := torch.zeros(128))
+    assert y.eq(1).all()
+    assert len([path for path in (tmp_path / "emulator").iterdir() if not path.suffix]) == 3  # Two units and itself.
 
 
 def test_emulate_checks_its_arguments():

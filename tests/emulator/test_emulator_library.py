@@ -318,6 +318,13 @@ def test_the_grids_barrier():
         tl_ext.check(across_the_grid(17), "sm_80")
 
 
+@pytest.mark.exhaustive
+def test_the_grids_barrier_needs_a_cooperative_launch():
+    """TileLang asks for one only on NVIDIA."""
+    with pytest.raises(RuntimeError, match="the launch is not cooperative"):
+        tl_ext.check(across_the_grid(5), "gfx942")
+
+
 def test_check_sees_a_store_of_what_a_call_returns():
     @T.prim_func
     def main(X: T.Tensor((32,), "float16"), Y: T.Tensor((32,), "float16")):

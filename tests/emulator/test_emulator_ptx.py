@@ -289,8 +289,10 @@ TOGETHER = r"""
   asm("{ .reg .pred p; setp.lt.s32 p, %1, 0; vote.sync.ballot.b32 %0, !p, -1; }" : "=r"(Y[768 + t]) : "r"(X[t]));
   asm("redux.sync.max.s32 %0, %1, 0xffffffff;" : "=r"(Y[1024 + t]) : "r"(X[t]));
   Y[1280 + t] = 0;
-  const unsigned tile = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(tile + 4 * t), "l"(X + t) : "memory");
+  unsigned tile;
+  asm("{ .reg .u64 wide; cvta.to.shared.u64 wide, %1; cvt.u32.u64 %0, wide; }" : "=r"(tile) : "l"(shared));
+  asm volatile("{ .reg .pred skips; setp.eq.s32 skips, %2, 255; cp.async.ca.shared.global [%0], [%1], 4, skips; }"
+      :: "r"(tile + 4 * t), "l"(X + t), "r"(t) : "memory");
   asm volatile("cp.async.commit_group;\n\t" /* a comment, with a ) */ "cp.async.wait_group 0;" ::: "memory");
   asm volatile("membar.cta;" ::: "memory");
   asm volatile("bar.sync 1, 256;" ::: "memory");
@@ -299,7 +301,8 @@ TOGETHER = r"""
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
       : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(tile + lane % 16 * 32 + lane / 16 * 16));
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-      : "=r"(b[0]), "=r"(b[1]) : "r"(tile + 512 + lane % 8 * 32 + lane / 8 % 2 * 16));
+      : "=r"(b[0]), "=r"(b[1])
+      : "r"(unsigned(__cvta_generic_to_shared(shared + 128)) + lane % 8 * 32 + lane / 8 % 2 * 16));
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
@@ -338,7 +341,7 @@ def test_instructions_on_memory_and_warps(device):
         ((row >= 0) * 2 ** (t % 32)).view(-1, 32).sum(1)[t // 32],
         row.view(-1, 32).amax(1)[t // 32],
         torch.cat([t.view(-1, 32).sum(0), torch.zeros(N - 32)]),
-        row.flip(0),
+        row.flip(0) * (t > 0),
         product[t % 32 // 4 + t // 64 % 2 * 8, t % 4 * 2 + t // 32 % 2],
     )
     assert y.tolist() == [each.int().tolist() for each in expected]

@@ -65,14 +65,9 @@ class _Unit:
 
 _HOT = _Unit("-O1", ("barriers", "matrix", "memory", "numbers", "threads"))
 """A kernel spends its time here. To optimise the rest would only delay the first run."""
-_COPIES = _Unit("-Og", ("cp_async",))
-_HOPPER = _Unit("-Og", ("cluster", "descriptors", "mbarrier", "tma", "wgmma"), (_COPIES,))
-_ON_DEMAND = (
-    _COPIES,
-    _HOPPER,
-    _Unit("-Og", ("launch_control", "tcgen05", "tmem"), (_COPIES, _HOPPER)),
-    _Unit("-O1", ("block", "debug", "ptx", "sparse")),
-)
+_HOPPER = _Unit("-Og", ("cluster", "descriptors", "mbarrier", "tma", "wgmma"))
+_BLACKWELL = _Unit("-Og", ("launch_control", "tcgen05", "tmem"), (_HOPPER,))
+_ON_DEMAND = _HOPPER, _BLACKWELL, _Unit("-O1", ("block", "debug", "ptx", "sparse"))
 """Each is built when a kernel first calls into it."""
 _LISTED = {stem for unit in (_HOT, *_ON_DEMAND) for stem in unit.stems}
 _CORE = _HOT, _Unit("-Og", tuple(sorted({path.stem for path in _RUNTIME.glob("*.cpp")} - _LISTED)))

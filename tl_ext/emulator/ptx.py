@@ -60,11 +60,8 @@ _CASTS = {"f": "float", "d": "double", "h": "", "r": "", "l": "", "n": ""}
 _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?:@(?P<guard>\S+)\s+)?(?P<opcode>[\w.:]+)(?P<rest>[^;]*);|\Z|;)")
 _ARGUMENT = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|[^,]+")
 _HINTS = r"(\.(nc|ca|cg|cs|lu|cv|wb|wt|L1::\w+|L2::(\d+B|evict_\w+)))*"
-_ORDER, _SCOPE, _SPACE = (
-    r"\.(relaxed|acquire|release|acq_rel)",
-    r"\.(cta|cluster|gpu|sys)",
-    r"(\.global|\.shared(::cta)?)?",
-)
+_ORDER, _SCOPE = r"\.(relaxed|acquire|release|acq_rel)", r"\.(cta|cluster|gpu|sys)"
+_SPACE = r"(\.global|\.shared(::cta)?)?"
 
 
 class Operand(NamedTuple):
@@ -94,7 +91,8 @@ class _Assembly:
     def __init__(self, operands: Sequence[Operand]) -> None:
         self._operands, self._numbers = operands, count(len(operands))
         self._names = ChainMap({str(number): f"emu_{number}" for number in range(len(operands))})
-        self._written, self._inputs, self._is_guarded = set[str](), set[str](), False
+        self._written, self._inputs, self._predicates = set[str](), set[str](), set[str]()
+        self._is_guarded = False
 
     def translated(self, text: str) -> str:
         body, done = "", 0
@@ -102,26 +100,22 @@ class _Assembly:
             if not (found := _STATEMENT.match(text, done)):
                 raise _RefusalError(f"the text {text[done:]}")
             body, done = body + self._statement(found), found.end()
-        before, after = "", ""
-        for number, (constraint, expression) in enumerate(self._operands):
-            name, letter = f"emu_{number}", constraint.lstrip("=+&")
-            if letter not in _CASTS:
-                raise _RefusalError(f"the constraint {constraint}")
-            if letter != constraint:
-                before += f"auto& {name}_out = {expression}; "
-                after, expression = after + f"emu::ptx::assign({name}_out, {name}); ", f"({name}_out)"
-            # An input that is written first only lends its register, and may be unset.
-            is_read = "+" in constraint or (letter == constraint and name in self._inputs)
-            value = (
-                f"emu::ptx::bits_of({_CASTS[letter]}{expression})"
-                if is_read
-                else f"((void){expression}, emu::ptx::unset)"
-            )
-            before += f"emu::ptx::Bits {name} = {value}; "
-        declared = "".join(
-            f"emu::ptx::Bits emu_{n} = emu::ptx::unset; " for n in range(len(self._operands), next(self._numbers))
-        )
-        return f"do {{ {before}{declared}{body}{after}}} while (0)"
+        first = len(self._operands)
+        ends = [self._ends(number, *operand) for number, operand in enumerate(self._operands)]
+        ends += [(f"emu::ptx::Bits emu_{n} = emu::ptx::unset; ", "") for n in range(first, next(self._numbers))]
+        return f"do {{ {''.join(start for start, _ in ends)}{body}{''.join(end for _, end in ends)}}} while (0)"
+
+    def _ends(self, number: int, constraint: str, expression: str) -> tuple[str, str]:
+        """What an operand needs before the instructions, and after them."""
+        name, letter = f"emu_{number}", constraint.lstrip("=+&")
+        if letter not in _CASTS:
+            raise _RefusalError(f"the constraint {constraint}")
+        read = f"emu::ptx::Bits {name} = emu::ptx::bits_of({_CASTS[letter]}"
+        unset = f"emu::ptx::Bits {name} = emu::ptx::unset; "
+        if letter == constraint:  # An input that is written first only lends its register, and may hold nothing.
+            return f"{read}{expression}); " if name in self._inputs else f"(void){expression}; {unset}", ""
+        start = f"{read}({name}_out)); " if "+" in constraint else unset
+        return f"auto& {name}_out = {expression}; {start}", f"emu::ptx::assign({name}_out, {name}); "
 
     def _statement(self, found: re.Match[str]) -> str:
         if found["brace"]:
@@ -144,7 +138,8 @@ class _Assembly:
         for each in "".join(found[1].split()).split(","):
             stem, number = many.groups() if (many := re.fullmatch(r"(.*)<(\d{1,3})>", each)) else (each, None)
             for suffix in range(int(number)) if number else [""]:
-                self._names[f"{stem.lstrip('%')}{suffix}"] = f"emu_{next(self._numbers)}"
+                self._names[f"{stem.lstrip('%')}{suffix}"] = name = f"emu_{next(self._numbers)}"
+                self._predicates |= {name} if ".pred" in text else set()
         return ""
 
     def _source(self, text: str, kind: str = "b64") -> str:
@@ -193,9 +188,8 @@ class _Assembly:
             raise _RefusalError(f"a mov.{kind} of {parts} parts")
         bits = int(kind[1:]) // parts
         if "{" in source:
-            return self._set(
-                target, " | ".join(f"{x} % {2**bits} << {i * bits}" for i, x in enumerate(self._sources(source)))
-            )
+            shifted = (f"{part} % {2**bits} << {i * bits}" for i, part in enumerate(self._sources(source)))
+            return self._set(target, " | ".join(shifted))
         whole = f"const emu::ptx::Bits emu_whole = {self._source(source)}; "
         return whole + self._set_each(target, lambda i: f"(emu_whole >> {i * bits}) % {2**bits}")
 
@@ -218,11 +212,11 @@ class _Assembly:
 
     def converted_address(self, words: list[str], target: str, source: str) -> str:
         value = self._source(source)
-        if words[-2] != "global":
-            value = (
-                f"emu::ptx::to_shared((void*){value})" if "to" in words else f"(uint64_t)emu::ptx::from_shared({value})"
-            )
-        return self._set(target, value)
+        if words[-2] == "global":
+            return self._set(target, value)
+        if "to" in words:
+            return self._set(target, f"emu::ptx::to_shared((void*){value})")
+        return self._set(target, f"(uint64_t)emu::ptx::from_shared({value})")
 
     def shuffled(self, words: list[str], targets: str, *sources: str) -> str:
         (target, _, is_inside), (value, by, limits, mask) = targets.partition("|"), map(self._source, sources)
@@ -246,9 +240,11 @@ class _Assembly:
         return f"emu::barrier({self._source(number)}, {self._source(threads)}, {int('sync' in words)})"
 
     def copied(self, _: list[str], shared: str, source: str, size: str, present: str = "") -> str:
-        # The source may be anything if no bytes are present.
+        """The last is the number of bytes to read, or a predicate that says to read none."""
         places = f"{self._address(shared, ['shared'])}, {self._address(source, [])}"
-        return f"emu::ptx::copy({places}, {self._source(size)}, {self._source(present or size)})"
+        whole, last = self._source(size), self._source(present or size)
+        count = f"{last} ? 0 : {whole}" if last.lstrip("!") in self._predicates else last
+        return f"emu::ptx::copy({places}, {whole}, {count})"
 
     def moved_matrices(self, words: list[str], first: str, second: str) -> str:
         stores = words[0] == "stmatrix"
@@ -256,9 +252,8 @@ class _Assembly:
         number, given = len(_members(registers)), _words(self._sources(registers) if stores else [])
         kind = f"{number}, {int('trans' in words)}, {int(stores)}"
         move = f"emu::move_matrices({self._address(address, words)}, emu_words, {kind})"
-        return f"uint emu_words[4] = {given}; {move}; " + (
-            "" if stores else self._set_each(registers, lambda i: f"emu_words[{i}]")
-        )
+        results = "" if stores else self._set_each(registers, lambda i: f"emu_words[{i}]")
+        return f"uint emu_words[4] = {given}; {move}; {results}"
 
     def multiplied(self, words: list[str], target: str, *sources: str) -> str:
         shape, (sums, a, b, start) = ", ".join(re.findall(r"\d+", words[3])), words[-4:]

@@ -36,6 +36,8 @@ int block_rank();
 void* remote(const void* shared, int rank);
 void arrive_at_cluster(bool is_relaxed);
 void wait_for_cluster();
+// A cooperative launch runs as one cluster.
+void sync_grid();
 // The barrier first expects `bytes` more.
 void arrive_remotely(const void* barrier, int rank, int bytes = 0);
 // st.async, of 16 bytes.

@@ -126,6 +126,12 @@ void wait_for_cluster() {
   own.signal.acquire(), arrival.is_awaited = true;
 }
 
+void sync_grid() {
+  if (cluster_size != gridDim.x * gridDim.y * gridDim.z)
+    fail("it waits for the grid, and the launch is not cooperative");
+  arrive_at_cluster(false), wait_for_cluster();
+}
+
 void leave_cluster() {
   ++(arrivals[thread()].phase == cluster_barrier.phase ? cluster_barrier.ending : cluster_barrier.ended);
   open_if_all_came();

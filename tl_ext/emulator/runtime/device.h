@@ -23,9 +23,8 @@ inline bool __syncthreads_and(bool vote) { return !emu::count_at_barrier(!vote);
 
 namespace cooperative_groups {
 
-// A grid that waits for all its blocks runs as one cluster.
 struct grid_group {
-  void sync() const { emu::arrive_at_cluster(false), emu::wait_for_cluster(); }
+  void sync() const { emu::sync_grid(); }
 };
 inline grid_group this_grid() { return {}; }
 

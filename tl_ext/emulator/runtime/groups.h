@@ -1,6 +1,6 @@
 // Operations that are committed in groups, and happen when a wait needs their group.
 #pragma once
-#include <deque>
+#include <list>
 #include <utility>
 
 namespace emu {
@@ -21,7 +21,7 @@ template <class Operation> class Groups {
   }
 
  private:
-  std::deque<std::pair<long, Operation>> waiting_;
+  std::list<std::pair<long, Operation>> waiting_;
   long committed_ = 0;
 };
 

@@ -1,5 +1,5 @@
 // mbarriers. A phase completes when it has all its arrivals and all the bytes that it expects.
-#include <deque>
+#include <list>
 #include <map>
 
 #include "checks.h"
@@ -14,7 +14,7 @@ struct Mbarrier {
   int actor;  // Its init and the end of each phase are events of the barrier's own.
   int owner;
   bool is_fenced;
-  std::deque<std::function<void()>> deferred;
+  std::list<std::function<void()>> deferred;
 
   Event init() const { return {actor, 1}; }
   Event end_of_phase() const { return {actor, uint(phase + 2)}; }

@@ -1,6 +1,6 @@
 // Blackwell's tensor core. It takes its products, copies and commits in order, each when a wait needs it.
 #include <algorithm>
-#include <deque>
+#include <list>
 
 #include "tmem.h"
 
@@ -15,7 +15,7 @@ struct Entry {
 };
 
 struct Pipe {
-  std::deque<Entry> entries;
+  std::list<Entry> entries;
   long finished;  // Entries that have left it.
 };
 
@@ -143,7 +143,7 @@ class Mma {
     if (rows_ != 128 && !(rows_ == 64 && (given_.is_paired || !given_.is_scaled)) &&
         !(rows_ == 32 && given_.is_stationary))
       fail("this tcgen05.mma cannot have an M of %d", m_);
-    const bool is_coarse = (is_integer_ && (n_ > 32 || given_.is_paired)) || (bits_in(b_) == 8 && field(16, 1));
+    const bool is_coarse = (is_integer_ && (n_ > 8 || given_.is_paired)) || (bits_in(b_) == 8 && field(16, 1));
     if (!n_ || n_ > 256 || n_ % (8 << is_coarse << given_.is_paired) ||
         (given_.is_stationary && (n_ < 64 || n_ & (n_ - 1))))
       fail("this tcgen05.mma cannot have an N of %d", n_);

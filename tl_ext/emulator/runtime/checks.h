@@ -101,7 +101,7 @@ extern uint cluster_number, first_cluster;
 // By the running thread, now.
 void note(const void* address, long bytes, Use use);
 // An asynchronous write, which is under way between the two.
-void note_start(const void* address, long bytes, Proxy proxy);
+void note_start(const void* address, long bytes, Proxy proxy, bool is_cp_async = false);
 void note_landing(const void* address, long bytes, Event done);
 // A read by the async proxy, or any write, which was asked for earlier.
 void note_late_read(const void* address, long bytes, const Moment& asked, Event done);

@@ -30,7 +30,7 @@ void copy_async(void* shared, const void* global, int bytes, bool inside) {
   check(shared, bytes, "copies", Space::shared);
   if (inside) check(global, bytes, "copies", Space::global), count_read(global, bytes);
   if (inside) note(global, bytes, Use::read);
-  note_start(shared, bytes, Proxy::generic), note_banks(shared, bytes, Use::write);
+  note_start(shared, bytes, Proxy::generic, true), note_banks(shared, bytes, Use::write);
   memset(shared, poison, bytes);
   copies[thread()].add({shared, inside ? global : nullptr, bytes});
 }

@@ -11,7 +11,7 @@ constexpr uint under_way = -1;
 struct Record {
   uint cluster;  // 0 is no record.
   uint epoch;
-  uint line : 19, window : 12, is_async : 1;
+  uint line : 18, window : 12, is_async : 1, is_cp_async : 1;
   ushort actor, thread : 14, is_atomic : 1, is_read_since : 1;
 
   Event event() const { return {actor, epoch}; }
@@ -66,7 +66,7 @@ bool is_before(const Span& span, const Record& record, const Moment& moment) {
 
 Record record_of(const Span& span, const Moment& moment, Event event) {
   const uint window = span.window ? number_of(*span.window) : 0;
-  return {cluster_number, event.epoch,         uint(moment.line),        window,
+  return {cluster_number, event.epoch,         uint(moment.line),        window,        false,
           false,          ushort(event.actor), ushort(moment.own.actor), is_in_atomic()};
 }
 
@@ -110,9 +110,9 @@ void report_race(const Span& span, long cell, const Moment& moment, const char* 
 void require_fence(const Span& span, long index, const Moment& moment, const char* verb) {
   const Record& store = span.cells[index].write;
   if (!span.is_shared() || store.cluster != cluster_number || store.is_async || !moment.follows(store.event())) return;
-  if (!is_fenced(store.event(), moment))
-    report_clash("missing_fence", span, index, moment, verb, store, "writes",
-                 ", with no T.fence_proxy_async() between");
+  if (is_fenced(store.event(), moment)) return;
+  report_clash(store.is_cp_async ? "unfenced_copy" : "missing_fence", span, index, moment, verb, store,
+               store.is_cp_async ? "copies by cp.async" : "writes", ", with no T.fence_proxy_async() between");
 }
 
 // For any access to a tensor.
@@ -216,7 +216,7 @@ void note(const void* address, long bytes, Use use) {
   }
 }
 
-void note_start(const void* address, long bytes, Proxy proxy) {
+void note_start(const void* address, long bytes, Proxy proxy, bool is_cp_async) {
   if (!checking) return;
   const Span span = span_of(address, bytes);
   for (long index = span.first; index < span.end; ++index) {
@@ -224,7 +224,7 @@ void note_start(const void* address, long bytes, Proxy proxy) {
     // A store that has been read can no longer land on top of this one.
     if (proxy == Proxy::async && !write.is_read_since) require_fence(span, index, now(), "starts a TMA copy to");
     write_cell(span, index, now(), {thread(), under_way}, nullptr);
-    write.is_async = proxy == Proxy::async;
+    write.is_async = proxy == Proxy::async, write.is_cp_async = is_cp_async;
   }
 }
 

@@ -89,7 +89,6 @@ class Epilogue:
         rows, cols = self.partition.shape
         return View.of(out, (rows, cols // self._halves), "the output tile")
 
-    @macro_method
     def store(
         self,
         acc: Buffer,
@@ -104,7 +103,11 @@ class Epilogue:
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
         """
         out = _with_rows(out, rows)
-        send, (sums, apply) = self._path_to(out), self._without_fragments(acc, out, transform)
+        self._store(*self._without_fragments(acc, out, transform), out, fetch, op)
+
+    @macro_method
+    def _store(self, acc: Buffer, apply: Transform, out: View, fetch: Fetch | None, op: Op | None) -> None:
+        send = self._path_to(out)
         partition, count, thread = self.partition, self.piece.size("reg"), T.get_thread_binding()
         values, narrows = T.alloc_local((count,), working_dtype(out)), working_dtype(out) != out.dtype
         converted = T.alloc_local((count // self._halves,), out.dtype) if narrows else values
@@ -115,7 +118,7 @@ class Epilogue:
                 for r in T.unroll(count):
                     row, col = partition.element(thread, piece * count + self._register(r))
                     held = (row, col) if len(acc.shape) == 2 else (piece * count * (fetch is None) + self._register(r),)
-                    values[r] = T.cast(apply(sums[held], *out.index((row, col))[-2:]), values.dtype)
+                    values[r] = T.cast(apply(acc[held], *out.index((row, col))[-2:]), values.dtype)
                 if op is not None:
                     op(values, partial(self._position, out, piece * count))
                 if narrows:

@@ -25,9 +25,11 @@ struct Barriers {
   }
 };
 
-std::vector<Barriers> barriers;
+Barriers barriers[most_blocks];
 
-const EachCluster barriers_of_each_cluster([] { barriers.assign(cluster_size, {}); });
+const EachCluster barriers_of_each_cluster([] {
+  for (int rank = 0; rank < cluster_size; ++rank) barriers[rank] = {};
+});
 
 struct Exchange {
   void* value;

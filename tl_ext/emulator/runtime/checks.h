@@ -160,7 +160,7 @@ void send(const AsyncWrite& write, const void* barrier, const char* verb, std::f
 // ---- findings.cpp
 
 // The first of its kind in a buffer gives the words. Python puts the element's name in the place of "{}".
-void report(const char* kind, const std::string& buffer, const std::vector<long>& indices, int thread, int line,
+void report(const char* kind, const std::string& buffer, std::initializer_list<long> indices, int thread, int line,
             Callback<std::string()> words);
 void save_findings();
 // At a finding that the kernel cannot go on from.

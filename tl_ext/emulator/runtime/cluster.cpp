@@ -27,7 +27,7 @@ struct Visit {
 };
 
 ClusterBarrier cluster_barrier;
-std::vector<Arrival> arrivals;
+PerThread<Arrival> arrivals;
 std::list<Visit> in_flight;
 // For each block, buffer and actor: the last visit, and the epoch that it ends in.
 std::map<std::array<int, 3>, std::pair<Visit, uint>> last_visits;
@@ -76,15 +76,12 @@ void require_visits_over() {
 }
 
 const EachCluster visits_of_each_cluster(
-    [] {
-      cluster_barrier = {}, arrivals.assign(cluster_size * block_stride, {}), in_flight.clear(), last_visits.clear();
-    },
-    require_visits_over);
+    [] { cluster_barrier = {}, arrivals.reset(), in_flight.clear(), last_visits.clear(); }, require_visits_over);
 
 void open_if_all_came() {
   ClusterBarrier& own = cluster_barrier;
   if (!own.arrived || own.arrived + own.ended < cluster_size * block_threads) return;
-  for (int number = 0; checking && number < int(arrivals.size()); ++number) {
+  for (int number = 0; checking && number < arrivals.size(); ++number) {
     if (in_its_block(number) < block_threads && arrivals[number].phase != own.phase) own.signal.release(number);
   }
   own.signal.open();

@@ -12,12 +12,9 @@ struct Copy {
   int bytes;
 };
 
-std::vector<Groups<Copy>> copies;
+PerThread<Groups<Copy>> copies;
 
-const EachCluster copies_of_each_cluster([] {
-  copies.resize(cluster_size * block_stride);
-  for (auto& own : copies) own.clear();
-});
+const EachCluster copies_of_each_cluster([] { copies.reset(); });
 
 void land(const Copy& copy, Event done) {
   note_landing(copy.shared, copy.bytes, done);
@@ -42,10 +39,8 @@ void wait_copies(int pending) {
 }
 
 std::function<void(Event)> take_copies() {
-  std::vector<Copy> started;
-  copies[thread()].finish(-1, [&](const Copy& copy) { started.push_back(copy); });
-  return [=](Event done) {
-    for (const Copy& copy : started) land(copy, done);
+  return [started = std::exchange(copies[thread()], {})](Event done) mutable {
+    started.finish(-1, [&](const Copy& copy) { land(copy, done); });
   };
 }
 

@@ -9,14 +9,14 @@ struct Dependence {
 };
 
 Dependence dependences[most_blocks];
-std::vector<bool> have_acquired;
+PerThread<bool> have_acquired;
 bool starts_early, any_has_waited, holds_next;
 uint first_running;  // The earliest cluster that may not have ended.
 
 const EachCluster dependence_of_each_cluster(
     [] {
       for (Dependence& block : dependences) block = {};
-      have_acquired.assign(cluster_size * block_stride, false);
+      have_acquired.reset();
     },
     [] {
       for (const Dependence& block : dependences) holds_next |= block.has_waited && !block.triggered_early;

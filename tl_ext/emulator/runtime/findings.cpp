@@ -10,8 +10,7 @@ namespace emu {
 namespace {
 
 struct Finding {
-  std::string words;
-  std::vector<long> indices;
+  std::string words, indices;
   long count;
   int line;
   std::set<int> threads, lines;
@@ -19,16 +18,22 @@ struct Finding {
 
 std::map<std::string, Finding> findings;  // By the kind and the buffer, with a tab between.
 
+template <class Numbers> std::string listed(const Numbers& numbers) {
+  std::string field = "\t";
+  for (const long number : numbers) field += text("%ld ", number);
+  return field;
+}
+
 }  // namespace
 
 std::string thread_name(int thread, int line) { return text("thread %d, at line %d,", in_its_block(thread), line); }
 
-void report(const char* kind, const std::string& buffer, const std::vector<long>& indices, int thread, int line,
+void report(const char* kind, const std::string& buffer, std::initializer_list<long> indices, int thread, int line,
             Callback<std::string()> words) {
   Finding& finding = findings[kind + ('\t' + buffer)];
   if (!finding.count++) {
     finding.words = "in " + block_name(thread < 0 ? own_rank : rank_of(thread)) + ", " + words();
-    finding.indices = indices, finding.line = line;
+    finding.indices = listed(indices), finding.line = line;
   }
   if (thread >= 0) finding.threads.insert(in_its_block(thread)), finding.lines.insert(line);
 }
@@ -44,12 +49,8 @@ void report_guard(const char* buffer, bool writes, std::initializer_list<long> i
 void save_findings() {
   std::string entries;
   for (const auto& [key, finding] : findings) {
-    const auto list = [&](const auto& numbers) {
-      entries += '\t';
-      for (const long number : numbers) entries += text("%ld ", number);
-    };
     entries += key + text("\t%ld\t%d", finding.count, finding.line);
-    list(finding.indices), list(finding.threads), list(finding.lines);
+    entries += finding.indices + listed(finding.threads) + listed(finding.lines);
     entries += '\t' + finding.words + '\0';
   }
   save("findings", entries);

@@ -10,7 +10,6 @@ template <class Operation> class Groups {
   void add(Operation operation) { waiting_.emplace_back(committed_, std::move(operation)); }
   void commit() { ++committed_; }
   bool empty() const { return waiting_.empty(); }
-  void clear() { waiting_.clear(); }
 
   // Whether there is an operation in any group but the newest `pending`.
   bool due(int pending) const { return !empty() && waiting_.front().first < committed_ - pending; }

@@ -19,18 +19,21 @@ template <class T = long> T next() { return strtoull(next_word().c_str(), nullpt
 
 dim3 next_extents() { return {next<uint>(), next<uint>(), next<uint>()}; }
 
-emu::TensorMap next_map(void* tensor) {
-  emu::TensorMap map{static_cast<char*>(tensor), emu::TensorMap::Dtype(next()), next<bool>(), next<int>(), next<int>()};
+emu::TensorMap next_map(char* tensor) {
+  emu::TensorMap map{tensor, emu::TensorMap::Dtype(next()), next<bool>(), next<int>(), next<int>()};
   for (int axis = 0; axis < map.rank; ++axis)
     map.axes[axis] = {next(), next(), next<int>(), next<int>(), next<int>(), next<int>()};
   return map;
 }
 
-union Argument {
-  uint64_t bits;
-  void* pointer;
-  emu::TensorMap map;
-};
+// It lives as long as the process.
+void* next_argument() {
+  const std::string kind = next_word();
+  if (kind == "bits") return new uint64_t(next<uint64_t>());
+  char* tensor = emu::window_number(next()).start;
+  if (kind == "tensor") return new char*(tensor);
+  return new emu::TensorMap(next_map(tensor));
+}
 
 }  // namespace
 
@@ -45,13 +48,13 @@ int main() {
   const itimerval patience{.it_value = {.tv_sec = next()}};
   const long shared_limit = next();
   const int sites = next();
-  std::vector<void*> tensors(next());
-  emu::reserve(tensors.size(), sites);
+  const int tensors = next();
+  emu::reserve(tensors, sites);
   setitimer(ITIMER_VIRTUAL, &patience, nullptr);
-  for (size_t number = 0; number < tensors.size(); ++number) {
+  for (int number = 0; number < tensors; ++number) {
     const auto name = next_word(), file = next_word();
     const long bytes = next(), itemsize = next();
-    tensors[number] = emu::map_tensor(number, name, file, bytes, itemsize);
+    emu::map_tensor(number, name, file, bytes, itemsize);
     emu::window_number(number).is_new = next();
   }
   for (int launches = next(); launches; --launches) {
@@ -60,21 +63,14 @@ int main() {
     emu::cluster_size = emu::cluster_dims.x * emu::cluster_dims.y * emu::cluster_dims.z;
     emu::begin_launch(next());
     emu::set_shared_bytes(next(), shared_limit);
-    std::vector<Argument> values(next());
-    std::vector<void*> arguments;
-    for (Argument& value : values) {
-      const auto kind = next_word();
-      if (kind == "bits") value.bits = next<uint64_t>();
-      if (kind == "tensor") value.pointer = tensors.at(next());
-      if (kind == "map") value.map = next_map(tensors.at(next()));
-      arguments.push_back(&value);
-    }
-    emu::launch(kernel, arguments.data());
+    const int count = next();
+    void** arguments = new void*[count];
+    for (int i = 0; i < count; ++i) arguments[i] = next_argument();
+    emu::launch(kernel, arguments);
     emu::end_launch();
   }
   std::string reads;
-  for (size_t number = 0; number < tensors.size(); ++number)
-    reads += emu::text("%ld\n", emu::window_number(number).bytes_read);
+  for (int number = 0; number < tensors; ++number) reads += emu::text("%ld\n", emu::window_number(number).bytes_read);
   emu::save("reads", reads);
-  if (emu::checking) emu::save_findings(), emu::save_writes(tensors.size());
+  if (emu::checking) emu::save_findings(), emu::save_writes(tensors);
 }

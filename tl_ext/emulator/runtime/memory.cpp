@@ -127,7 +127,7 @@ char* in_block(int rank, const void* address) {
 
 void reserve(int tensors, int sites) {
   first_site = tensors;
-  windows.resize(tensors + sites);
+  windows = std::vector<Window>(tensors + sites);
   const long bytes = (windows.size() + 1) * window_bytes;
   arena = static_cast<char*>(mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   if (arena == MAP_FAILED)
@@ -143,12 +143,11 @@ void reserve(int tensors, int sites) {
   for (int number : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGVTALRM}) sigaction(number, &action, nullptr);
 }
 
-void* map_tensor(int number, const std::string& name, const std::string& file, long bytes, int itemsize) {
+void map_tensor(int number, const std::string& name, const std::string& file, long bytes, int itemsize) {
   const int opened = open(file.c_str(), O_RDWR);
   if (opened < 0) fail("cannot open the copy of %s", name.c_str());
   windows[number] = {name, Space::global, map(number, bytes, opened), bytes, 0, itemsize};
   close(opened);
-  return windows[number].start;
 }
 
 void set_shared_bytes(long dynamic, long limit) {

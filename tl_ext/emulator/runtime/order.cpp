@@ -6,14 +6,13 @@
 namespace emu {
 namespace {
 
-std::vector<Moment> moments;
+PerThread<Moment> moments;
 uint64_t statements[most_threads];
 bool has_followed_clusters;
 int atomic_depth;
 Signal atomics;
 
 const EachCluster order_of_each_cluster([] {
-  moments.resize(cluster_size * block_stride);
   if (!checking) return;
   for (int rank = 0; rank < cluster_size; ++rank) {
     const auto start = std::make_shared<Clock>(starter(rank) + 1);

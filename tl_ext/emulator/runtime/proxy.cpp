@@ -7,16 +7,17 @@
 namespace emu {
 namespace {
 
-std::vector<std::vector<Moment>> fences;  // Each thread's, in order.
+PerThread<std::vector<Moment>> fences;  // Each thread's, in order.
 Moment last_asked;
 Clock fenced;  // What the fences before that moment follow.
 
-const EachCluster fences_of_each_cluster([] { fences.assign(cluster_size * block_stride, {}), last_asked = {}; });
+const EachCluster fences_of_each_cluster([] { fences.reset(), last_asked = {}; });
 
 void gather_fences(const Moment& asked) {
   last_asked = asked, fenced.clear();
   const Clock* last = nullptr;
-  for (const auto& own : fences) {
+  for (int thread = 0; thread < fences.size(); ++thread) {
+    const auto& own = fences[thread];
     const auto end =
         std::partition_point(own.begin(), own.end(), [&](const Moment& fence) { return asked.follows(fence.own); });
     if (end == own.begin()) continue;

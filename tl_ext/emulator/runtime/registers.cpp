@@ -11,9 +11,9 @@ struct State {
   uint fences;              // Those that the thread had made at its last ordinary access.
 };
 
-std::vector<uint> wgmma_fences;
+PerThread<uint> wgmma_fences;
 
-const EachCluster wgmma_fences_of_each_cluster([] { wgmma_fences.assign(cluster_size * block_stride, 0); });
+const EachCluster wgmma_fences_of_each_cluster([] { wgmma_fences.reset(); });
 
 State* states_of(Window& window, const void* address) {
   if (!window.history) window.history = zeros<State>(most_threads * window.stride);

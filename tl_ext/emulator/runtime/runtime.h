@@ -93,7 +93,21 @@ void go_last();
 // Declared at namespace scope, it calls `before` and `after` around each cluster. Either may be null.
 struct EachCluster {
   void (*before)(), (*after)();
+  mutable const EachCluster* next = nullptr;
   explicit EachCluster(void (*before)(), void (*after)() = nullptr);
+};
+
+// A value for each `threads` of the cluster. It compiles in a fraction of a vector's time.
+template <class T, int threads = 1> class PerThread {
+ public:
+  T& operator[](int index) { return values_[index]; }
+  int size() const { return cluster_size * block_stride / threads; }
+  void reset() {
+    for (int index = 0; index < size(); ++index) values_[index] = T();
+  }
+
+ private:
+  T values_[most_threads / threads];
 };
 
 // ---- memory.cpp
@@ -128,7 +142,7 @@ long shared_offset(const void* address);
 char* in_block(int rank, const void* address);
 
 void reserve(int tensors, int sites);
-void* map_tensor(int number, const std::string& name, const std::string& file, long bytes, int itemsize);
+void map_tensor(int number, const std::string& name, const std::string& file, long bytes, int itemsize);
 void set_shared_bytes(long dynamic, long limit);
 
 // Fails unless the bytes lie in one buffer. With a `space`, the buffer must be there.

@@ -45,10 +45,7 @@ int kernel_number;
 long clusters_taken;
 void* const* kernel_arguments;
 
-std::vector<const EachCluster*>& hooks() {
-  static std::vector<const EachCluster*> all;
-  return all;
-}
+const EachCluster *first_hook, **last_hook = &first_hook;
 
 // ucontext makes each stack. The switches are _longjmp's, which need no system call.
 void suspend(decltype(Fiber::state) state) {
@@ -194,7 +191,7 @@ void run_cluster(dim3 corner) {
     for (int own = 0; own < block_stride; ++own)
       fibers[rank * block_stride + own].state = own < block_threads ? Fiber::ready : Fiber::done;
   }
-  for (const EachCluster* hook : hooks()) {
+  for (const EachCluster* hook = first_hook; hook; hook = hook->next) {
     if (hook->before) hook->before();
   }
   for (bool moved = true; moved;) {
@@ -206,7 +203,7 @@ void run_cluster(dim3 corner) {
   for (int rank = 0; rank < cluster_size; ++rank) {
     if (!has_exited(rank)) report_deadlock();
   }
-  for (const EachCluster* hook : hooks()) {
+  for (const EachCluster* hook = first_hook; hook; hook = hook->next) {
     if (hook->after) hook->after();
   }
 }
@@ -253,7 +250,9 @@ void stop(const char* kind, const std::string& buffer, const char* format, ...) 
 
 void unsupported(const char* what) { fail("the emulator does not support %s", what); }
 
-EachCluster::EachCluster(void (*before)(), void (*after)()) : before(before), after(after) { hooks().push_back(this); }
+EachCluster::EachCluster(void (*before)(), void (*after)()) : before(before), after(after) {
+  *last_hook = this, last_hook = &next;
+}
 
 int thread() { return running; }
 

@@ -5,10 +5,10 @@
 namespace emu {
 namespace {
 
-std::vector<Groups<std::function<void()>>> stores;
+PerThread<Groups<std::function<void()>>> stores;
 
 void require_stores_waited() {
-  for (int number = 0; number < int(stores.size()); ++number) {
+  for (int number = 0; number < stores.size(); ++number) {
     if (stores[number].empty()) continue;
     own_rank = rank_of(number);
     stop("race", "", "thread %d%s ends without waiting for its TMA store to read shared memory", in_its_block(number),
@@ -16,7 +16,7 @@ void require_stores_waited() {
   }
 }
 
-const EachCluster stores_of_each_cluster([] { stores.resize(cluster_size * block_stride); }, require_stores_waited);
+const EachCluster stores_of_each_cluster(nullptr, require_stores_waited);
 
 // A box, as rows of pieces. A piece is an element, or the least run of fp4 that TMA moves.
 class Box {

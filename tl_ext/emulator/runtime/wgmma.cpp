@@ -13,10 +13,10 @@ struct Started {
   Extras extras[32];
 };
 
-std::vector<Groups<Started>> warps;
+PerThread<Groups<Started>, 32> warps;
 
 void require_products_waited() {
-  for (int warp = 0; warp < int(warps.size()); ++warp) {
+  for (int warp = 0; warp < warps.size(); ++warp) {
     if (warps[warp].empty()) continue;
     own_rank = rank_of(32 * warp);
     stop("race", "", "warp %d%s ends without waiting for its wgmma", in_its_block(32 * warp) / 32,
@@ -24,8 +24,7 @@ void require_products_waited() {
   }
 }
 
-const EachCluster products_of_each_cluster([] { warps.resize(cluster_size * block_stride / 32); },
-                                           require_products_waited);
+const EachCluster products_of_each_cluster(nullptr, require_products_waited);
 
 Groups<Started>& own_warp() { return warps[thread() / 32]; }
 

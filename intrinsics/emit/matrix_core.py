@@ -138,7 +138,7 @@ class MatrixCoreIntrinEmitter:
         self._check_operand(self._emitter.a, A_local_buf)
         self._check_operand(self._emitter.b, B_local_buf)
         self._check_sums(C_local_buf)
-        self._emitter._multiply(A_local_buf, B_local_buf, C_local_buf)
+        self._emitter._multiply((A_local_buf, 0), (B_local_buf, 0), C_local_buf)
 
     def stmatrix(self, C_local_buf: Buffer, C_buf: object, pid_m: Expr = None, pid_n: Expr = None) -> None:
         """Into a shared tile, 2-D or of blocks, or with `pid_m` and `pid_n` into that tile of a global tensor."""

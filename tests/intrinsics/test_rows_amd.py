@@ -57,7 +57,7 @@ void show(const char* name, emu::Product p) {
 }
 void emu::enter(int, void* const*) { CALLS }
 """
-ONE_THREAD = "0 32 10 0 0 0 1 0 1 1 1 1 1 1 1 1 1 0 0"
+ONE_THREAD = "0 32 10 0 0 0 1 0 1 1 1 1 1 1 1 1 1 0 0 0"
 
 
 def test_the_emulators_formulas(target, tmp_path):

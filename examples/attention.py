@@ -87,6 +87,7 @@ def attention(batch=1, heads=4, kv_heads=2, length=200, dim=64, causal=True, dty
 if __name__ == "__main__":
     device, target = ("cuda", None) if torch.cuda.is_available() else ("cpu", "sm_80")
     kernel = tl_ext.compile(attention(target=target))
+    print(kernel.get_kernel_source())
     q, k, v = (torch.randn(1, heads, 200, 64, device=device).half() for heads in (4, 2, 2))
     (kernel if device == "cuda" else kernel.emulate)(q, k, v, out := torch.full_like(q, torch.nan))
     exact = torch.nn.functional.scaled_dot_product_attention(

@@ -80,6 +80,12 @@ def macro_method(function: Callable[_P, None]) -> Callable[_P, None]:
     return wraps(function)(lambda *arguments, **options: macro(*arguments, **options))
 
 
+@T.macro
+def called_apart(function: Callable[[], Any]) -> Any:
+    """For a kernel's lambda. TileLang would mistake a parameter for the variable of a loop that has ended."""
+    return function()
+
+
 def each(loop: Any) -> Iterator[Expr]:
     """A loop such as `T.serial`, for a generator that a macro's `for` then runs."""
     yield from Builder.current().ctx_for(loop)
@@ -330,7 +336,7 @@ def reads_fragments(expression: Callable[[], Expr]) -> bool:
     """Whether a function or a macro does. It is traced in a branch that never runs."""
     loads: list[Any] = []
     with T.If(T.bool(False)), T.Then() as branch:
-        T.evaluate(expression())
+        T.evaluate(called_apart(expression))
         for statement in branch.stmts:
             _tir.stmt_functor.post_order_visit(statement, loads.append)
     return any(isinstance(node, _tir.BufferLoad) and node.buffer.scope() == "local.fragment" for node in loads)

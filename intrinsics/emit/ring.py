@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from ..layout import CORE_ROWS
 from . import tma
-from ._tilelang import Buffer, Expr, in_a_loop, macro_method, named, uniform
+from ._tilelang import Buffer, Expr, called_apart, in_a_loop, macro_method, named, uniform
 from .copies import TileCopy
 from .descriptors import DescriptorEmitter
 from .emitter import Emitter
@@ -72,9 +72,9 @@ class TileLoader:
         if in_a_loop():
             raise ValueError("make a TileLoader outside the kernel's loops, and number all its tiles in one sequence")
         emitter._check_threads()
-        if (first := operand.view(tile(0))).is_shared:
-            raise ValueError(f"a TileLoader reads a global tensor, and {first.buffer.name} is shared")
         self.emitter, self.operand, self.count, self.stages, self._tile = emitter, operand, count, stages, tile
+        if (first := self._source(0)).is_shared:
+            raise ValueError(f"a TileLoader reads a global tensor, and {first.buffer.name} is shared")
         self._ring, self._is_held = Ring.of(emitter, operand, stages), False
         self._number = named("tile_number", T.alloc_var("uint32", init=0))
         self._by_tma = isinstance(emitter, DescriptorEmitter) and tma.addressable(self._source(self._at), False)
@@ -117,7 +117,8 @@ class TileLoader:
         return T.cast(self._number[0] // self.stages % 2, "int32")
 
     def _source(self, number: Expr) -> View:
-        return self.operand.view(self._tile(number))
+        source: View = called_apart(lambda: self.operand.view(self._tile(number)))
+        return source
 
     @macro_method
     def _begin(self) -> None:

@@ -100,6 +100,8 @@ def loaded_matmul(kind, target, stages, depth, flags):
     def main(A: T.Tensor((100, depth), "float16"), B: T.Tensor(b_shape, "float16"), C: T.Tensor((100, 60), "float32")):
         with T.Kernel(1, threads=emitter.threads):
             count, acc = T.ceildiv(depth, 64), emitter.alloc_acc()
+            for k in T.serial(1):  # The lambdas below take this name again.
+                T.evaluate(k)
             a = TileLoader(emitter, emitter.a, lambda k: A[0, k * 64], count, stages)
             b = TileLoader(emitter, emitter.b, lambda k: B[emitter.b.corner(0, k)], count, stages)
             for k in T.serial(count):

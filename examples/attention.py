@@ -15,8 +15,8 @@ OPTIONS = ["tl.disable_thread_storage_sync", "tl.disable_shared_memory_reuse", "
 
 def attention(batch=1, heads=4, kv_heads=2, length=200, dim=64, causal=True, dtype="float16", target=None):
     """Q and Out are [batch, heads, length, dim], and K and V have `kv_heads`. `batch` and `length` may be dynamic."""
-    if heads % kv_heads:
-        raise ValueError(f"heads must be a multiple of kv_heads, and {heads} is none of {kv_heads}")
+    if kv_heads < 1 or heads % kv_heads or dim > 128:
+        raise ValueError(f"kv_heads must divide heads, and dim be at most 128; they are {kv_heads}, {heads} and {dim}")
     target = resolve_target(target)
     if target.name == "sm_90a":  # A block takes M queries, and N keys at a time.
         Emitter, M, N, stages = (WarpgroupEmitter, 128, 80, 3) if dim <= 64 else (WarpgroupEmitter, 128, 128, 2)
@@ -53,7 +53,7 @@ def attention(batch=1, heads=4, kv_heads=2, length=200, dim=64, causal=True, dty
             keys = TileLoader(qk, qk.b, lambda step: K[item, group, step * N, 0], steps, stages)
             values = TileLoader(pv, pv.b, lambda step: V[item, group, step * N, 0], steps, stages)
             scores, out = qk.alloc_acc(), pv.alloc_acc()
-            largest, total, shrink = [T.alloc_fragment((M,), F32) for _ in range(3)]
+            largest, total, shrink = [T.alloc_fragment((M,), F32) for _ in (1, 2, 3)]
             turns = qk.ping_pong(scores, dim > 64)
             T.fill(largest, -T.infinity(F32))
             T.clear(total)

@@ -144,6 +144,8 @@ class Emitter(ABC):
     def sync(self) -> None:
         """A barrier of the emitter's threads."""
         is_whole_block = thread_extents()[0] == self.threads
+        if self.target.is_amd and not is_whole_block:
+            raise ValueError(f"AMD has no barrier for a part of a block; launch threads={self.threads}, the emitter's")
         T.evaluate(T.sync_threads() if is_whole_block else T.sync_threads(_NAMED_BARRIER, self.threads))
 
     def stmatrix(

@@ -102,8 +102,16 @@ class Epilogue:
 
         `acc` is a fragment, a local array of all the thread's sums, or one that `fetch` fills for each piece.
         """
-        out = _with_rows(out, rows)
-        self._store(*self._without_fragments(acc, out, transform), out, fetch, op)
+        out, apply = _with_rows(out, rows), _with_position(transform)
+        corner = [T.int32(0) + at for at in out.origin[-2:]]
+        if transform and reads_fragments(lambda: apply(T.cast(1, acc.dtype), *corner)):
+            # Only in T.Parallel does TileLang make their layouts agree with the accumulator's, or say that it cannot.
+            if len(acc.shape) != 2:
+                self._gather(acc, fetch, gathered := self._alloc_fragment("gathered", acc.dtype))
+                acc = gathered
+            _apply_in_parallel(apply, acc, results := self._alloc_fragment("results", working_dtype(out)), out)
+            acc, apply, fetch = results, _with_position(None), None
+        self._store(acc, apply, out, fetch, op)
 
     @macro_method
     def _store(self, acc: Buffer, apply: Transform, out: View, fetch: Fetch | None, op: Op | None) -> None:
@@ -134,19 +142,19 @@ class Epilogue:
         if self._stores_pending:
             T.evaluate(T.tma_store_wait(0))
 
-    def _without_fragments(self, acc: Buffer, out: View, transform: Transform | None) -> tuple[Buffer, Transform]:
-        """Applies a transform that reads other fragments now. Only `T.Parallel` makes their layouts agree."""
-        apply, shape = _with_position(transform), self.partition.shape
-        if (
-            not transform
-            or len(acc.shape) != 2
-            or not reads_fragments(lambda: apply(T.cast(1, acc.dtype), *[T.int32(0) + at for at in out.origin[-2:]]))
-        ):
-            return acc, apply
-        results = named("results", T.alloc_fragment(shape, working_dtype(out)))
-        T.annotate_layout({results: T.Fragment(shape, forward_fn=self.partition.owner)})
-        _apply_in_parallel(apply, acc, results, out)
-        return results, _with_position(None)
+    def _alloc_fragment(self, name: str, dtype: str) -> Buffer:
+        fragment = named(name, T.alloc_fragment(self.partition.shape, dtype))
+        T.annotate_layout({fragment: T.Fragment(self.partition.shape, forward_fn=self.partition.owner)})
+        return fragment
+
+    @macro_method
+    def _gather(self, acc: Buffer, fetch: Fetch | None, fragment: Buffer) -> None:
+        count, thread = self.piece.size("reg"), T.get_thread_binding()
+        for piece in T.unroll(self.pieces):
+            if fetch is not None:
+                fetch(acc, self.partition.warp_origin(thread, piece * count))
+            for r in T.unroll(count):
+                fragment[self.partition.element(thread, piece * count + r)] = acc[piece * count * (fetch is None) + r]
 
     def _path_to(self, out: View) -> _Send:
         if out.itemsize != self.itemsize:

@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from ..layout import CORE_ROWS
 from . import tma
-from ._tilelang import Buffer, Expr, called_apart, in_a_loop, macro_method, named, uniform
+from ._tilelang import Buffer, Expr, called_apart, held, in_a_loop, macro_method, named, uniform
 from .copies import TileCopy
 from .descriptors import DescriptorEmitter
 from .emitter import Emitter
@@ -72,7 +72,8 @@ class TileLoader:
         if in_a_loop():
             raise ValueError("make a TileLoader outside the kernel's loops, and number all its tiles in one sequence")
         emitter._check_threads()
-        self.emitter, self.operand, self.count, self.stages, self._tile = emitter, operand, count, stages, tile
+        self.emitter, self.operand, self.stages, self._tile = emitter, operand, stages, tile
+        self.count = held("tile_count", count)
         if (first := self._source(0)).is_shared:
             raise ValueError(f"a TileLoader reads a global tensor, and {first.buffer.name} is shared")
         self._ring, self._is_held = Ring.of(emitter, operand, stages), False
@@ -130,6 +131,8 @@ class TileLoader:
         if self._by_tma:
             T.mbarrier_wait_parity(self._full[self._stage], self._phase)
         else:
+            if self._at >= self.count:  # The stage would hold an old tile.
+                T.call_extern("handle", "__builtin_trap" if self.emitter.target.is_amd else "__trap")
             if self._has_cp_async:
                 T.ptx_wait_group(self.stages - 1)  # Another loader's groups can only make this wait for more.
             if isinstance(self.emitter, DescriptorEmitter):

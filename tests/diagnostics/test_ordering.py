@@ -203,6 +203,16 @@ def test_a_shuffle_from_a_lane_that_has_ended(mask, distance):
     assert found(main, "sm_80") == (set() if is_fault is None else {("absent_lane", "", is_fault)})
 
 
+@pytest.mark.exhaustive
+def test_a_shuffle_whose_mask_leaves_out_lanes_that_run():
+    @T.prim_func
+    def main(X: T.Tensor((32,), F32), Y: T.Tensor((32,), F32)):
+        with T.Kernel(1, threads=32):
+            Y[T.get_thread_binding()] = T.shfl_xor(X[T.get_thread_binding()], 16, mask=0xFFFF)
+
+    assert found(main, "sm_80") == {("absent_lane", "", True), ("absent_lane", "", False)}
+
+
 @pytest.mark.parametrize("is_reduced", [False, True])
 def test_lanes_may_store_the_same_value(is_reduced):
     @T.prim_func

@@ -80,7 +80,7 @@ def test_on_hopper_it_needs_each_wait_for_a_tile_a_turn_or_a_product():
 
 
 def test_heads_must_share_out():
-    with pytest.raises(ValueError, match="6 is none of 4"):
+    with pytest.raises(ValueError, match="kv_heads must divide heads"):
         attention(heads=6, kv_heads=4, target="sm_80")
 
 
@@ -152,6 +152,42 @@ def test_a_loader(target, kind, stages, depth, flags):
 def test_a_loader_on_a_gpu(target, kind, stages, depth, flags):
     skip_unless_runs(target)
     assert_loaded(tl_ext.compile(loaded_matmul(kind, target, stages, depth, flags)), "cuda", depth, flags)
+
+
+def counted_down(target, waits, spare=0):
+    """Its count is in a variable that the loop changes."""
+    kind = WarpgroupEmitter if target == "sm_90a" else WarpEmitter
+    emitter = kind("float16", "float32", tile=(128, 64, 32), warps=(4, 1), target=target)
+
+    @T.prim_func
+    def main(A: T.Tensor((100, 128), "float16"), B: T.Tensor((60, 128), "float16"), C: T.Tensor((100, 60), "float32")):
+        with T.Kernel(1, threads=emitter.threads + spare):
+            left, acc = T.alloc_var("int32", init=4), emitter.alloc_acc()
+            if T.get_thread_binding() < emitter.threads:
+                a = TileLoader(emitter, emitter.a, lambda k: A[0, k * 32], left)
+                b = TileLoader(emitter, emitter.b, lambda k: B[0, k * 32], left)
+                T.clear(acc)
+                while left > 4 - waits:
+                    emitter.mma(a.wait(), b.wait(), acc)
+                    emitter.wait(acc)
+                    a.release()
+                    b.release()
+                    left -= 1
+                emitter.stmatrix(acc, C[0, 0])
+
+    return main
+
+
+@pytest.mark.parametrize("target", one_in(3, ["sm_80", "sm_90a", "gfx942"]))
+def test_a_loader_keeps_its_count(target):
+    assert_loaded(tl_ext.compile(counted_down(target, 4)).emulate, "cpu", 128, {})
+    with pytest.raises(RuntimeError, match=r"deadlock|assertion fails"):
+        assert_loaded(tl_ext.compile(counted_down(target, 5)).emulate, "cpu", 128, {})
+
+
+def test_amd_has_no_barrier_for_some_of_the_threads():
+    with pytest.raises(ValueError, match="launch threads=256"):
+        counted_down("gfx942", 4, spare=64)
 
 
 @T.macro

@@ -23,7 +23,7 @@ def chain(target, dtype="float16", kind="warp", first=(), second=(), both=(), fo
     accum, options = "int32" if dtype == "int8" else "float32", {"warps": (4, 1), "target": target, **dict(both)}
     one = EMITTERS[kind](dtype, accum, tile=(M, n, K), **options | dict(first))
     two = EMITTERS[kind](dtype, accum, tile=(M, WIDTH, n), **options | dict(second))
-    dtype = as_dtype(dtype).storage
+    dtype, steps = as_dtype(dtype).storage, list(range(two.k_steps * (form != "tile")))
 
     @T.prim_func
     def main(
@@ -44,7 +44,7 @@ def chain(target, dtype="float16", kind="warp", first=(), second=(), both=(), fo
             operand = two.as_operand(sums)
             if form == "tile":
                 two.mma(operand, v, out, clear=True)
-            for step in list(range(two.k_steps * (form != "tile"))):
+            for step in steps:
                 if form == "registers":
                     registers = two.alloc_b()
                     two.ldmatrix_b(registers, v, step)
@@ -257,3 +257,38 @@ def test_every_lane_gets_its_own_element(target):
                 xor, register = how.sources[i][lane & how.choosers]
                 source = thread - lane + (how.lanes(lane=lane)[0] ^ xor)
                 assert partition.element(source, register) == tile._element(thread, i)  # noqa: SLF001
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("target", "warps"), [("sm_80", (2, 2)), ("gfx942", (1, 4)), ("sm_100a", (4, 1))])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_sums_in_an_array_or_in_tensor_memory_meet_a_fragment(target, warps, shift):
+    """A thread may read only those elements of the fragment that it can hold."""
+    kind, options = (TmemEmitter, {}) if target == "sm_100a" else (WarpEmitter, {"local": True})
+    emitter = kind("float16", "float32", tile=(128, N, K), warps=warps, target=target)
+
+    @T.prim_func
+    def main(A: T.Tensor((128, K), "float16"), B: T.Tensor((N, K), "float16"), C: T.Tensor((128, N), "float32")):
+        with T.Kernel(1, threads=emitter.threads):
+            a, b, acc = (
+                T.alloc_shared((128, K), "float16"),
+                T.alloc_shared((N, K), "float16"),
+                emitter.alloc_acc(**options),
+            )
+            T.annotate_layout({a: emitter.swizzle_a(a), b: emitter.swizzle_b(b)})
+            ramp = T.alloc_fragment((128,), "float32")
+            for i in T.Parallel(128):
+                ramp[i] = i
+            T.copy(A, a)
+            T.copy(B, b)
+            emitter.mma(a, b, acc, clear=True)
+            emitter.wait(acc)
+            emitter.stmatrix(acc, C, epilogue=lambda value, row, col: value + ramp[row] * ramp[(row + shift) % 128])
+
+    if shift:
+        with pytest.raises(Exception, match=r"ramp|[Ll]ayout"):
+            tl_ext.compile(main)
+        return
+    a, b = (torch.randint(-3, 4, (rows, K)).half() for rows in (128, N))
+    tl_ext.compile(main).emulate(a, b, c := torch.full((128, N), torch.nan))
+    assert torch.equal(c.double(), a.double() @ b.double().T + torch.arange(128)[:, None] ** 2)

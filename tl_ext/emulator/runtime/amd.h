@@ -4,6 +4,7 @@
 #include "hip.h"
 
 #define __fp16 short
+#define __builtin_trap __trap
 
 template <class T> TL_DEVICE T portable::from_lane(T value, int source) {
   emu::shuffle(emu::converged, &value, sizeof(T), source);

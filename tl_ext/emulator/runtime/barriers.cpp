@@ -99,13 +99,18 @@ void shuffle(uint64_t mask, void* value, int bytes, int source) {
   if (bytes > 16) unsupported("a shuffle of over 16 bytes");
   Exchange operands{value, bytes, source & (warpSize - 1)};
   gather({"a shuffle", exchange, mask, false, __builtin_return_address(0)}, &operands);
-  if (!checking || operands.has_source) return;
-  // A kernel that leaves the lane out of the mask may know that, and ignore what it gets.
-  const bool is_named = mask == converged || mask >> operands.source & 1;
-  report(is_named ? "absent_lane" : "unnamed_lane", "", {}, thread(), now().line, [&] {
-    return thread_name(thread(), now().line) + text(" shuffles a value from lane %d, which ", operands.source) +
-           (is_named ? "is not running" : "its mask leaves out") + ", so the value is undefined";
-  });
+  if (!checking) return;
+  const auto is_named = [&](int lane) { return mask == converged || mask >> lane & 1; };
+  const auto complain = [&](const char* kind, int lane, const char* words) {
+    report(kind, "", {}, thread(), now().line,
+           [&] { return thread_name(thread(), now().line) + text(words, lane) + ", so the value is undefined"; });
+  };
+  if (!is_named(thread() % warpSize))
+    complain("absent_lane", thread() % warpSize, " shuffles with a mask that leaves out its own lane %d");
+  else if (!is_named(operands.source))  // The kernel may know that, and ignore what it gets.
+    complain("unnamed_lane", operands.source, " shuffles a value from lane %d, which its mask leaves out");
+  else if (!operands.has_source)
+    complain("absent_lane", operands.source, " shuffles a value from lane %d, which is not running");
 }
 
 uint64_t ballot(uint64_t mask, bool vote) {

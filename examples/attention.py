@@ -21,7 +21,7 @@ def attention(batch=1, heads=4, kv_heads=2, length=200, dim=64, causal=True, dty
     if target.name == "sm_90a":  # A block takes M queries, and N keys at a time.
         Emitter, M, N, stages = (WarpgroupEmitter, 128, 80, 3) if dim <= 64 else (WarpgroupEmitter, 128, 128, 2)
     else:
-        Emitter, M, N, stages = WarpEmitter, 64, 32 if target.is_amd else 64, 2
+        Emitter, M, N, stages = WarpEmitter, 64, target.warp_size // 2 if target.is_amd else 64, 2
     qk = Emitter(dtype, F32, tile=(M, N, dim), warps=(M // 16, 1), target=target)
     pv = Emitter(dtype, F32, tile=(M, dim, N), warps=(M // 16, 1), target=target, b_transposed=False)
     scale = math.log2(math.e) / math.sqrt(dim)

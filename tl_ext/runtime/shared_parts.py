@@ -27,9 +27,9 @@ def _parts(kernel: PrimFunc, configs: Mapping[str, Any]) -> Iterator[Part]:
 
 
 def _bytes(buffer: Any) -> int:
-    """TileLang packs these types two to a byte."""
+    """TileLang packs 4-bit types two to a byte."""
     count = int(prod(buffer.shape))
-    return (count + 1) // 2 if buffer.dtype in ("int4", "uint4", "float4_e2m1fn") else count * dtype_bytes(buffer.dtype)
+    return (count + 1) // 2 if (buffer.dtype.bits, buffer.dtype.lanes) == (4, 1) else count * dtype_bytes(buffer.dtype)
 
 
 def _is_cut(value: Any) -> bool:

@@ -106,7 +106,9 @@ def test_a_pretend_gpu_emulates_launches_and_is_undone(target, capability):
 
     before = state()
     with pytest.raises(KeyError), tl_ext.pretend_gpu(target):
-        assert torch.cuda.get_device_capability() == capability
+        with torch.cuda.device(0):
+            assert torch.cuda.get_device_capability() == capability
+        assert isinstance(torch.cuda.device(0), torch.cuda.device)
         assert bool(torch.version.hip) == target.startswith("gfx")
         x = torch.nn.Linear(32, 8).cuda().weight.to(torch.device(0)).detach()
         assert x.is_cuda and torch.equal(tuned([{"block": 4}])(x, 2.0), 2 * x)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from threading import RLock
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +28,9 @@ def pretend_device(target: Target) -> Iterator[None]:
             stack.enter_context(_LOCK)
             for name, answer in _answers(target).items():
                 stack.enter_context(patch.object(torch.cuda, name, _for_users(answer, getattr(torch.cuda, name))))
+            for name in ("__init__", "__enter__", "__exit__"):  # The class stays, since torch asks for its instances.
+                real = getattr(torch.cuda.device, name)
+                stack.enter_context(patch.object(torch.cuda.device, name, _for_users(None, real)))
             stack.enter_context(patch.object(torch, "set_default_device", lambda device: None))
             stack.enter_context(patch.object(torch.version, "hip", "6.4.0" if target.is_amd else None))
             stack.enter_context(gpu_assumed())
@@ -59,7 +62,6 @@ def _answers(target: Target) -> dict[str, Any]:
         "get_device_name": properties.name,
         "get_device_capability": (major, minor),
         "get_device_properties": properties,
-        "device": nullcontext(),
         **dict.fromkeys(("init", "set_device", "synchronize", "empty_cache")),
     }
 

@@ -82,7 +82,7 @@ def unknown_function(X, Y, t):
 
 @T.macro
 def own_assembly(X, Y, t):
-    T.import_source('__device__ void mine() { asm volatile("brkpt;"); }')
+    T.import_source('__device__ void mine() { asm volatile("brkpt;"); }\n')
     T.call_extern("handle", "mine")
 
 

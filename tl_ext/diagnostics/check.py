@@ -1,6 +1,5 @@
 """`check`: runs any kernel in the emulator."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from ..emulator import build
@@ -78,9 +77,8 @@ class Checker:
         if self._emulation is None:
             # A tile's atomics have no mask of their own, and cannot be told from the kernel's.
             of_atomics = not {"atomicadd", "atomicmax", "atomicmin"} & set(map(intrinsic, nodes(self._program.body)))
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(build.runtime, host_compiler())
-                lowered = lower(self._program, self._target, partial(with_reports, of_atomics=of_atomics))
+            build.runtime(host_compiler())  # It is built meanwhile.
+            lowered = lower(self._program, self._target, partial(with_reports, of_atomics=of_atomics))
             self._emulation = Emulation(lowered, self._target, checks=True)
             self._lines = without_guards(lowered.source).split("\n")
         return self._emulation

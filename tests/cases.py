@@ -44,6 +44,11 @@ def gpu_mark(target):
     return pytest.mark.rocm if target in AMD else pytest.mark.cuda
 
 
+def with_gpu_marks(cases, target_at=0):
+    """Parameters, each for the GPU of the target among its values."""
+    return [pytest.param(*each.values, marks=[*each.marks, gpu_mark(each.values[target_at])]) for each in cases]
+
+
 def flagged(target, shape, dtype, a_transposed, b_transposed, k_pack, weight, out=None):
     flags = a_transposed, b_transposed, k_pack, *WEIGHTS[weight]
     return Case(*shape, dtype, out, None, *flags, target=target or oldest(dtype))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tilelang.language as T
 import torch
-from cases import gpu_mark, one_in, sampled, skip_unless_runs, slowdowns
+from cases import one_in, sampled, skip_unless_runs, slowdowns, with_gpu_marks
 from faults import checked_without
 
 import tl_ext
@@ -52,10 +52,7 @@ def test_emulated(target, dim, causal):
         assert_attention(kernel.emulate, "cpu", dim, causal, batch, length)
 
 
-@pytest.mark.parametrize(
-    ("target", "dim", "causal"),
-    [pytest.param(*each.values, marks=[*each.marks, gpu_mark(each.values[0])]) for each in sampled(CASES, USUAL)],
-)
+@pytest.mark.parametrize(("target", "dim", "causal"), with_gpu_marks(sampled(CASES, USUAL)))
 def test_on_a_gpu(target, dim, causal):
     skip_unless_runs(target)
     kernel = tl_ext.compile(kernel_for(target, dim, causal))
@@ -146,7 +143,7 @@ def test_a_loader(target, kind, stages, depth, flags):
 
 @pytest.mark.parametrize(
     ("target", "kind", "stages", "depth", "flags"),
-    [pytest.param(*each.values, marks=[*each.marks, gpu_mark(each.values[0])]) for each in one_in(5, LOADS)],
+    with_gpu_marks(one_in(5, LOADS)),
     ids=str,
 )
 def test_a_loader_on_a_gpu(target, kind, stages, depth, flags):

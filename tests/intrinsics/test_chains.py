@@ -7,7 +7,7 @@ from random import Random
 import pytest
 import tilelang.language as T
 import torch
-from cases import gpu_mark, one_in, sampled, skip_unless_runs
+from cases import one_in, sampled, skip_unless_runs, with_gpu_marks
 
 import tl_ext
 from tl_ext.intrinsics import TmemEmitter, WarpEmitter, WarpgroupEmitter
@@ -117,11 +117,7 @@ def test_emulated(target, move, options):
     assert ("shared" if "exchange" in source else "shuffle" if "moved" in source else "stay") == move
 
 
-def on_gpus(cases):
-    return [pytest.param(*each.values, marks=[*each.marks, gpu_mark(each.values[0])]) for each in cases]
-
-
-@pytest.mark.parametrize(("target", "move", "options"), on_gpus(one_in(4, CHAINS)), ids=str)
+@pytest.mark.parametrize(("target", "move", "options"), with_gpu_marks(one_in(4, CHAINS)), ids=str)
 def test_on_a_gpu(target, move, options):
     skip_unless_runs(target)
     assert_chained(tl_ext.compile(chain(target, **options)), "cuda", target, **options)
@@ -227,7 +223,7 @@ def test_reductions_and_an_epilogue_that_reads_them(target, kind, warps):
     assert_reduced(tl_ext.compile(reductions(target, kind, warps)).emulate, "cpu")
 
 
-@pytest.mark.parametrize(("target", "kind", "warps"), on_gpus(one_in(17, REDUCTIONS)), ids=str)
+@pytest.mark.parametrize(("target", "kind", "warps"), with_gpu_marks(one_in(17, REDUCTIONS)), ids=str)
 def test_reductions_on_a_gpu(target, kind, warps):
     skip_unless_runs(target)
     assert_reduced(tl_ext.compile(reductions(target, kind, warps)), "cuda")

@@ -2,16 +2,13 @@
 
 import pytest
 import torch
-from cases import gpu_mark, one_in, sampled, skip_unless_runs
+from cases import one_in, sampled, skip_unless_runs, with_gpu_marks
 from user_kernels import CASES, KERNELS, K, M, N
 
 import tl_ext
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "target"),
-    [pytest.param(*each.values, marks=[*each.marks, gpu_mark(each.values[2])]) for each in one_in(3, CASES)],
-)
+@pytest.mark.parametrize(("name", "kind", "target"), with_gpu_marks(one_in(3, CASES), target_at=2))
 def test_on_a_gpu(name, kind, target):
     skip_unless_runs(target)
     assert_right(name, target, tl_ext.compile(KERNELS[name](kind, target)), "cuda")

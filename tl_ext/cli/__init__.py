@@ -1,5 +1,6 @@
 """The `tl-ext` command."""
 
+import gc
 import sys
 
 import typer
@@ -28,6 +29,8 @@ _app.add_typer(layout, name="layout")
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 2 for bad arguments, and with 1 for a wrong result or a missing device or toolchain."""
     quiet_tilelang()
+    if arguments is None:  # The process is ours. Collecting what the imports made would add half a second to it.
+        gc.freeze()
     try:
         _app(arguments, prog_name="tl-ext")
     except (ValueError, TypeError, RuntimeError, OSError) as error:

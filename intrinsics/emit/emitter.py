@@ -27,7 +27,7 @@ from ._tilelang import (
     thread_extents,
     unpack,
 )
-from .epilogue import Epilogue, Op, Transform
+from .epilogue import Epilogue, Op, Transform, alloc_fragment
 from .operand import Operand, tile_layout
 from .view import View
 
@@ -135,8 +135,7 @@ class Emitter(ABC):
 
     def alloc_acc(self) -> Buffer:
         """An (M, N) fragment, which `T.clear`, `T.copy` and `T.Parallel` take too."""
-        acc = T.alloc_fragment(self.partition.shape, self.instruction.accum.storage)
-        T.annotate_layout({acc: T.Fragment(self.partition.shape, forward_fn=self.partition.owner)})
+        acc = alloc_fragment(self.partition, self.instruction.accum.storage)
         keep_threads_in_place()
         remembered("accumulators")[acc] = self
         return acc

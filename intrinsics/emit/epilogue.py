@@ -37,6 +37,13 @@ _FIRST_BARRIER = 8
 """Of the named barriers that warpgroups meet at. TileLang's own have the lower numbers."""
 
 
+def alloc_fragment(partition: Partition, dtype: str) -> Buffer:
+    """Each thread holds the elements that it does of the accumulator."""
+    fragment = T.alloc_fragment(partition.shape, dtype)
+    T.annotate_layout({fragment: T.Fragment(partition.shape, forward_fn=partition.owner)})
+    return fragment
+
+
 def working_dtype(out: View) -> str:
     """Rounding to a narrow float is a last step of its own, in which pairs of fp32 convert in one instruction."""
     return "float32" if "float" in out.dtype and out.itemsize < 4 else out.dtype
@@ -107,9 +114,10 @@ class Epilogue:
         if transform and reads_fragments(lambda: apply(T.cast(1, acc.dtype), *corner)):
             # Only in T.Parallel does TileLang make their layouts agree with the accumulator's, or say that it cannot.
             if len(acc.shape) != 2:
-                self._gather(acc, fetch, gathered := self._alloc_fragment("gathered", acc.dtype))
+                self._gather(acc, fetch, gathered := named("gathered", alloc_fragment(self.partition, acc.dtype)))
                 acc = gathered
-            _apply_in_parallel(apply, acc, results := self._alloc_fragment("results", working_dtype(out)), out)
+            results = named("results", alloc_fragment(self.partition, working_dtype(out)))
+            _apply_in_parallel(apply, acc, results, out)
             acc, apply, fetch = results, _with_position(None), None
         self._store(acc, apply, out, fetch, op)
 
@@ -141,11 +149,6 @@ class Epilogue:
     def drain(self) -> None:
         if self._stores_pending:
             T.evaluate(T.tma_store_wait(0))
-
-    def _alloc_fragment(self, name: str, dtype: str) -> Buffer:
-        fragment = named(name, T.alloc_fragment(self.partition.shape, dtype))
-        T.annotate_layout({fragment: T.Fragment(self.partition.shape, forward_fn=self.partition.owner)})
-        return fragment
 
     @macro_method
     def _gather(self, acc: Buffer, fetch: Fetch | None, fragment: Buffer) -> None:

@@ -124,12 +124,11 @@ class GemmKernel(Kernel, Generic[E]):
     def step(self, scheduler: TileScheduler, tile: WorkTile, emitter: Emitter | None = None) -> MainloopStep:
         return self.step_type(emitter or self.emitter, self.desc.format, tile.b.start, scheduler.shape.n)
 
-    @property
-    def holds_row_scales(self) -> bool:
-        return self.has_spare_registers and self.desc.format.decodes
+    def holds_row_scales(self, scheduler: TileScheduler) -> bool:
+        return "rows" in scheduler.scales and self.has_spare_registers and self.desc.format.decodes
 
     def row_scales(self, scheduler: TileScheduler, tile: WorkTile) -> RowScales:
-        scales = scheduler.scales.get("rows") if self.holds_row_scales else None
+        scales = scheduler.scales["rows"] if self.holds_row_scales(scheduler) else None
         return RowScales(self.emitter, scales, tile.expert, tile.b.start, self.desc.format.gated)
 
     @property
@@ -253,7 +252,7 @@ class GemmKernel(Kernel, Generic[E]):
 
     def _ops(self, scheduler: TileScheduler) -> FusedOps:
         desc, args, gather = self.desc, scheduler.args, scheduler.gather or (lambda row: T.min(row, args.m - 1))
-        late = {} if self.holds_row_scales or "rows" not in scheduler.scales else scheduler.scales
+        late = scheduler.scales if "rows" in scheduler.scales and not self.holds_row_scales(scheduler) else {}
         of_a: Callable[[Expr], Expr] | None = (lambda row: late["A"][gather(row), 0]) if "A" in late else None
         ops = Scale(of_a, late.get("rows"), self.step_type.gain), *desc.epilogue
         kind = GatedOps if desc.format.gated else FusedOps

@@ -84,7 +84,7 @@ class HopperKernel(PersistentKernel[WarpgroupEmitter]):
         producer.wait_for_resident()
         for tile in scheduler.warps_tiles():
             T.clear(acc)
-            if self.holds_row_scales and "rows" in scheduler.scales:
+            if self.holds_row_scales(scheduler):
                 scheduler.await_inputs()
             scales = self.row_scales(scheduler, tile)
             for emitter in self._at_width(tile):

@@ -23,7 +23,6 @@ FAULTY = {
     **{f"gemm_sp/sparse_utils.py:{line}": "reads and writes one past the end of nz_idx" for line in (45, 117)},
     "kda/chunk_delta_h_fwd.py:126": "on Hopper, reads its state before the wait for its copy",
     "gemm_tcgen05/gemm_tcgen5mma.py:37": "refills a stage before the wait for the product that reads it",
-    "warp_specialize/example_warp_specialize_flashmla.py:34": "refills tiles that other warps' wgmma still reads",
     "warp_specialize/example_warp_specialize_gemm_copy_gemm_0_1.py:17": "has no barrier before it refills A",
 }
 """Those whose own source explains why they differ from their references."""

@@ -2,7 +2,8 @@
 
 import pytest
 import tilelang.language as T
-from cases import one_in, sampled
+import torch
+from cases import one_in, sampled, skip_unless_runs
 from faults import checked_without, skipping_checker, without
 from faulty_kernels import BY_HAND, F32
 
@@ -131,6 +132,61 @@ def test_wgmma_needs_both_fences_and_its_registers():
     assert proxy == {("missing_fence", "b")}
     assert arrive == {("missing_fence", "a"), ("missing_fence", "acc")}
     assert {("race", "a"), ("race", "acc")} <= wait
+
+
+def clearing_a_tile(warpgroups=1, clearer=0, waits=True):
+    """One warp clears B's tile with no barrier after the product. The block's last warp comes late to that."""
+    tile, warps = (64 * warpgroups, 64, 64), (4 * warpgroups, 1)
+    emitter = WarpgroupEmitter("float16", F32, tile=tile, warps=warps, target="sm_90a")
+
+    @T.prim_func
+    def main(A: T.Tensor((tile[0], 64), "float16"), B: T.Tensor((64, 64), "float16"), C: T.Tensor(tile[:2], F32)):
+        T.annotate_pass_configs(BY_HAND)
+        with T.Kernel(1, threads=emitter.threads):
+            t, b, acc = T.get_thread_binding(), T.alloc_shared((64, 64), "float16"), emitter.alloc_acc()
+            a = emitter.as_operand(A)
+            T.copy(B, b)
+            T.fence_proxy_async()
+            T.sync_threads()
+            if t >= emitter.threads - 32:
+                T.call_extern("handle", "__nanosleep", 50_000)
+            emitter.mma(a, b, acc, clear=True)
+            if waits:
+                emitter.wait(acc)
+            if t // 32 == clearer:
+                for i in T.serial(128):
+                    b[i // 2, i % 2 * 32 + t % 32] = 0
+            emitter.wait(acc)
+            T.copy(acc, C)
+
+    return main
+
+
+def assert_product(run, device):
+    a, b = torch.randint(-2, 3, (2, 64, 64), device=device).half()
+    run(a, b, c := torch.full((64, 64), torch.nan, device=device))
+    assert torch.equal(c.double(), a.double() @ b.double().T)
+
+
+@pytest.mark.parametrize("clearer", one_in(3, [1, 0, 3]))
+def test_one_warps_wait_frees_its_warpgroups_tile(clearer):
+    assert tl_ext.check(clearing_a_tile(clearer=clearer)).faults == []
+    assert_product(tl_ext.compile(clearing_a_tile(clearer=clearer)).emulate, "cpu")
+
+
+@pytest.mark.cuda
+def test_one_warps_wait_frees_its_warpgroups_tile_on_a_gpu():
+    skip_unless_runs("sm_90a")
+    assert_product(tl_ext.compile(clearing_a_tile()), "cuda")
+
+
+@pytest.mark.parametrize(
+    "options",
+    one_in(4, [{"warpgroups": 2}, {"warpgroups": 2, "clearer": 7}, {"waits": False}, {"waits": False, "clearer": 3}]),
+    ids=str,
+)
+def test_a_tile_is_not_free_before_each_warpgroup_has_waited(options):
+    assert [(each.kind, each.buffer) for each in tl_ext.check(clearing_a_tile(**options)).faults] == [("race", "b")]
 
 
 @T.macro

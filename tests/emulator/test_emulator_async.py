@@ -27,6 +27,7 @@ ON_BOTH = {
 }
 ON_HOPPER = {
     "wgmma's wait": (r"tl::warpgroup_wait<0>\(\);", "", "ends without waiting for its wgmma"),
+    "three warps' wgmma": (r"(tl::wgmma_ss<)", r"if (threadIdx.x % 128 < 96) \1", "the rest of its warpgroup"),
     "wait in the loop": (r"tl::warpgroup_wait<1>\(\);", "", WRONG),
     "early release": (r"(tl::warpgroup_wait<1>\(\);)([\s\S]*?arrive\(\);\s*\}\s*\})", r"\2 \1", WRONG),
     "descriptor's swizzle": (r"initialize_wgmma_descriptor<1,", "initialize_wgmma_descriptor<2,", WRONG),

@@ -14,10 +14,11 @@ template <class T> T* zeros(long count) { return static_cast<T*>(zero_pages(coun
 // ---- order.cpp. An event is an actor's epoch, and a clock holds the latest epoch that is known of each actor.
 
 // The threads come first. Then each block has one actor whose only event is the block's start, and its tensor core.
-// Another's only event is the end of the kernel ahead.
+// Each warpgroup has one whose events are its wgmmas. Another's only event is the end of the kernel ahead.
 inline int starter(int rank) { return cluster_size * block_stride + rank; }
 inline int tensor_core(int rank) { return starter(cluster_size + rank); }
-inline int predecessor() { return tensor_core(cluster_size); }
+inline int wgmmas_of(int thread) { return tensor_core(cluster_size) + thread / 128; }
+inline int predecessor() { return wgmmas_of(cluster_size * block_stride); }
 inline int first_mbarrier() { return predecessor() + 1; }
 
 struct Event {

@@ -7,7 +7,8 @@ namespace emu {
 
 template <class Operation> class Groups {
  public:
-  void add(Operation operation) { waiting_.emplace_back(committed_, std::move(operation)); }
+  // It stays where it is until it has finished.
+  const Operation& add(Operation operation) { return waiting_.emplace_back(committed_, std::move(operation)).second; }
   void commit() { ++committed_; }
   bool empty() const { return waiting_.empty(); }
 

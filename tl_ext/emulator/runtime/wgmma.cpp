@@ -1,4 +1,5 @@
-// wgmma. Each of the four warps computes its own 16 rows, at its own wait.
+// wgmma. A product runs at the first wait for it, in all four warps: once one has waited, its tiles are free.
+// Each warp gets its registers back at its own wait.
 #include "checks.h"
 #include "groups.h"
 
@@ -8,25 +9,32 @@ namespace {
 struct Started {
   Wgmma wgmma;
   Moment asked;
+  Event done;
   const void* a_registers[32];
   void* sums[32];
   Extras extras[32];
 };
 
-PerThread<Groups<Started>, 32> warps;
+struct Warp {
+  Groups<Started> unwaited;
+  std::list<const Started*> unrun;
+  uint started;
+};
+
+PerThread<Warp, 32> warps;
 
 void require_products_waited() {
   for (int warp = 0; warp < warps.size(); ++warp) {
-    if (warps[warp].empty()) continue;
+    if (warps[warp].unwaited.empty()) continue;
     own_rank = rank_of(32 * warp);
     stop("race", "", "warp %d%s ends without waiting for its wgmma", in_its_block(32 * warp) / 32,
          of_block(own_rank).c_str());
   }
 }
 
-const EachCluster products_of_each_cluster(nullptr, require_products_waited);
+const EachCluster products_of_each_cluster([] { warps.reset(); }, require_products_waited);
 
-Groups<Started>& own_warp() { return warps[thread() / 32]; }
+Warp& own_warp() { return warps[thread() / 32]; }
 
 SharedMatrix wgmma_matrix(uint64_t descriptor, bool transposed) {
   constexpr int spans[] = {16, 128, 64, 32};
@@ -34,17 +42,14 @@ SharedMatrix wgmma_matrix(uint64_t descriptor, bool transposed) {
 }
 
 // Registers hold A and each 8 columns of the sums as they do for mma.sync.
-void run_wgmma(const Started& started) {
+void run_rows(const Started& started, int first_row) {
   const Wgmma& w = started.wgmma;
   const Product in_registers{"wgmma", Family::mma_sync, 16, 8, w.k, w.a, w.b, w.c};
   const int depth = w.sparse_summing ? w.k / 2 : w.k;  // Of A.
-  const auto on_read = [&](const char* bytes) { note_late_read(bytes, 16, started.asked, now().own); };
-  for (const void* sums : started.sums) return_registers(sums, w.n / 2 * size_of(w.c), true);
-  for (const void* operand : started.a_registers) return_registers(operand, 16, false);
+  const auto on_read = [&](const char* bytes) { note_late_read(bytes, 16, started.asked, started.done); };
   static double a[16 * 32], b[64 * 256], c[16 * 256];
   if (!w.a_registers)
-    read_matrix(wgmma_matrix(w.a_descriptor, w.a_transposed), w.a, thread() / 32 % 4 * 16, 16, depth, a, depth, 1,
-                on_read);
+    read_matrix(wgmma_matrix(w.a_descriptor, w.a_transposed), w.a, first_row, 16, depth, a, depth, 1, on_read);
   for (int i = 0; i < 16 * depth; ++i) {
     const Place at = place(in_registers, 'A', i / depth, i % depth);
     if (w.a_registers) a[i] = read(w.a, started.a_registers[at.lane], at.index);
@@ -64,9 +69,30 @@ void run_wgmma(const Started& started) {
   each_sum([&](double& sum, void* registers, int index) { write(w.c, registers, index, sum, short_sums); });
 }
 
+void finish(const Started& started) {
+  const Wgmma& w = started.wgmma;
+  if (const auto& unrun = own_warp().unrun; !unrun.empty() && unrun.front() == &started) {
+    for (int number = 0; number < 4; ++number) {
+      Warp& warp = warps[thread() / 128 * 4 + number];
+      run_rows(*warp.unrun.front(), 16 * number), warp.unrun.pop_front();
+    }
+  }
+  for (const void* sums : started.sums) return_registers(sums, w.n / 2 * size_of(w.c), true);
+  for (const void* operand : started.a_registers) return_registers(operand, 16, false);
+  witness(started.done);
+}
+
+// Whether the others of its warpgroup have started all that it has.
+bool is_in_step(int warp) {
+  for (int other = warp / 4 * 4; other < warp / 4 * 4 + 4; ++other) {
+    if (warps[other].started < warps[warp].started) return false;
+  }
+  return true;
+}
+
 void start(void* const* given) {
   const auto lanes = reinterpret_cast<const Wgmma* const*>(given);
-  Started started{*lanes[0], now()};
+  Started started{*lanes[0], now(), {wgmmas_of(thread()), ++own_warp().started}};
   for (int lane = 0; lane < 32; ++lane) {
     if (lanes[lane]->a_descriptor != lanes[0]->a_descriptor || lanes[lane]->b_descriptor != lanes[0]->b_descriptor) {
       fail("wgmma needs the same descriptors in every lane");
@@ -74,7 +100,7 @@ void start(void* const* given) {
     started.a_registers[lane] = lanes[lane]->a_registers, started.sums[lane] = lanes[lane]->sums;
     started.extras[lane] = lanes[lane]->extras;
   }
-  own_warp().add(started);
+  own_warp().unrun.push_back(&own_warp().unwaited.add(started));
 }
 
 }  // namespace
@@ -90,13 +116,19 @@ void start_wgmma(const Wgmma& wgmma) {
 }
 
 void commit_wgmmas() {
-  gather({"wgmma's commit", [](void* const*) { own_warp().commit(); }, ~0ul, true, nullptr}, &warps);
+  gather({"wgmma's commit", [](void* const*) { own_warp().unwaited.commit(); }, ~0ul, true, nullptr}, &warps);
 }
 
 void wait_wgmmas(int pending) {
-  if (own_warp().due(pending)) pause();  // Whoever would overwrite the operands gets the chance.
-  const auto finish = [](void* const* lanes) { own_warp().finish(*static_cast<int*>(lanes[0]), run_wgmma); };
-  gather({"wgmma's wait", finish, ~0ul, true, nullptr}, &pending);
+  if (own_warp().unwaited.due(pending)) {
+    const int own = thread() / 32;
+    if (!is_in_step(own))
+      wait_until([&] { return is_in_step(own); },
+                 [] { return Awaited{"wgmma", "the rest of its warpgroup to start a wgmma"}; });
+    pause();  // Whoever would overwrite the operands gets the chance.
+  }
+  const auto run = [](void* const* lanes) { own_warp().unwaited.finish(*static_cast<int*>(lanes[0]), finish); };
+  gather({"wgmma's wait", run, ~0ul, true, nullptr}, &pending);
 }
 
 }  // namespace emu

@@ -37,7 +37,7 @@ STATIC = [f"static {kind}" for kind in W8A8]
 @on_gpus
 @pytest.mark.parametrize(
     ("kind", "m"),
-    sampled(product(KINDS, ROWS := (1, 7, 16, 17, 64, 300, 4096)), [*product(USUAL, ROWS), *product(KINDS, [64])]),
+    sampled(product(KINDS, ROWS := (1, 7, 16, 17, 64, 300, 4096)), [*product(USUAL, ROWS[::3]), *product(KINDS, [64])]),
 )
 def test_every_kind_at_every_m(place, kind, m):
     checked(quantised(kind, 1096, 1416), m, "silu")

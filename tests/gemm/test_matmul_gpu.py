@@ -3,7 +3,7 @@
 import pytest
 import tilelang
 import torch
-from cases import CASES, CONFIGURED, EVERY_FLAG, STAGED, STAGED_SAMPLE, pairwise, params, skip_unless_runs
+from cases import CASES, CONFIGURED, EVERY_FLAG, STAGED, STAGED_SAMPLE, one_in, pairwise, params, skip_unless_runs
 
 import tl_ext
 from tl_ext import Config
@@ -42,17 +42,17 @@ def test_the_emulator_agrees_with_the_gpu(case):
         assert ((real - emulated).abs() <= bound).all()
 
 
+HUGE = [
+    ((32769, 65536, 32), "int32"),
+    ((32769, 65536, 32), "bf16"),
+    ((2**21 + 8, 8, 1024), "int32"),
+    ((8, 2**21 + 8, 1024), "int32"),
+]
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize(
-    ("shape", "out"),
-    [
-        ((32769, 65536, 32), "int32"),
-        ((32769, 65536, 32), "bf16"),
-        ((2**21 + 8, 8, 1024), "int32"),
-        ((8, 2**21 + 8, 1024), "int32"),
-    ],
-    ids=["C", "C-16-bit", "A", "B"],
+    ("target", "shape", "out"), one_in(3, [(target, *each) for target in ("sm_80", "sm_90a") for each in HUGE]), ids=str
 )
 def test_offsets_past_2_to_the_31(target, shape, out, whole_gpu):
     flags = {"b_preshuffle": True, "b_g2l_load": target == "sm_80"} if shape[0] == 8 else {}

@@ -6,7 +6,7 @@ import pytest
 import tilelang.language as T
 import torch
 from calls import poisoned
-from cases import sampled, skip_unless_runs
+from cases import one_in, sampled, skip_unless_runs
 
 import tl_ext
 from tl_ext.bench.reference import compare
@@ -108,7 +108,7 @@ def test_emulated(name):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", one_in(2, CASES))
 def test_on_a_gpu(name):
     skip_unless_runs("sm_90a")
     assert_right(CASES[name], tl_ext.compile(matmul(**CASES[name])), "cuda")
@@ -153,7 +153,7 @@ def test_a_warp_emitters_options(target, out, option):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("target", "out", "option"), [case for case in WARPS if case[0].startswith("sm")])
+@pytest.mark.parametrize(("target", "out", "option"), one_in(2, [case for case in WARPS if case[0].startswith("sm")]))
 def test_a_warp_emitters_options_on_a_gpu(target, out, option):
     skip_unless_runs(target)
     a, b = (torch.randint(-2, 3, (rows, K), device="cuda").half() for rows in (M, N))

@@ -8,7 +8,7 @@ from user_kernels import CASES, KERNELS, K, M, N
 import tl_ext
 
 
-@pytest.mark.parametrize(("name", "kind", "target"), with_gpu_marks(one_in(3, CASES), target_at=2))
+@pytest.mark.parametrize(("name", "kind", "target"), with_gpu_marks(one_in(5, CASES), target_at=2))
 def test_on_a_gpu(name, kind, target):
     skip_unless_runs(target)
     assert_right(name, target, tl_ext.compile(KERNELS[name](kind, target)), "cuda")

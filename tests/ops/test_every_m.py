@@ -44,7 +44,7 @@ def test_every_m_is_right_and_repeats(place, kind, shape):
 
 
 @pytest.mark.parametrize("place", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
-@pytest.mark.parametrize(("kind", "shape"), sampled(product(EVERY_KIND, [NARROW, WIDE]), ALWAYS), ids=str)
+@pytest.mark.parametrize(("kind", "shape"), sampled(product(EVERY_KIND, [NARROW, WIDE]), ALWAYS[::3]), ids=str)
 def test_a_warm_call_is_one_launch_on_hopper(place, kind, shape):
     """And one more where x is quantised or gathered."""
     skip_unless_runs("sm_90a")

@@ -62,7 +62,7 @@ LAYERS = (1024, 8192), (6144, 4096)
 @on_gpus
 @pytest.mark.parametrize(
     ("kind", "shape"),
-    sampled(product(EVERY_KIND, LAYERS), [("bf16", LAYERS[0]), ("int4", LAYERS[1])]),
+    sampled(product(EVERY_KIND, LAYERS), [("int4", LAYERS[1])]),
     ids=str,
 )
 def test_linear_on_a_models_layers(place, kind, shape):

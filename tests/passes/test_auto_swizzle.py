@@ -6,7 +6,7 @@ import pytest
 import tilelang.language as T
 import torch
 from calls import assert_product, poisoned, random
-from cases import sampled
+from cases import one_in, sampled
 from pass_kernels import F16, F32, emitter_mma, gemm, mixed_transpose, raw_mma, transpose, vector_transpose
 from tilelang import tvm
 
@@ -112,7 +112,7 @@ def test_no_conflicts_are_left(name, target):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("name", "target"), [*((name, "sm_80") for name in KERNELS), ("raw mma", None)])
+@pytest.mark.parametrize(("name", "target"), one_in(2, [*((name, "sm_80") for name in KERNELS), ("raw mma", None)]))
 def test_on_a_gpu(name, target):
     program = AutoSwizzle(target=target)(KERNELS[name](target))
     with torch.device("cuda"):

@@ -209,9 +209,10 @@ def test_nothing_is_read_before_the_wait_for_the_predecessor(config):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("config", [CASES[5][2], GemmConfig("persistent", (16, 64, 64), (1, 4), 3)], ids=str)
-def test_each_role_of_a_persistent_kernel_waits_for_itself(config):
-    """The threads that load A and B, and then the consumers, which first prefetch."""
+def test_each_role_of_a_persistent_kernel_follows_the_predecessor(config):
+    """The threads that load A and B, and then the consumers, which prefetch and wait for those loads."""
     letters = {"DependencySynchronize": "W", "tma_load": "L", "prefetch_l2": "P", "Bias[": "B", "tma_store(": "S"}
+    letters["tiles_full[tiles_stage].wait"] = "F"
     body = built_on_hopper(config).lowered.source.split("__launch_bounds__")[-1]
     order = "".join(letters[name] for name in re.findall("|".join(map(re.escape, letters)), body))
-    assert re.fullmatch("WL+WL+P+W(B+S+)+", order), order
+    assert re.fullmatch("WL+WL+P+F+(B+S+)+", order), order

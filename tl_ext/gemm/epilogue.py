@@ -65,6 +65,16 @@ class FusedOps:
         for count in branches(self.args.activation, sorted({0, len(self.choices)})):
             yield replace(self, choices=self.choices[:count])
 
+    def with_plain_branch(self) -> Iterator["FusedOps"]:
+        """Those, and one with no bias either. It is the last, which nvcc puts right behind the mainloop."""
+        is_needed = len(self._unbiased) < len(self.ops)
+        for is_fused in branches(-(self.args.activation | self.args.bias), [-1, 0] if is_needed else [-1]):
+            yield from self.branches() if is_fused else [replace(self, ops=self._unbiased, choices=())]
+
+    @property
+    def _unbiased(self) -> Ops:
+        return tuple(op for op in self.ops if not isinstance(op, Bias))
+
 
 @dataclass(frozen=True, eq=False)
 class GatedOps(FusedOps):
@@ -94,16 +104,17 @@ class GatedOps(FusedOps):
 
     def branches(self) -> Iterator[FusedOps]:
         """One for each choice that models gate with, which needs no bias, and one for all else."""
-        args, unbiased = self.args, tuple(op for op in self.ops if not isinstance(op, Bias))
-        usual = [(number, op) for number, op in enumerate(self.choices, 1) if op.gates]
+        args, usual = self.args, [(number, op) for number, op in enumerate(self.choices, 1) if op.gates]
         case = len(usual)
         for index, (number, _) in enumerate(usual):
             case = T.Select(T.And(args.activation == number, args.bias == 0), index, case)
         for index in branches(case, range(len(usual) + 1)):
             if index < len(usual):
-                yield replace(self, ops=unbiased, choices=(), activation=usual[index][1])
+                yield replace(self, ops=self._unbiased, choices=(), activation=usual[index][1])
             else:
                 yield self
+
+    with_plain_branch = branches
 
     def _in_weight(self, position: Position, count: int, i: Expr) -> tuple[Expr, Expr]:
         row, col = position(i % count)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tilelang.language as T
 
-from ..intrinsics.emit import Buffer, Expr, Operand, View, divide, each, held, in_scalar, least, select
+from ..intrinsics.emit import Buffer, Expr, Operand, View, divide, each, held, in_scalar, least, quotient, select
 from ..intrinsics.layout import CORE_ROWS, VECTOR_BYTES, ceil_div
 from .args import GemmArgs
 from .desc import Shape
@@ -202,10 +202,18 @@ class TileScheduler:
         if chiplets > 1:  # They take blocks in turn. Each gets one stretch, so that its L2 serves neighbours.
             (stretch, longer), (place, chiplet) = divide(rows * cols, chiplets), divide(number, chiplets)
             number = chiplet * stretch + T.min(chiplet, longer) + place
-        number, within = divide(number, panel * cols)
+        number, within = self._in_panels(number, panel * cols)
         top, are_alike = number * panel, isinstance(rows, int) and (rows < panel or rows % panel == 0)
         col, row = divide(within, min(panel, rows) if are_alike else T.min(panel, rows - top))
         return top + row if isinstance(rows, int) else held("row", top + row), col
+
+    def _in_panels(self, number: Expr, size: Expr) -> tuple[Expr, Expr]:
+        """`divide`, which the first panel skips where no earlier kernel hides it: it delays a block's first load."""
+        target = self.kernel.target
+        if isinstance(size, int) or target.is_amd or (self.kernel.starts_early and "pdl" in target.features):
+            return divide(number, size)
+        panel = held("panel", T.if_then_else(number < size, 0, quotient(number, size)))
+        return panel, held("within", number - panel * size)
 
     def _start(self, operand: Operand, number: Expr) -> Expr:
         """Along M or N. A last tile that overlaps its neighbour stores the same bits there."""

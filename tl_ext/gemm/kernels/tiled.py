@@ -60,7 +60,7 @@ class TiledKernel(GemmKernel[WarpEmitter]):
         rings.begin(tile.wave)
         for narrow in self._at_width(tile):
             narrow.multiply(scheduler, tile, rings, acc)
-        for ops in op.of(tile.expert).branches():
+        for ops in op.of(tile.expert).with_plain_branch():
             self.emitter.store(epilogue, acc, self._output(tile), op=ops)
         epilogue.drain()
 

@@ -67,6 +67,12 @@ def label(case):
     return "-".join([case.target, f"{case.m}x{case.n}x{case.k}", types, *flags, *config])
 
 
+def moving_bases(ptx):
+    """The registers that start at shared memory's address and change. ptxas 13.0 has taken one for that address."""
+    starts = re.findall(r"mov\.u32\s+(%r\d+), buf_dyn_shmem;", ptx)
+    return [each for each in starts if re.search(rf"add\.s32\s+{each},", ptx)]
+
+
 def slowdowns(build):
     """What ptxas did that no result shows: it serialised wgmma, added a wait for it, or spilled."""
     serialised = re.findall(r"C75\d\d.*(?:are serialized|warpgroup\.wait is injected).*", build.assembly.log)

@@ -14,6 +14,7 @@ from cases import (
     NVIDIA,
     STAGED,
     dtypes,
+    moving_bases,
     one_in,
     pairwise,
     params,
@@ -57,7 +58,7 @@ def built(case):
         except RuntimeError as error:
             pytest.skip(str(error))
     kernel = tl_ext.compile(case.program())
-    assert slowdowns(kernel._build) == []  # noqa: SLF001
+    assert slowdowns(kernel._build) == moving_bases(kernel.get_assembly()) == []  # noqa: SLF001
     assert 0 < kernel.resources.registers <= TARGETS[case.target].thread_registers
     shared, target = kernel.resources.shared_bytes, TARGETS[case.target]
     assert shared == 0 if target.is_amd and case.staging == ("direct", "direct") else 0 < shared <= target.shared_bytes
@@ -130,7 +131,8 @@ def hopper_desc(kind):
 def test_no_candidate_on_hopper_is_serialised_or_spills(kind):
     desc = hopper_desc(kind)
     configs = dict.fromkeys(gemm_kernel(desc, config).config for config in candidates(desc))
-    found = {str(config): slowdowns(Build(gemm_kernel(desc, config), desc.target)) for config in configs}
+    builds = {str(config): Build(gemm_kernel(desc, config), desc.target) for config in configs}
+    found = {config: slowdowns(build) + moving_bases(build.assembly.text) for config, build in builds.items()}
     assert {config: each for config, each in found.items() if each} == {}
 
 

@@ -6,7 +6,7 @@ from itertools import product
 
 import pytest
 import torch
-from cases import one_in, sampled, skip_unless_runs, slowdowns, with_gpu_marks
+from cases import moving_bases, one_in, sampled, skip_unless_runs, slowdowns, with_gpu_marks
 from experts import checked_moe, experts, routing, tokens_for
 from schemes import activations, assert_linear, weight
 
@@ -125,11 +125,9 @@ def test_every_store_is_a_whole_vector(config):
     ),
 )
 def test_no_register_that_holds_shared_memorys_address_changes(case):
-    """ptxas 13.0 has used such a register where the address itself was meant."""
     ptx = tl_ext.compile(case.program()).get_assembly()
-    registers = re.findall(r"mov\.u32\s+(%r\d+), buf_dyn_shmem;", ptx)
-    assert registers
-    assert [each for each in registers if re.search(rf"add\.s32\s+{each},", ptx)] == []
+    assert re.search(r"mov\.u32\s+%r\d+, buf_dyn_shmem;", ptx)
+    assert moving_bases(ptx) == []
 
 
 @pytest.mark.exhaustive
@@ -148,7 +146,7 @@ def test_no_large_candidate_spills_or_takes_more_shared_memory_than_it_says(targ
     large = [each for each in kernels if each.emitter.partition.registers >= least and not spills(each)]
     assert large
     for build in (Build(kernel, desc.target) for kernel in large):
-        assert slowdowns(build) == [], build.source.config
+        assert slowdowns(build) == moving_bases(build.assembly.text) == [], build.source.config
         assert build.assembly.resources.shared_bytes <= build.source.shared_bytes
 
 

@@ -8,7 +8,6 @@ import tilelang.language as T
 from ..intrinsics.emit import Access, Buffer, Expr, Ring, TileCopy, View, WarpEmitter, named
 from ..intrinsics.isa import INT32
 from ..intrinsics.layout import VECTOR_BYTES, ceil_div
-from ..intrinsics.layout.bits import power_of_two_in
 from .tiles import OperandTiles
 
 
@@ -60,13 +59,13 @@ class Loader(ABC):
 class RingPosition:
     """The stage of the tile that a loop over K is at.
 
-    If it `is_counted`, a variable wraps around. From a remainder, nvcc makes an address that starts at shared memory's
-    and grows in each pass, and ptxas 13.0 may then take that for shared memory's own.
+    If it `is_counted`, a variable wraps around. From a loop's own count, nvcc makes an address that starts at shared
+    memory's and grows in each pass, and ptxas 13.0 may then take that for shared memory's own.
     """
 
     def __init__(self, stages: int, is_counted: bool) -> None:
         self.stages, self._stage = stages, None
-        if is_counted and stages != power_of_two_in(stages):
+        if is_counted and stages > 1:
             self._stage = named("stage", T.alloc_var("int32"))
             T.buffer_store(self._stage, T.int32(0), [0])  # Anew for each work tile.
 

@@ -135,8 +135,10 @@ class Rings:
         for resident in self._on("resident"):
             if wave == 0:
                 resident.begin()
+                position = RingPosition(resident.ring.stages, is_counted=self.has_cp_async)
                 for k in T.serial(self.count):
-                    resident.issue(k, k)
+                    resident.issue(k, position.stage(k))
+                    position.advance()
         for stream in self.streams:
             stream.begin()
         for k in T.unroll(self.stages - 1, unroll_factor=1):

@@ -48,12 +48,12 @@ FITTED = Constants(
     exchange=4.22,
     rank=163.0,
     transpose=0.52,
-    start=501.0,
-    piece=61.1,
-    product=0.295,
-    fragment=0.374,
-    decoding=2.39,
-    barrier=64.1,
+    start=648.0,
+    piece=12.1,
+    product=0.302,
+    fragment=0.339,
+    decoding=2.32,
+    barrier=67.3,
     overlap=2.35,
 )
 

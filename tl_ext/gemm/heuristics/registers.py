@@ -38,8 +38,10 @@ def _needed(kernel: GemmKernel[WarpEmitter]) -> float:
     desc, emitter = kernel.desc, kernel.emitter
     registers = emitter.partition.registers * desc.accum.itemsize / 4
     steps_held = min(2, emitter.k_steps) if desc.target.is_amd else 1
-    for operand, path in zip(kernel.operands, desc.staging, strict=True):  # A direct load has a mask and an address.
-        held = emitter.elements(operand) * (1.25 * emitter.k_steps if path == "direct" else steps_held)
+    # A direct load has a mask and an address. nvcc keeps more of their parts from one work tile to the next.
+    direct = (3 if desc.resident_k and not desc.target.is_amd else 1.25) * emitter.k_steps
+    for operand, path in zip(kernel.operands, desc.staging, strict=True):
+        held = emitter.elements(operand) * (direct if path == "direct" else steps_held)
         registers += held * max(2 if is_gathered(kernel, operand) else 1, operand.dtype.itemsize) / 4
     if desc.format.decodes:  # clang decodes a whole step at once. ptxas loads and decodes as the products need it.
         registers += emitter.elements(kernel.operands[1]) * (4 if desc.target.is_amd else -1)

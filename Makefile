@@ -39,7 +39,7 @@ build/rocm/bin/hipcc: scripts/stand-in-rocm
 	scripts/stand-in-rocm build/rocm
 
 # Needs a GPU. Without torch's caching, each tensor is an allocation of its own, with edges that the tool can see.
-RAGGED := $(BIN)/pytest -m cuda -k '(test_product and not 256x512x640) or test_clusters or odd_sizes or quantised_on_a_gpu or schedule_on_a_gpu or two_on_a_gpu or (test_moe or test_grouped) and not graph'
+RAGGED := $(BIN)/pytest -m cuda -k '(test_product and not 256x512x640) or test_clusters or odd_sizes or quantised_on_a_gpu or schedule_on_a_gpu or two_on_a_gpu or width_on_a_gpu or experts_on_a_gpu or (test_moe or test_grouped) and not graph'
 memcheck: $(READY)
 	$(RAGGED)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=tl_ext_ $(RAGGED) -n 0

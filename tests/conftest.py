@@ -28,7 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: item.path.stem != "test_profiler_cuda")  # They are slow, and run one at a time.
+    # The profiler's are slow and run one at a time. The commands' are slow too, and would wait behind them.
+    items.sort(key=lambda item: {"test_profiler_cuda": -1, "test_cli": 1}.get(item.path.stem, 0))
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]

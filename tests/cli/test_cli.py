@@ -92,7 +92,11 @@ def test_an_example_without_a_gpu(path, capsys):
         ("bench --call linear -m 4 -n 512 -k 512", "Speed-up over cuBLAS"),
         ("bench --call matmul -m 512 -n 512 -k 512 --dtype e4m3", "Speed-up over torch._scaled_mm"),
         ("bench --scheme w8a8_int8 -m 32 -n 512 -k 512", "Speed-up over torch._int_mm"),
-        (f"bench --model {ROOT}/benchmarks/models/qwen2.5-1.5b.json:4 --per-band 1", "above 1024"),
+        pytest.param(
+            f"bench --model {ROOT}/benchmarks/models/qwen2.5-1.5b.json:4 --per-band 1",
+            "above 1024",
+            marks=pytest.mark.exhaustive,
+        ),
         ("tune -m 64 -n 512 -k 2048 --candidates 2", "The winners are in"),
         ("tune --scheme w4a16 -m 4 -n 512 -k 2048 --candidates 2", "The winners are in"),
     ],

@@ -104,9 +104,8 @@ def test_a_familys_tiles_give_the_same_bits(place, kind, monkeypatch):
     assert results[0].isfinite().all() and torch.equal(*results)
 
 
-@pytest.mark.parametrize(
-    "place", [pytest.param("sm_90a", marks=exhaustive), pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
-)
+@exhaustive
+@pytest.mark.parametrize("place", ["sm_90a", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
 def test_only_this_mode_is_invariant(place):
     x = activations(w := weight("bf16", *((1024, 8192) if place == "cuda" else (256, 4096))), max(rows_on(place)))
     for is_on in (False, True):

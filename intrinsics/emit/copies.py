@@ -164,7 +164,7 @@ class TileCopy:
         """A view and a place to read. An offset takes its column in 32 bits too, or nvcc would hold it in 64."""
         if self.offsets is None:
             return self.iterator.source(turn) if self.iterator else (self.source, at)
-        source, col = self.source, self.source.origin[1] + at[1]
+        source, (_, col) = self.source, self.source.index(at)
         vector = T.cast(self.offsets[turn] + T.cast(col * source.strides[1] // self.width, "uint32"), "int64")
         return vector_at(source, self.width, vector, source.contains(at))
 

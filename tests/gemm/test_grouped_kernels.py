@@ -61,7 +61,9 @@ CHECKED = list(product(["sm_80", "sm_90a", "gfx942"], ["bf16", "mxfp4", "static 
 CHECKED += [("sm_90a", "block", 12), ("sm_90a", "block", 150), ("gfx942", "block", 150), ("sm_100a", "bf16", 150)]
 
 
-@pytest.mark.parametrize(("target", "kind", "tokens"), sampled(CHECKED, [("sm_90a", "bf16", 150)]))
+@pytest.mark.parametrize(
+    ("target", "kind", "tokens"), sampled(CHECKED, [("sm_90a", "bf16", 150), ("gfx942", "block", 150)])
+)
 def test_check_finds_no_fault_in_moe(target, kind, tokens, faults, monkeypatch):
     """With other ranks' experts and a stray id. N is whole tiles, as Hopper's last would write some sums again."""
     monkeypatch.setattr("tl_ext.ops.moe._refuse_strays", lambda ids, experts: None)

@@ -25,6 +25,7 @@ def attention(batch=1, heads=4, kv_heads=2, length=200, dim=64, causal=True, dty
     qk = Emitter(dtype, F32, tile=(M, N, dim), warps=(M // 16, 1), target=target)
     pv = Emitter(dtype, F32, tile=(M, dim, N), warps=(M // 16, 1), target=target, b_transposed=False)
     scale = math.log2(math.e) / math.sqrt(dim)
+    lift = 15 if target.name == "gfx90a" else 0  # It flushes subnormal weights. The total takes the same 2^15.
     Queries, Keys = (lambda count=count: T.Tensor((batch, count, length, dim), dtype) for count in (heads, kv_heads))
 
     @T.macro
@@ -40,7 +41,7 @@ def attention(batch=1, heads=4, kv_heads=2, length=200, dim=64, causal=True, dty
             shrink[i] = T.exp2((shrink[i] - largest[i]) * scale)
             total[i] *= shrink[i]
         for i, j in T.Parallel(M, N):
-            scores[i, j] = T.exp2(scores[i, j] * scale - largest[i] * scale)
+            scores[i, j] = T.exp2(scores[i, j] * scale - (largest[i] * scale - lift))
         T.reduce_sum(scores, total, dim=1, clear=False)
 
     @T.prim_func

@@ -32,7 +32,12 @@ def assert_attention(run, device, dim, causal, batch, length):
     dtype = getattr(torch, dtype_of(dim, causal))
     q, k, v = (torch.randn(batch, heads, length, dim, device=device) for heads in (4, 2, 2))
     q, k, v = (each.to(dtype) for each in (q * 2 ** (5 * torch.rand_like(q[..., :1]) - 3), k, v))
+    assert_attends(run, q, k, v, causal)
+
+
+def assert_attends(run, q, k, v, causal):
     run(q, k, v, out := torch.full_like(q, torch.nan))
+    (length, dim), dtype = q.shape[2:], q.dtype
     q, k, v = q.double(), k.double().repeat_interleave(2, 1), v.double().repeat_interleave(2, 1)
     scores, sizes = q @ k.mT / dim**0.5, q.abs() @ k.abs().mT / dim**0.5
     if causal:
@@ -49,6 +54,14 @@ def test_emulated(target, dim, causal):
     kernel = tl_ext.compile(kernel_for(target, dim, causal))
     for batch, length in [(2, 1), (1, 128), (1, 403)]:
         assert_attention(kernel.emulate, "cpu", dim, causal, batch, length)
+
+
+def test_keys_beside_a_sink_count_on_gfx90a():
+    """Their weights are about 2^-15 of the first key's, and its MFMA flushes subnormal numbers."""
+    q, k, v = (torch.randn(1, heads, 403, 64).half() / 2 for heads in (4, 2, 2))
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, :, 0, 0] = 10.5
+    assert_attends(tl_ext.compile(attention(length=403, causal=False, target="gfx90a")).emulate, q, k, v, causal=False)
 
 
 @pytest.mark.parametrize(("target", "dim", "causal"), with_gpu_marks(sampled(CASES, USUAL)))

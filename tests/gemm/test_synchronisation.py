@@ -1,4 +1,4 @@
-"""Our kernels for NVIDIA need each fence, wait and barrier in their source: `check` finds the lack of any one."""
+"""Some kernel needs each fence, wait and barrier in our source: `check` finds the lack of any one."""
 
 import re
 import traceback
@@ -112,6 +112,13 @@ def persistent(force_linear, kind, tile, warps, out=None, launches=({},)):
         tl_ext.linear(activations(w, 2 * m), w, random(3 * n), out_dtype=out)
 
 
+def matmul(target, staging, **options):
+    n = 128 if TARGETS[target].is_amd else 256
+    config = tl_ext.Config(tile=(64, n, 64), stages=2, **options)
+    case = Case(192, n, 192, "bf16", target=target, staging=staging, config=config)
+    tl_ext.compile(case.program()).emulate(random(192, 192), random(n, 192), random(192, n))
+
+
 def test_the_usual_kernel(survey, force_linear):
     persistent(force_linear, "bf16", (32, 64, 64), (1, 4), launches=({}, {"multicast": True}, {"splits": 2}))
     survey.assert_all_missed(at_least=25)
@@ -130,11 +137,11 @@ def test_all_kernels(survey, force_linear, monkeypatch):
     monkeypatch.setattr(grouped, "_refuse_disorder", lambda offs, m: None)
     for offs in ([3, 20, 35], [3, 20, 99]):
         tl_ext.grouped_linear(tokens_for(down, 40), down, torch.tensor(offs, dtype=torch.int32))
-    for options in ({}, {"tma": False}, {"schedule": "tiled"}):
-        config = tl_ext.Config(tile=(64, 256, 64), stages=2, blocks=1, **options)
-        staging = None if "tma" in options else ("streamed", "resident")
-        case = Case(192, 256, 192, "bf16", target="sm_90a", staging=staging, config=config)
-        tl_ext.compile(case.program()).emulate(random(192, 192), random(256, 192), random(192, 256))
+    matmul("sm_90a", ("streamed", "resident"), blocks=1)
+    matmul("sm_90a", None, blocks=1, tma=False)
+    matmul("sm_90a", None, schedule="tiled")
+    for target in ("sm_90a", "gfx942"):  # Only AMD's needs the barrier between two work tiles.
+        matmul(target, ("streamed", "resident"), blocks=1, schedule="tiled")
     persistent(force_linear, "bf16", (32, 64, 64), (1, 4), launches=({}, {"multicast": True}, {"splits": 2}))
     persistent(force_linear, "bf16", (64, 64, 64), (1, 4), out=torch.float32)
     persistent(force_linear, "int4", (64, 128, 256), (1, 8))

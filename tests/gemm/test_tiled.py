@@ -135,8 +135,10 @@ def test_no_register_that_holds_shared_memorys_address_changes(case):
     ("target", "kind", "grouping"),
     [
         *product(["sm_80"], ["bf16", "gated bf16", "int8", "int4", "int4 zeros 32", "nvfp4", "w8 block"], [None]),
+        ("sm_80", "mxfp4", None),
         *product(["sm_80"], ["gated bf16", "gated int4"], ["gathered"]),
-        *product(["sm_120"], ["bf16", "mxfp4"], [None]),
+        *product(["sm_120"], ["bf16", "mxfp4", "int8", "int4 zeros 32", "w8 block"], [None]),
+        *product(["sm_103a"], ["int8", "w8 int8 zeros 32"], [None]),
     ],
 )
 def test_no_large_candidate_spills_or_takes_more_shared_memory_than_it_says(target, kind, grouping):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import product
+from math import prod
 from typing import NamedTuple
 
 from ...intrinsics.isa import FP8, INT32
@@ -104,13 +105,21 @@ _AMPERE = _by_warps(
     *[(128, 256, 64, 2, 4, 4), (128, 128, 64, 2, 2, 4), (64, 128, 128, 1, 4, 3), (32, 32, 512, 2, 2, 3)],
 )
 # Warps lie side by side, so that each weight is decoded once.
-_AMPERE_CODES = _by_warps(
-    *[(144, 256, 256, 1, 8, 3), (128, 256, 256, 1, 8, 3), (128, 128, 256, 1, 4, 2), (80, 256, 128, 1, 4, 4)],
-    *[(64, 256, 256, 1, 4, 3), (64, 128, 256, 1, 4, 4), (64, 64, 512, 2, 4, 3)],
-    *[(32, 128, 256, 1, 4, 5), (32, 64, 512, 1, 4, 4)],
+_SMALL_CODES = _by_warps(
+    (64, 128, 256, 1, 4, 4), (64, 64, 512, 2, 4, 3), (32, 128, 256, 1, 4, 5), (32, 64, 512, 1, 4, 4)
 )
-# With more than 64 sums for a thread, a gathered tile's addresses would spill.
-_AMPERE_GROUPED_CODES = _by_warps((64, 256, 256, 1, 8, 4)) + _AMPERE_CODES[-4:]
+# Each of these is as large as its registers allow. The cheapest decode is int4's, and Blackwell's ptxas takes more.
+_LARGE_CODES = {
+    "cheapest": _by_warps(
+        *[(144, 256, 256, 1, 8, 3), (128, 256, 256, 1, 8, 3), (128, 128, 256, 1, 4, 2), (80, 256, 128, 1, 4, 4)],
+        (64, 256, 256, 1, 4, 3),
+    ),
+    "usual": _by_warps((128, 256, 256, 1, 8, 3), (128, 128, 256, 1, 4, 2)),
+    "8 bits on Blackwell": _by_warps((96, 256, 256, 1, 8, 3), (96, 128, 256, 1, 4, 2)),
+    "grouped": _by_warps((64, 256, 256, 1, 8, 4)),  # A gathered tile has addresses too.
+}
+# Blackwell's ptxas spills a thread's integer sums past 96, in all but the shallowest tiles.
+_BLACKWELL_INT8 = [each for each in _AMPERE if prod(each.tile[:2]) <= 96 * 32 * prod(each.warps) or each.tile[2] == 64]
 # Each SIMD has a warp. In the large tiles that takes at least 64 by 64, so that its products outnumber all else.
 _CDNA = _by_warps(
     *[(256, 256, 64, 2, 4, 2), (256, 128, 128, 4, 2, 2), (128, 256, 128, 2, 4, 2), (256, 128, 64, 4, 2, 2)],
@@ -165,9 +174,7 @@ def tiled_options(desc: GemmDesc, given: Config) -> list[Option]:
     is_usual = desc.staging == ("streamed", "streamed") and desc.rows_are_aligned and not desc.a_transposed
     is_usual &= (desc.b_transposed or desc.b_preshuffle) and not (given.tile or given.warps or given.stages)
     if is_usual and not desc.target.is_amd and desc.dtype not in FP8:
-        most = 144 if desc.format.bits == 4 else 128  # More tokens would spill.
-        codes = _AMPERE_GROUPED_CODES if desc.grouping else [each for each in _AMPERE_CODES if each.tile[0] <= most]
-        return codes if desc.format.decodes else _AMPERE
+        return _mma_options(desc)
     if is_usual and desc.target.is_amd and not desc.target.is_rdna:
         return _CDNA_CODES if desc.format.decodes else _CDNA
     tiles = [*product([256], (256, 128), (128, 64)), *_TILED_TILES] if desc.target.is_amd else _TILED_TILES
@@ -177,3 +184,16 @@ def tiled_options(desc: GemmDesc, given: Config) -> list[Option]:
     if desc.resident_k:
         tiles = [*tiles, *product((128, 64, 32, 16), [16], (128, 64))]
     return _grid(tiles, _TILED_WARPS, 2 if desc.target.is_amd else 4)  # AMD's loads wait in registers, not in stages.
+
+
+def _mma_options(desc: GemmDesc) -> list[Option]:
+    is_blackwell = "tma" in desc.target.features and "wgmma" not in desc.target.features
+    if not desc.format.decodes:
+        return _BLACKWELL_INT8 if is_blackwell and desc.accum is INT32 else _AMPERE
+    if desc.grouping:
+        kind = "grouped"
+    elif is_blackwell:
+        kind = "8 bits on Blackwell" if desc.format.bits == 8 else "usual"
+    else:
+        kind = "cheapest" if desc.format.bits == 4 and desc.format.decoding_cost <= 1 else "usual"
+    return _LARGE_CODES[kind] + _SMALL_CODES
